@@ -1,0 +1,174 @@
+"""One cache folder.
+
+    v1/<group>/<digest>/{manifest.json, kernel.so, signatures}
+    v1/.tmp/  v1/.locks/  v1/.damaged/
+
+An entry appears and disappears by the rename of its whole folder, so readers take no lock and never see
+half of one. Nothing is synced to disk: what a power cut tears, the checksums catch. Modes follow the umask.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from jitattn.cache_tools.entry import (
+    FORMAT,
+    LIMITS,
+    MANIFEST,
+    PAYLOAD,
+    SIGNATURES,
+    DamagedError,
+    Entry,
+    digest_of,
+    is_name,
+    parse_manifest,
+)
+
+TEMPORARY, LOCKS, DAMAGED = ".tmp", ".locks", ".damaged"
+# A second read sees past one replacement of the entry, or one stale NFS handle; the third is margin.
+READ_ATTEMPTS = 3
+# A use is written down at most hourly: fine enough for eviction, and a thousand ranks write nothing.
+USE_RESOLUTION = 3600.0
+
+
+def list_folder(path: str) -> list[str]:
+    """The names in a folder, in order; none if it cannot be listed."""
+    try:
+        return sorted(os.listdir(path))
+    except OSError:
+        return []
+
+
+def _read_file(folder: str, file: str) -> bytes | None:
+    try:
+        with open(os.path.join(folder, file), "rb") as stream:
+            # One byte past the limit is enough for the entry to refuse it.
+            return stream.read(min(os.fstat(stream.fileno()).st_size, LIMITS[file] + 1))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+class Store:
+    """The entries under `root`. A `private` store creates `root` for its owner alone."""
+
+    def __init__(self, root: str | os.PathLike[str], *, private: bool = False) -> None:
+        self.root, self.private = os.path.abspath(root), private
+        self.base = os.path.join(self.root, f"v{FORMAT}")
+
+    def path(self, name: str, file: str = PAYLOAD) -> str:
+        return os.path.join(self.base, name, file)
+
+    def names(self, group: str | None = None) -> Iterator[str]:
+        """The names of all entries, or of one group's, in order."""
+        for folder in [group] if group else list_folder(self.base):
+            if not folder.startswith("."):
+                found = (f"{folder}/{digest}" for digest in list_folder(os.path.join(self.base, folder)))
+                yield from filter(is_name, found)
+
+    def read(self, name: str) -> Entry | None:
+        """The verified entry, or None if there is none. Raises DamagedError or OSError."""
+        for _ in range(READ_ATTEMPTS - 1):
+            with suppress(DamagedError, OSError):
+                return self._read_once(name)
+        return self._read_once(name)
+
+    def _read_once(self, name: str) -> Entry | None:
+        folder = os.path.join(self.base, name)
+        if not os.path.lexists(folder):
+            return None
+        files = {file: _read_file(folder, file) for file in LIMITS}
+        return Entry(name, {file: data for file, data in files.items() if data is not None})
+
+    def manifest(self, name: str) -> dict[str, Any] | None:
+        """An entry's manifest alone, or None if it cannot be had."""
+        try:
+            return parse_manifest(name, _read_file(os.path.join(self.base, name), MANIFEST) or b"")
+        except (DamagedError, OSError):
+            return None
+
+    def mark_used(self, name: str) -> None:
+        """Keep the time of last use in the manifest's mtime. Never fails."""
+        path = self.path(name, MANIFEST)
+        with suppress(OSError):
+            if time.time() - os.stat(path).st_mtime > USE_RESOLUTION:
+                os.utime(path)
+
+    def folder(self, name: str) -> str:
+        """The path of a folder of the store, created if need be."""
+        os.makedirs(self.root, 0o700 if self.private else 0o777, exist_ok=True)
+        path = os.path.join(self.base, name)
+        os.makedirs(path, exist_ok=True)
+        return path
+
+    def scratch(self, folder: str = TEMPORARY, prefix: str = "") -> str:
+        """A path that no other process will choose, on the store's own file system."""
+        return os.path.join(self.folder(folder), prefix + os.urandom(8).hex())
+
+    def publish(self, entry: Entry) -> bool:
+        """Store an entry, and say whether this call did. The first of two writers wins."""
+        staging = self.scratch()
+        try:
+            os.mkdir(staging)
+            for file, data in entry.files.items():
+                with open(os.path.join(staging, file), "xb") as stream:
+                    stream.write(data)
+            group, _, digest = entry.name.partition("/")
+            target = os.path.join(self.folder(group), digest)
+            try:
+                os.rename(staging, target)
+            except OSError as error:
+                if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                    return False
+                raise
+            return True
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def add(self, entry: Entry) -> bool:
+        """Publish over a damaged or less signed copy, and say whether anything changed."""
+        try:
+            stored = self.read(entry.name)
+        except DamagedError:
+            self.set_aside(entry.name)
+            stored = None
+        wanted = entry.over(stored)
+        if wanted is None:
+            return False
+        if stored is not None and stored.files[MANIFEST] == wanted.files[MANIFEST]:
+            self.write_atomically(self.path(entry.name, SIGNATURES), wanted.files[SIGNATURES])
+            return True
+        if stored is not None:
+            self.discard(os.path.join(self.base, entry.name))
+        return self.publish(wanted)
+
+    def write_atomically(self, path: str, data: bytes) -> None:
+        staging = self.scratch()
+        try:
+            with open(staging, "xb") as stream:
+                stream.write(data)
+            os.replace(staging, path)
+        finally:
+            with suppress(OSError):
+                os.unlink(staging)
+
+    def set_aside(self, name: str) -> None:
+        """Move a damaged entry out of the way, and keep it for a post-mortem until gc."""
+        with suppress(FileNotFoundError):
+            os.rename(os.path.join(self.base, name), self.scratch(DAMAGED, digest_of(name)[:12] + "-"))
+
+    def discard(self, path: str) -> None:
+        """Delete a file or folder of the store, all at once as others see it."""
+        # Beside the original, as a full disk may refuse to create even the folder for temporaries.
+        doomed = os.path.join(os.path.dirname(path), f".gone-{os.urandom(8).hex()}")
+        with suppress(FileNotFoundError):
+            os.rename(path, doomed)
+            if os.path.isdir(doomed) and not os.path.islink(doomed):
+                shutil.rmtree(doomed, ignore_errors=True)
+            else:
+                os.unlink(doomed)

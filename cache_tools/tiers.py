@@ -1,0 +1,156 @@
+"""The search order, and the cycle that fills a miss: look, lock, look again, fetch or build, publish."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TYPE_CHECKING
+
+from jitattn.cache_tools.entry import DamagedError, Entry, digest_of
+from jitattn.cache_tools.store import LOCKS, Store
+
+if TYPE_CHECKING:
+    from jitattn.cache_tools.remote import Remote
+    from jitattn.cache_tools.signing import TrustedKeys
+
+log = logging.getLogger("jitattn.cache")
+
+FROZEN_AFTER = 60.0  # outlasts NFS attribute caching and a pause for swap
+FAILURE_SECONDS = 60.0  # covers one job's ranks starting, and does not outlive a fix to the host
+REMOTE_PAUSE = 300.0  # a remote that is down costs one time-out in this long, not one a kernel
+
+
+class BuildFailedError(Exception):
+    """A build failed in a way that any other process would repeat."""
+
+
+class Found:
+    """An entry, its tier (`cache`, `layer`, `remote` or `built`), and its file if it is on disk."""
+
+    def __init__(self, entry: Entry, tier: str, path: str | None) -> None:
+        self.entry, self.tier, self.path = entry, tier, path
+
+
+class Cache:
+    """A writable store, then read-only layers, then a remote. Safe across threads and processes.
+
+    Methods add to `notes` a sentence for each copy of the entry that they passed over.
+    """
+
+    def __init__(
+        self,
+        store: Store | None,
+        layers: Sequence[Store] = (),
+        remote: Remote | None = None,
+        trusted: TrustedKeys | None = None,
+        frozen_after: float = FROZEN_AFTER,
+    ) -> None:
+        self.store, self.remote, self.trusted, self.frozen_after = store, remote, trusted, frozen_after
+        self.stores = [store, *layers] if store else list(layers)
+        self._warned: set[str] = set()
+        self._remote_resumes = 0.0
+
+    def find(self, name: str, notes: list[str], *, repair: bool = False) -> Found | None:
+        """Look on disk. Writes nothing, unless `repair` lets it set a damaged entry aside."""
+        for store in self.stores:
+            try:
+                entry = store.read(name)
+            except DamagedError as error:
+                notes.append(f"the entry in {store.root} is damaged: {error}")
+                if repair and store is self.store:
+                    log.warning("setting aside %s: %s", os.path.dirname(store.path(name)), error)
+                    with suppress(OSError):
+                        store.set_aside(name)
+            except OSError as error:
+                notes.append(f"the entry in {store.root} cannot be read: {error.strerror}")
+            else:
+                if entry and store is self.store:
+                    return Found(entry, "cache", store.path(name))
+                if entry and self._trusts(entry, store.root, notes):
+                    return Found(entry, "layer", store.path(name))
+        return None
+
+    def obtain(self, name: str, build: Callable[[list[str]], Entry], *, retry: bool = False) -> Found:
+        """The entry, from any tier or else from `build(notes)`, which one process runs for all.
+
+        A recent BuildFailedError of any process is raised again, unless `retry` is set.
+        """
+        notes: list[str] = []
+        with self._turn(name):
+            found = self.find(name, notes, repair=True) or self.fetch(name, notes)
+            if found:
+                return found
+            if not retry:
+                self._raise_recent_failure(name)
+            try:
+                entry = build(notes)
+            except BuildFailedError as error:
+                if self.store:
+                    with suppress(OSError):
+                        self.store.write_atomically(_failure_path(self.store, name), str(error).encode())
+                raise
+            return Found(entry, "built", self._publish(entry))
+
+    def fetch(self, name: str, notes: list[str]) -> Found | None:
+        """Read through from the remote, within its time-out."""
+        if self.remote is None:
+            return None
+        if time.monotonic() < self._remote_resumes:
+            notes.append(f"the remote {self.remote} failed a moment ago, and was not asked")
+            return None
+        try:
+            entry = self.remote.read(name)
+        except (DamagedError, OSError) as error:
+            if isinstance(error, OSError):
+                self._remote_resumes = time.monotonic() + REMOTE_PAUSE
+            notes.append(f"the remote {self.remote} failed: {error}")
+            self._warn_once("remote", f"{notes[-1]}; going on without it")
+            return None
+        if entry and self._trusts(entry, str(self.remote), notes):
+            return Found(entry, "remote", self._publish(entry))
+        return None
+
+    def _turn(self, name: str) -> AbstractContextManager[None]:
+        if self.store is None:
+            return nullcontext()
+        from jitattn.cache_tools.locks import turn  # filelock takes longer to import than a hit takes
+
+        return turn(self.store, name, lambda: self.find(name, []) is not None, self.frozen_after)
+
+    def _trusts(self, entry: Entry, place: str, notes: list[str]) -> bool:
+        if self.trusted is None or self.trusted.accepts(entry):
+            return True
+        notes.append(f"the entry in {place} is not signed by a trusted key")
+        self._warn_once(f"trust {place}", f"ignoring entries in {place} that no trusted key has signed")
+        return False
+
+    def _publish(self, entry: Entry) -> str | None:
+        """Store the entry if at all possible. Either way the caller goes on with the bytes that it has."""
+        try:
+            if self.store is None:
+                raise OSError("this user has no cache folder of their own")
+            self.store.publish(entry)
+        except OSError as error:
+            advice = "kernels are kept in memory only; set JITATTN_CACHE_DIR to a writable folder"
+            self._warn_once("publish", f"cannot write to the cache ({error}): {advice}")
+            return None
+        return self.store.path(entry.name)
+
+    def _raise_recent_failure(self, name: str) -> None:
+        if self.store:
+            with suppress(OSError), open(_failure_path(self.store, name), errors="replace") as stream:
+                if abs(time.time() - os.fstat(stream.fileno()).st_mtime) < FAILURE_SECONDS:
+                    note = f"(a failure of the last {FAILURE_SECONDS:g} s, not tried again)"
+                    raise BuildFailedError(f"{stream.read(1 << 16)}\n{note}")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", message)
+
+
+def _failure_path(store: Store, name: str) -> str:
+    return os.path.join(store.base, LOCKS, f"{digest_of(name)}.failed")

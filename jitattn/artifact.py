@@ -1,0 +1,42 @@
+"""An artifact's identity: everything that decides its machine code, and nothing else.
+
+No path, Python version, device index or operator name is part of it. So a cache moves between hosts, and
+operators that name the same variant share one artifact.
+"""
+
+from __future__ import annotations
+
+from jitattn import arch, sources, toolchain
+from jitattn.cache_tools.entry import FORMAT, Inputs, digest_of, name_of
+from jitattn.keys import KernelKey, Variant
+
+
+def identify(variant: Variant, target: str) -> tuple[Inputs, dict[str, str]]:
+    """The inputs of a variant's build for a target, and the path of each module among them."""
+    module, _, function = variant.builder.partition(":")
+    if not all(word.isidentifier() for word in (*module.split("."), function)) or module == "__main__":
+        raise ValueError(f"a builder is named 'importable.module:function', got {variant.builder!r}")
+    files = sources.closure(module)
+    inputs = {
+        "format": FORMAT,
+        "builder": variant.builder,
+        "params": variant.params,
+        "target": target,
+        "sources": {name: digest for name, (_, digest) in files.items()},
+        **toolchain.describe(),
+    }
+    return inputs, {name: path for name, (path, _) in files.items()}
+
+
+class Artifact:
+    """A variant for a target, with the operator and architecture that first asked for it."""
+
+    def __init__(self, key: KernelKey, variant: Variant) -> None:
+        self.op, self.arch = key.op, arch.join(key.arch, key.target)
+        self.variant, self.target = variant, key.target
+        self.inputs, self.paths = identify(variant, key.target)
+        self.name = name_of(self.inputs)
+        self.digest = digest_of(self.name)
+
+    def __str__(self) -> str:
+        return f"{self.op} on {self.arch}: {self.variant}"

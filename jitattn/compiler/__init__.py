@@ -1,0 +1,1 @@
+"""Compiling, in worker processes that see no GPU. `pool` is the caller's side and `worker` the other."""

@@ -1,0 +1,64 @@
+"""Linking an exported object into a shared library that needs no part of the DSL at run time."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from jitattn import toolchain
+from jitattn.errors import JitAttnError
+
+
+def find_linker() -> list[str]:
+    """The command of the C compiler that drives the link."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    cause = (
+        f"CC names {chosen[0]!r}, which is not on PATH" if chosen else "there is no cc, gcc or clang on PATH"
+    )
+    raise JitAttnError(
+        f"compiling a kernel needs a linker, and {cause}. Install one (apt-get install gcc), point CC at one, "
+        "or serve from a cache that `jitattn warmup` built elsewhere"
+    )
+
+
+def find_runtime() -> Path:
+    """The DSL's static runtime library. Looking for it does not import the DSL."""
+    spec = importlib.util.find_spec("nvidia_cutlass_dsl")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        archive = Path(folder, f"cu{toolchain.CUDA_MAJOR}", "lib", "libcuda_dialect_runtime_static.a")
+        if archive.is_file():
+            return archive
+    raise JitAttnError(
+        f"compiling a kernel needs the CuTe DSL, which is not installed: {toolchain.install_dsl_advice()}, "
+        "or serve from a cache that `jitattn warmup` built elsewhere"
+    )
+
+
+def run_linker(arguments: list[str], folder: Path) -> None:
+    command = [*find_linker(), "-shared", "-fPIC", *arguments]
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, errors="replace")
+    if done.returncode:
+        raise JitAttnError(f"{shlex.join(command)} failed; run `jitattn doctor`:\n{done.stderr[-2000:]}")
+
+
+def link(exported: Path) -> bytes:
+    """The shared library for an object file, made in that file's folder."""
+    folder, runtime, soname = exported.parent, find_runtime(), toolchain.cudart_soname()
+    # Unversioned calls would bind to whichever CUDA runtime came first, which under a CUDA 12 torch is the
+    # wrong one. Linking against a stub with the real library's name and symbol version settles it, and
+    # needs no CUDA toolkit.
+    names = re.findall(rb"(?<=\0)cuda[A-Z]\w+(?=\0)|(?<=\0_)cuda[A-Z]\w+", runtime.read_bytes())
+    (folder / "stub.c").write_bytes(b"".join(b"void %s(void) {}\n" % name for name in sorted(set(names))))
+    (folder / "stub.map").write_text(f"{soname} {{ global: cuda*; }};\n")
+    run_linker(["stub.c", f"-Wl,-soname,{soname}", "-Wl,--version-script,stub.map", "-o", "stub.so"], folder)
+    run_linker([exported.name, str(runtime), "stub.so", "-Wl,--exclude-libs,ALL", "-o", "kernel.so"], folder)
+    return (folder / "kernel.so").read_bytes()

@@ -1,0 +1,167 @@
+"""The compile worker: one JSON request a line in, one JSON reply a line out.
+
+`python -m jitattn.compiler.worker BUILDER TARGET PARAMS_JSON` runs one compile in the foreground.
+"""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from jitattn import sources, toolchain
+from jitattn.artifact import identify
+from jitattn.cache_tools.entry import Inputs, sha256
+from jitattn.compiler.link import link
+from jitattn.errors import JitAttnError
+from jitattn.keys import Variant
+
+SCRATCH_BYTES = 32 << 20
+
+
+class _FreshLoader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(sources.read(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _FreshFinder:
+    """Imports a kernel's modules from source. Bytecode can miss an edit that the identity has seen."""
+
+    def __init__(self) -> None:
+        self.paths: dict[str, str] = {}
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        path = self.paths.get(name)
+        return (
+            importlib.util.spec_from_file_location(name, path, loader=_FreshLoader(name, path))
+            if path
+            else None
+        )
+
+
+_finder = _FreshFinder()
+
+
+def _import_dsl() -> Any:
+    try:
+        import cutlass
+        import cutlass.cute
+    except Exception as error:
+        advice = toolchain.install_dsl_advice()
+        raise JitAttnError(f"the CuTe DSL cannot be imported ({error}): {advice}") from error
+    return cutlass
+
+
+def _check_dsl(inputs: Inputs) -> Any:
+    cutlass = _import_dsl()
+    if cutlass.__version__ != inputs["dsl"]:
+        raise JitAttnError(f"the CuTe DSL is version {cutlass.__version__}: {toolchain.install_dsl_advice()}")
+    if cutlass.CUDA_VERSION.major != inputs["cuda"]:
+        raise JitAttnError(
+            f"the CuTe DSL chose CUDA {cutlass.CUDA_VERSION.major} to suit this host's driver, and kernels are "
+            f"built for CUDA {inputs['cuda']}: install driver 580 or later, or build on a host with none"
+        )
+    return cutlass
+
+
+def _import_tvm_ffi() -> None:
+    """tvm_ffi imports torch if it can, which would add seconds and hundreds of megabytes to each worker."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tvm_ffi  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
+def _scratch_root() -> str | None:
+    """The usual temporary folder, or memory where that is full or read-only."""
+    for folder in (os.environ.get("TMPDIR", "/tmp"), "/dev/shm"):
+        with suppress(OSError):
+            if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > SCRATCH_BYTES:
+                return folder
+    return None
+
+
+def _check_sources(inputs: Inputs, paths: dict[str, str]) -> None:
+    for name, path in paths.items():
+        if sha256(sources.read(path)) != inputs["sources"][name]:
+            raise JitAttnError(f"{path} changed during the compile; try again")
+
+
+def compile_artifact(inputs: Inputs, paths: dict[str, str]) -> bytes:
+    """The shared library that `inputs` describe. JitAttnError blames the host; anything else, the kernel."""
+    _finder.paths.update(paths)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    _import_tvm_ffi()
+    _check_sources(inputs, paths)
+    try:
+        module, _, function = inputs["builder"].partition(":")
+        entry_point, arguments = getattr(importlib.import_module(module), function)(**inputs["params"])
+        options = f"{inputs['options']} --gpu-arch {inputs['target']}"
+        compiled = _check_dsl(inputs).cute.compile(entry_point, *arguments, options=options)
+    except (ImportError, AttributeError):
+        _check_dsl(inputs)  # the likelier culprit
+        raise
+    finally:
+        _check_sources(inputs, paths)
+    try:
+        with tempfile.TemporaryDirectory(prefix="jitattn-", dir=_scratch_root()) as folder:
+            exported = Path(folder, "kernel.o")
+            compiled.export_to_c(
+                str(exported),
+                function_name=toolchain.FUNCTION_NAME,
+                export_only_tvm_ffi_symbols=True,
+                # Otherwise host code is tuned to, and may only run on, the build machine's CPU.
+                host_cpu="x86-64" if inputs["host"] == "x86_64" else "generic",
+            )
+            return link(exported)
+    except OSError as error:
+        raise JitAttnError(
+            f"cannot write temporary files ({error}): set TMPDIR to a writable folder"
+        ) from error
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def serve(parent: int) -> None:
+    """Answer requests until the caller closes the pipe or dies."""
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the compiler prints belongs in the log
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            library = compile_artifact(request["inputs"], request["paths"])
+            reply = {"library": base64.b64encode(library).decode()}
+        except JitAttnError as error:
+            reply = {"host_error": str(error)}
+        except Exception:
+            reply = {"kernel_error": traceback.format_exc()}
+        sys.stdout.flush()
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    variant = Variant(sys.argv[1], **json.loads(sys.argv[3]))
+    print(f"{variant}: {len(compile_artifact(*identify(variant, sys.argv[2])))} bytes")

@@ -1,0 +1,31 @@
+"""The exceptions that jitattn raises of its own."""
+
+
+class JitAttnError(RuntimeError):
+    """A kernel cannot be provided on this host. The message says what to change."""
+
+
+class CacheMissError(JitAttnError):
+    """A kernel is not cached, and the miss policy is `error`."""
+
+
+class CompileError(JitAttnError):
+    """The compiler rejected a kernel, or died on it."""
+
+
+class ShapesError(ValueError):
+    """A shapes file or a log of calls is wrong. The message gives the file, the line and the cause."""
+
+
+def suggest(word: str, known: list[str]) -> str:
+    """The end of an "unknown name" message: the likely intention, or else what there is."""
+    import difflib
+
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"expected one of: {', '.join(known)}"
+
+
+def brief(value: object) -> str:
+    """A user's value, quoted and cut to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

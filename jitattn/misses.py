@@ -1,0 +1,126 @@
+"""What a process does about a kernel that is not on disk: explain it, then fetch, compile or refuse."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+
+from jitattn.artifact import Artifact
+from jitattn.cache_tools import gc
+from jitattn.cache_tools.entry import Entry
+from jitattn.cache_tools.explain import explain_miss
+from jitattn.cache_tools.tiers import FAILURE_SECONDS, BuildFailedError, Cache, Found
+from jitattn.compiler.pool import Pool, default_jobs
+from jitattn.errors import CacheMissError, CompileError, JitAttnError
+
+log = logging.getLogger("jitattn")
+
+LAZY_JOBS = 4  # enough for one call's variants, and it leaves a server its cores
+
+
+def fill(
+    cache: Cache, pool: Pool, artifact: Artifact, on_miss: Callable[[str], None], *, retry: bool = False
+) -> tuple[Found, float]:
+    """The artifact from any tier or else compiled, and the seconds that this process spent compiling it.
+
+    `on_miss` hears the reason before a compile starts.
+    """
+    seconds = 0.0
+
+    def build(notes: list[str]) -> Entry:
+        nonlocal seconds
+        reason = explain_miss(cache.stores, artifact.inputs, notes)
+        on_miss(reason)
+        try:
+            library, seconds = pool.compile(artifact)
+        except JitAttnError as error:
+            raise type(error)(f"{error}\n{artifact} is not cached: {reason}") from None
+        return Entry.seal(artifact.inputs, {"op": artifact.op, "arch": artifact.arch}, library)
+
+    try:
+        return cache.obtain(artifact.name, build, retry=retry), seconds
+    except BuildFailedError as error:
+        raise CompileError(str(error)) from None
+
+
+class Misses:
+    """Fills each miss in a thread of its own, which every caller that wants the kernel shares."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        policy: str,
+        max_size: int,
+        adopt: Callable[[Artifact, Found], None],
+        count: Callable[[str, float], None],
+    ) -> None:
+        self._cache, self._policy, self._max_size = cache, policy, max_size
+        self._adopt, self._count = adopt, count
+        self._pool = Pool(min(LAZY_JOBS, default_jobs()))
+        self._mutex = threading.Lock()
+        self._work: dict[Hashable, Future[None]] = {}
+        self._retry_at: dict[Hashable, float] = {}
+
+    def under_way(self, slot: Hashable) -> Future[None] | None:
+        """The work on a slot that is running, or that failed too recently to try again."""
+        with self._mutex:
+            if slot in self._retry_at and time.monotonic() > self._retry_at[slot]:
+                del self._work[slot], self._retry_at[slot]
+            return self._work.get(slot)
+
+    def start(self, slot: Hashable, artifact: Artifact) -> Future[None]:
+        with self._mutex:
+            if slot not in self._work:
+                future: Future[None] = Future()
+                # A daemon, so that neither Ctrl-C nor exit waits for a compile.
+                work = (slot, artifact, future)
+                threading.Thread(target=self._run, args=work, name="jitattn-miss", daemon=True).start()
+                self._work[slot] = future
+            return self._work[slot]
+
+    def _run(self, slot: Hashable, artifact: Artifact, future: Future[None]) -> None:
+        try:
+            found = self._fetch(artifact) if self._policy == "error" else self._fill(artifact)
+            self._adopt(artifact, found)
+        except Exception as error:
+            with self._mutex:
+                # Under `fallback` nobody sees the error, and every call would start another compile.
+                if self._policy == "fallback":
+                    log.error("%s\nthe PyTorch reference serves these calls meanwhile", error)
+                    self._retry_at[slot] = time.monotonic() + FAILURE_SECONDS
+                else:
+                    del self._work[slot]
+            future.set_exception(error)
+            return
+        with self._mutex:
+            del self._work[slot]
+        future.set_result(None)
+        if found.tier in ("built", "remote") and self._cache.store:
+            gc.trim(self._cache.store, self._max_size, {artifact.name})
+
+    def _fill(self, artifact: Artifact) -> Found:
+        action = "using PyTorch while it compiles" if self._policy == "fallback" else "compiling"
+        found, seconds = fill(
+            self._cache, self._pool, artifact, lambda why: self._report(artifact, why, action)
+        )
+        self._count("compile_seconds", seconds)
+        return found
+
+    def _fetch(self, artifact: Artifact) -> Found:
+        """Take no lock, for this policy must not wait on another process's compile either."""
+        notes: list[str] = []
+        found = self._cache.find(artifact.name, notes, repair=True) or self._cache.fetch(artifact.name, notes)
+        if found:
+            return found
+        reason = explain_miss(self._cache.stores, artifact.inputs, notes)
+        advice = "add the call to the shapes file and run `jitattn warmup`, or set JITATTN_ON_MISS=compile"
+        raise CacheMissError(self._report(artifact, reason, advice))
+
+    def _report(self, artifact: Artifact, reason: str, action: str) -> str:
+        message = f"{artifact} is not cached: {reason}; {action}"
+        self._count("misses", 1)
+        log.warning("%s", message)
+        return message

@@ -1,0 +1,87 @@
+"""An operator: the fields that describe its calls, and the rule that maps a call to compiled variants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jitattn import arch, manager, registry
+from jitattn.errors import suggest
+from jitattn.fields import ALL, Choice, Field, Size, as_int
+from jitattn.keys import STANDARD_SIZES, KernelKey, Variant
+
+__all__ = ["ALL", "Choice", "Operator", "Size", "Variant"]
+
+# Distinct calls remembered per operator, about 1 MB. Forgetting one costs microseconds, never a load.
+MEMO_SIZE = 4096
+
+
+class Operator:
+    """Puts a family of kernels behind the manager, the cache and shapes files, under `name`.
+
+    `rule` maps a key to the variants that the call needs. It must be pure, need neither torch, the DSL
+    nor a GPU, and may raise ValueError for a combination that it does not support.
+    """
+
+    def __init__(
+        self, name: str, rule: Callable[[KernelKey], Sequence[Variant]], fields: Mapping[str, Field]
+    ) -> None:
+        for word in (name, *fields):
+            if not word.isidentifier() or word != word.lower():
+                raise ValueError(f"operator and field names must be lower-case identifiers, got {word!r}")
+        for word, field in fields.items():
+            if word in ("op", "arch"):
+                raise ValueError(f"{word!r} cannot be the name of a field")
+            kinds = (Size,) if word in STANDARD_SIZES else (Choice,) if word == "dtype" else (Size, Choice)
+            if not isinstance(field, kinds):
+                raise TypeError(f"field {word!r} must be a {' or a '.join(kind.__name__ for kind in kinds)}")
+        self.name, self.rule, self.fields = name, rule, dict(fields)
+        self._checks = [(word, field.check) for word, field in fields.items()]
+        self._calls = manager.CallMemo()
+        registry.register(self)
+
+    def load(self, *call: Any) -> tuple[Any, ...] | None:
+        """`load(device_index, *values)`, with the values in the order of `fields`.
+
+        Returns the functions of the rule's variants, in its order. Under the `fallback` miss policy it
+        returns None until they are compiled.
+        """
+        calls = self._calls
+        functions = calls.get(call)
+        if functions is None:
+            return self._resolve(call)
+        calls.hits += len(functions)
+        return functions
+
+    def _resolve(self, call: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if len(call) != len(self._checks) + 1:
+            names = ", ".join(["device_index", *self.fields])
+            raise TypeError(f"{self.name}.load takes ({names}), got {len(call)} values")
+        device = call[0] if type(call[0]) is int else as_int("device_index", call[0])
+        values = {
+            name: check(name, value) for (name, check), value in zip(self._checks, call[1:], strict=True)
+        }
+        key = KernelKey._of_checked(self.name, arch.device_pairing(device), values)
+        functions = manager.default().load_variants(key, self.rule(key))
+        if functions is not None:
+            if len(self._calls) >= MEMO_SIZE:
+                self._calls.clear()
+            # The checked values, so that the memo never keeps a caller's tensor alive.
+            self._calls[(device, *values.values())] = functions
+        return functions
+
+    def complete(self, key: KernelKey) -> KernelKey:
+        """The key with its values checked, and defaults in place of the fields that it omits."""
+        given = key.fields
+        for name in given.keys() - self.fields.keys():
+            raise ValueError(f"{self.name} has no field {name!r}; {suggest(name, list(self.fields))}")
+        values = {}
+        for name, field in self.fields.items():
+            value = given.get(name, field.default)
+            if value is ALL and name not in STANDARD_SIZES:
+                raise ValueError(f"a key of {self.name} needs {name}")
+            values[name] = field.check(name, 1 if value is ALL else value)
+        return KernelKey._of_checked(self.name, arch.join(key.arch, key.target), values)
+
+    def __repr__(self) -> str:
+        return f"<Operator {self.name}({', '.join(self.fields)})>"

@@ -1,0 +1,1 @@
+"""The built-in operators. Modules here import torch only inside functions, so planning needs none."""

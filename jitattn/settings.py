@@ -1,0 +1,117 @@
+"""The JITATTN_* variables, and the cache that they describe."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jitattn.cache_tools.store import Store
+from jitattn.cache_tools.tiers import Cache
+from jitattn.errors import brief, suggest
+
+StrPath = str | os.PathLike[str]
+
+POLICIES = ("compile", "error", "fallback")
+DEFAULT_MAX_SIZE = 2 << 30  # about 20,000 kernels
+DEFAULT_REMOTE_TIMEOUT = 10.0
+
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: (1000 if suffix == "b" else 1024) ** power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix in ("", "b", "i", "ib")
+}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def _quantity(name: str, text: str, units: dict[str, int], examples: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"{name} must be like {examples}, got {brief(text)}")
+    return float(match[1]) * units[match[2]]
+
+
+def parse_size(name: str, text: str) -> int:
+    """Bytes from `500MB`, `2GiB` or `2G`, which is binary."""
+    return int(_quantity(name, text, _BYTES, "500MB or 2GiB"))
+
+
+def parse_age(name: str, text: str) -> float:
+    """Seconds from `12h` or `30d`. The unit is required: a bare 30 could evict everything."""
+    return _quantity(name, text, _SECONDS, "90m, 12h or 30d")
+
+
+def variable(name: str) -> str | None:
+    """A variable's value. An empty one, as a template leaves it, counts as unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def _paths(name: str) -> list[str]:
+    return [os.path.expanduser(path) for path in (variable(name) or "").split(os.pathsep) if path]
+
+
+def on_miss(policy: str | None = None) -> str:
+    name = "on_miss" if policy else "JITATTN_ON_MISS"
+    policy = (policy or variable(name) or "compile").lower()
+    if policy not in POLICIES:
+        raise ValueError(f"{name} cannot be {brief(policy)}; {suggest(policy, list(POLICIES))}")
+    return policy
+
+
+def max_size() -> int:
+    text = variable("JITATTN_CACHE_MAX_SIZE")
+    return parse_size("JITATTN_CACHE_MAX_SIZE", text) if text else DEFAULT_MAX_SIZE
+
+
+def _remote_timeout() -> float:
+    text = variable("JITATTN_REMOTE_TIMEOUT")
+    if not text:
+        return DEFAULT_REMOTE_TIMEOUT
+    return _quantity("JITATTN_REMOTE_TIMEOUT", text, {"": 1, **_SECONDS}, "10 or 2.5s")
+
+
+def _default_store() -> Store | None:
+    """The user's own cache. None with no home, or where another user could plant code in it."""
+    import platformdirs
+
+    try:
+        root = platformdirs.user_cache_dir("jitattn")
+    except (RuntimeError, KeyError):
+        return None
+    with suppress(OSError):
+        status = os.stat(root)
+        if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o002:
+            return None
+    return Store(root, private=True) if os.path.isabs(root) else None
+
+
+def open_cache(
+    cache_dir: StrPath | None = None, layers: Sequence[StrPath] | None = None, remote: str | None = None
+) -> Cache:
+    """The cache of these arguments, with the environment standing in for those that are None."""
+    if isinstance(layers, str):
+        raise TypeError("layers must be a list of folders, not one string")
+    root = cache_dir or variable("JITATTN_CACHE_DIR")
+    store = Store(os.path.expanduser(root)) if root else _default_store()
+    cache = Cache(
+        store, [Store(path) for path in (_paths("JITATTN_CACHE_LAYERS") if layers is None else layers)]
+    )
+    if url := variable("JITATTN_REMOTE") if remote is None else remote:
+        from jitattn.cache_tools.remote import Remote
+
+        cache.remote = Remote(url, _remote_timeout())
+    if variable("JITATTN_TRUSTED_KEYS"):
+        from jitattn.cache_tools.signing import TrustedKeys
+
+        cache.trusted = TrustedKeys(_paths("JITATTN_TRUSTED_KEYS"))
+    return cache
+
+
+def writable_store(cache: Cache) -> Store:
+    """The store of a command that has nothing to do without one."""
+    if cache.store is None:
+        raise ValueError(
+            "this user has no cache folder of their own: pass --cache-dir or set JITATTN_CACHE_DIR"
+        )
+    return cache.store

@@ -1,0 +1,104 @@
+"""The source files that a builder depends on, found without running any of them.
+
+They are its module and, transitively, the modules of its own top-level package that import statements
+name. The scan is textual, because parsing a kernel takes longer than all the rest of a cache hit. It may
+take a line of a docstring for an import, which at worst adds a file to the identity.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterator
+
+from jitattn.cache_tools.entry import sha256
+
+# Starts with a literal, which lets the engine skip through a file.
+_IMPORTED = re.compile(rb"import\b[ \t]*(\((?:#[^\n]*\n|[^)#])*\)|[^\n;#]*)")
+_FROM = re.compile(rb"\bfrom[ \t]*([.\w\x80-\xff \t]+)$")
+
+_scanned: dict[str, tuple[tuple[int, ...], str, list[tuple[str, list[str]]]]] = {}
+
+
+def imports_in(source: bytes) -> Iterator[tuple[str, list[str]]]:
+    """`(module, names)` for each `from module import names`, and `(module, [])` for each `import module`."""
+    for match in _IMPORTED.finditer(source := source.replace(b"\\\n", b" ")):
+        origin = _FROM.search(source, source.rfind(b"\n", 0, match.start()) + 1, match.start())
+        lines = match[1].decode(errors="replace").strip("()").split("\n")
+        items = [item.split() for item in " ".join(line.partition("#")[0] for line in lines).split(",")]
+        if origin:
+            yield "".join(origin[1].decode(errors="replace").split()), [item[0] for item in items if item]
+            continue
+        for item in filter(None, items):
+            parts = item[0].split(".")
+            # `import a.b` binds `a` as well; `import a.b as c` does not.
+            for count in range(len(parts) if len(item) > 1 else 1, len(parts) + 1):
+                yield ".".join(parts[:count]), []
+
+
+def read(path: str) -> bytes:
+    """A source file with the line ends that Python sees, whatever git made of them."""
+    with open(path, "rb") as stream:
+        return stream.read().replace(b"\r\n", b"\n")
+
+
+def _scan(path: str) -> tuple[str, list[tuple[str, list[str]]]]:
+    status = os.stat(path)
+    stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    known = _scanned.get(path)
+    if known is None or known[0] != stamp:
+        source = read(path)
+        known = _scanned[path] = (stamp, sha256(source), list(imports_in(source)))
+    return known[1], known[2]
+
+
+def _locator(top: str) -> tuple[list[str], str | None]:
+    """The folders in which dotted names resolve, and the package to stay within (None for a lone file)."""
+    spec = importlib.util.find_spec(top)
+    if spec and spec.submodule_search_locations:
+        return list(spec.submodule_search_locations), top
+    if spec and spec.origin and spec.origin.endswith(".py"):
+        return [os.path.dirname(spec.origin)], None
+    return [], top
+
+
+def _locate(module: str, folders: list[str], package: str | None) -> str | None:
+    parts = module.split(".")
+    if not all(part.isidentifier() for part in parts):
+        return None
+    if package is None:  # a script depends on the scripts beside it
+        candidates = [os.path.join(folders[0], f"{module}.py")] if len(parts) == 1 else []
+    elif parts[0] == package:
+        stems = [os.path.join(folder, *parts[1:]) for folder in folders]
+        endings = ("/__init__.py", ".py") if len(parts) > 1 else ("/__init__.py",)
+        candidates = [stem + ending for stem in stems for ending in endings]
+    else:
+        candidates = []
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def closure(module: str) -> dict[str, tuple[str, str]]:
+    """`{module: (path, sha256)}` for a module and all that it depends on."""
+    folders, package = _locator(module.partition(".")[0])
+    found: dict[str, tuple[str, str]] = {}
+    pending, seen = [module], {module}
+    while pending:
+        name = pending.pop()
+        path = _locate(name, folders, package)
+        if path is None:
+            continue
+        digest, imports = _scan(path)
+        found[name] = (path, digest)
+        parents = name.split(".")[: None if path.endswith("__init__.py") else -1]
+        for origin, members in imports:
+            rest = origin.lstrip(".")
+            if dots := len(origin) - len(rest):
+                origin = ".".join(filter(None, [*parents[: max(len(parents) - dots + 1, 0)], rest]))
+            if package is None or origin.partition(".")[0] == package:
+                new = {origin, *(f"{origin}.{member}" for member in members)} - seen
+                seen |= new
+                pending += new
+    if module not in found:
+        raise ValueError(f"cannot find the source of the builder module {module!r} on sys.path")
+    return found
