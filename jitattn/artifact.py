@@ -33,7 +33,7 @@ class Artifact:
 
     def __init__(self, key: KernelKey, variant: Variant) -> None:
         self.op, self.arch = key.op, arch.join(key.arch, key.target)
-        self.variant, self.target = variant, key.target
+        self.key, self.variant, self.target = key, variant, key.target
         self.inputs, self.paths = identify(variant, key.target)
         self.name = name_of(self.inputs)
         self.digest = digest_of(self.name)

@@ -32,23 +32,29 @@ def open_cudart() -> str:
     theirs = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
     cause = f" (this torch is built for CUDA {theirs})" if theirs else ""
     raise JitAttnError(
-        f"kernels need {soname}, which is not installed{cause}: pip install 'nvidia-cuda-runtime=={major}.*'. "
-        "It works beside a CUDA 12 torch, and needs driver 580 or later"
+        f"kernels need {soname}, which is not installed{cause}: "
+        f"pip install 'nvidia-cuda-runtime=={major}.*'. It works beside a CUDA 12 torch, "
+        "and needs driver 580 or later"
     )
+
+
+def prepare() -> Any:
+    """Import what loading needs, and return the function that opens a library."""
+    import tvm_ffi
+
+    open_cudart()
+    return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")
 
 
 def load(entry: Entry) -> Any:
     """The TVM-FFI function in an entry."""
     content = entry.manifest["sha256"]
     if content not in _loaded:
-        import tvm_ffi
-
-        open_cudart()
+        open_library = prepare()
         descriptor = os.memfd_create(f"jitattn-{content[:12]}")
         with open(descriptor, "wb", closefd=False) as stream:
             stream.write(entry.payload)
         try:
-            open_library = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")
             module = open_library(f"/proc/self/fd/{descriptor}", "so")
         except RuntimeError as error:
             os.close(descriptor)

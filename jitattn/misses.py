@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
+from jitattn import loader
 from jitattn.artifact import Artifact
-from jitattn.cache_tools import gc
+from jitattn.cache_tools import gc, locks  # noqa: F401 - see Misses.start
 from jitattn.cache_tools.entry import Entry
 from jitattn.cache_tools.explain import explain_miss
 from jitattn.cache_tools.tiers import FAILURE_SECONDS, BuildFailedError, Cache, Found
@@ -22,7 +23,7 @@ LAZY_JOBS = 4  # enough for one call's variants, and it leaves a server its core
 
 
 def fill(
-    cache: Cache, pool: Pool, artifact: Artifact, on_miss: Callable[[str], None], *, retry: bool = False
+    cache: Cache, pool: Pool, artifact: Artifact, on_miss: Callable[[str], object], *, retry: bool = False
 ) -> tuple[Found, float]:
     """The artifact from any tier or else compiled, and the seconds that this process spent compiling it.
 
@@ -72,6 +73,9 @@ class Misses:
             return self._work.get(slot)
 
     def start(self, slot: Hashable, artifact: Artifact) -> Future[None]:
+        # The caller's thread does the imports: a fork would leave a module that another thread was
+        # importing locked for good. This also spares a compile on a host that could not load the result.
+        loader.prepare()
         with self._mutex:
             if slot not in self._work:
                 future: Future[None] = Future()

@@ -24,8 +24,8 @@ def find_linker() -> list[str]:
         f"CC names {chosen[0]!r}, which is not on PATH" if chosen else "there is no cc, gcc or clang on PATH"
     )
     raise JitAttnError(
-        f"compiling a kernel needs a linker, and {cause}. Install one (apt-get install gcc), point CC at one, "
-        "or serve from a cache that `jitattn warmup` built elsewhere"
+        f"compiling a kernel needs a linker, and {cause}. Install one (apt-get install gcc), point CC at "
+        "one, or serve from a cache that `jitattn warmup` built elsewhere"
     )
 
 

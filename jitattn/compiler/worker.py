@@ -55,26 +55,31 @@ class _FreshFinder:
 _finder = _FreshFinder()
 
 
-def _import_dsl() -> Any:
+def _load_dsl() -> Any:
+    """The `cutlass` module, if it is the one that identities name."""
     try:
         import cutlass
         import cutlass.cute
     except Exception as error:
         advice = toolchain.install_dsl_advice()
         raise JitAttnError(f"the CuTe DSL cannot be imported ({error}): {advice}") from error
-    return cutlass
-
-
-def _check_dsl(inputs: Inputs) -> Any:
-    cutlass = _import_dsl()
-    if cutlass.__version__ != inputs["dsl"]:
+    if cutlass.__version__ != toolchain.DSL_VERSION:
         raise JitAttnError(f"the CuTe DSL is version {cutlass.__version__}: {toolchain.install_dsl_advice()}")
-    if cutlass.CUDA_VERSION.major != inputs["cuda"]:
+    if cutlass.CUDA_VERSION.major != toolchain.CUDA_MAJOR:
         raise JitAttnError(
-            f"the CuTe DSL chose CUDA {cutlass.CUDA_VERSION.major} to suit this host's driver, and kernels are "
-            f"built for CUDA {inputs['cuda']}: install driver 580 or later, or build on a host with none"
+            f"the CuTe DSL chose CUDA {cutlass.CUDA_VERSION.major} to suit this host's driver, and kernels "
+            f"need CUDA {toolchain.CUDA_MAJOR}: install driver 580 or later, or build on a host with none"
         )
     return cutlass
+
+
+def report_dsl() -> None:
+    """Exit with the reason if the DSL is unfit."""
+    try:
+        _import_tvm_ffi()
+        _load_dsl()
+    except JitAttnError as error:
+        sys.exit(" ".join(str(error).split()))
 
 
 def _import_tvm_ffi() -> None:
@@ -108,14 +113,16 @@ def compile_artifact(inputs: Inputs, paths: dict[str, str]) -> bytes:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     _import_tvm_ffi()
+    if (inputs["dsl"], inputs["recipe"]) != (toolchain.DSL_VERSION, toolchain.RECIPE):
+        raise JitAttnError("jitattn was upgraded under this process: restart it")
     _check_sources(inputs, paths)
     try:
         module, _, function = inputs["builder"].partition(":")
         entry_point, arguments = getattr(importlib.import_module(module), function)(**inputs["params"])
         options = f"{inputs['options']} --gpu-arch {inputs['target']}"
-        compiled = _check_dsl(inputs).cute.compile(entry_point, *arguments, options=options)
+        compiled = _load_dsl().cute.compile(entry_point, *arguments, options=options)
     except (ImportError, AttributeError):
-        _check_dsl(inputs)  # the likelier culprit
+        _load_dsl()  # the likelier culprit
         raise
     finally:
         _check_sources(inputs, paths)

@@ -1,0 +1,3 @@
+from jitattn.cli import main
+
+main()

@@ -1,0 +1,188 @@
+"""The `jitattn cache` commands that work on one folder."""
+
+from __future__ import annotations
+
+import os
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jitattn.cli import common
+from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, finish, human_size, table
+
+if TYPE_CHECKING:
+    from jitattn.cache_tools.entry import Entry
+    from jitattn.cache_tools.store import Store
+
+
+def open_store(cache_dir: str | None) -> Store:
+    """The store to inspect. A folder named on the command line must exist: a typo is not an empty cache."""
+    from jitattn import settings
+
+    store = settings.writable_store(settings.open_cache(cache_dir))
+    if cache_dir and not os.path.isdir(store.root):
+        raise ValueError(f"--cache-dir {cache_dir}: no such folder")
+    return store
+
+
+def read_whole(store: Store, name: str) -> Entry:
+    """An entry that is listed, or an error that says what is wrong with it."""
+    from jitattn.cache_tools.entry import DamagedError
+    from jitattn.errors import JitAttnError
+
+    try:
+        if entry := store.read(name):
+            return entry
+        cause = "it has just been removed"
+    except (DamagedError, OSError) as error:
+        cause = str(error)
+    raise JitAttnError(f"{os.path.dirname(store.path(name))}: {cause}")
+
+
+def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None]) -> dict[str, Any]:
+    """One row of `ls`. `current` remembers today's sources and toolchain for each builder."""
+    from jitattn.artifact import identify
+    from jitattn.cache_tools.entry import digest_of
+    from jitattn.cache_tools.explain import differences
+    from jitattn.cache_tools.gc import usage
+    from jitattn.keys import Variant
+
+    used = usage(store, name)
+    when = datetime.fromtimestamp(used.last_use, timezone.utc).isoformat(timespec="seconds")
+    row = {"op": "?", "arch": "?", "variant": name.partition("/")[0], "digest": digest_of(name)}
+    facts = {"path": store.path(name), "size": used.size, "last_use": when}
+    if not (manifest := store.manifest(name)):
+        return {**row, **facts, "state": "damaged", "reason": "its manifest cannot be read"}
+    stored, labels = manifest["inputs"], manifest["labels"]
+    variant = Variant(stored["builder"], **stored.get("params", {}))
+    row |= {"op": str(labels.get("op", "?")), "arch": str(labels.get("arch", "?")), "variant": str(variant)}
+    if variant.builder not in current:
+        try:
+            current[variant.builder] = identify(variant, "")[0]
+        except ValueError:
+            current[variant.builder] = None
+    if (today := current[variant.builder]) is None:
+        return {**row, **facts, "state": "stale", "reason": "its builder is not installed (see --module)"}
+    changes = differences({**today, "params": variant.params, "target": stored.get("target")}, stored)
+    return {**row, **facts, "state": "stale" if changes else "current", "reason": "; ".join(changes.values())}
+
+
+def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False) -> None:
+    """List the entries, and whether today's sources and toolchain would use them."""
+    common.import_modules(module)
+    store, current = open_store(cache_dir), dict[str, Any]()
+    rows = [_listing(store, name, current) for name in store.names()]
+    rows.sort(key=lambda row: (row["op"], row["arch"], row["variant"]))
+    size = sum(row["size"] for row in rows)
+    cells = [("OP", "ARCH", "DIGEST", "SIZE", "LAST USE (UTC)", "STATE", "VARIANT")]
+    for row in rows:
+        when, variant = (
+            row["last_use"][:16].replace("T", " "),
+            row["variant"].removeprefix("jitattn.kernels."),
+        )
+        cells.append(
+            (row["op"], row["arch"], row["digest"][:12], human_size(row["size"]), when, row["state"], variant)
+        )
+    lines = [*table(cells if rows else []), f"{len(rows)} entries, {human_size(size)} in {store.root}"]
+    finish({"size": size, "entries": rows}, lines, as_json)
+
+
+def verify(
+    cache_dir: CacheDir = None,
+    signed: Annotated[
+        bool, typer.Option("--signed", help="Also require one of JITATTN_TRUSTED_KEYS.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Check every entry against its checksums. Changes nothing."""
+    from jitattn import settings
+    from jitattn.errors import JitAttnError
+
+    store, trusted = open_store(cache_dir), settings.open_cache(cache_dir).trusted
+    if signed and trusted is None:
+        raise ValueError("--signed needs JITATTN_TRUSTED_KEYS")
+    names, problems = list(store.names()), []
+    for name in names:
+        try:
+            entry = read_whole(store, name)
+            if signed and trusted and not trusted.accepts(entry):
+                problems.append(f"{os.path.dirname(store.path(name))}: not signed by a trusted key")
+        except JitAttnError as error:
+            problems.append(str(error))
+    result = {"ok": len(names) - len(problems), "failed": len(problems), "problems": problems}
+    finish(result, [*problems, f"{result['ok']} ok, {len(problems)} failed"], as_json, failed=bool(problems))
+
+
+def gc(
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Such as 500MB. Default: JITATTN_CACHE_MAX_SIZE, or 2GiB."),
+    ] = None,
+    max_age: Annotated[str | None, typer.Option(metavar="AGE", help="Since last use, such as 30d.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="SHAPES", help="Spare what this file needs. Repeatable.")
+    ] = None,
+    arch: Arch = None,
+    dry_run: DryRun = False,
+    cache_dir: CacheDir = None,
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Remove abandoned files, old entries, and the least recently used over a size."""
+    from jitattn import settings
+    from jitattn.cache_tools.gc import collect
+    from jitattn.shapes.plan import plan
+
+    common.import_modules(module)
+    done = collect(
+        open_store(cache_dir),
+        max_size=settings.max_size() if max_size is None else settings.parse_size("--max-size", max_size),
+        max_age=None if max_age is None else settings.parse_age("--max-age", max_age),
+        keep={artifact.name for shapes in keep or () for artifact in plan(shapes, arch)},
+        dry_run=dry_run,
+    )
+    freed, size = (sum(entry.size for entry in entries) for entries in (done.removed, done.kept))
+    names, verb = [entry.name for entry in done.removed], "would remove" if dry_run else "removed"
+    result = {"removed": len(names), "freed": freed, "kept": len(done.kept), "size": size, "entries": names}
+    summary = (
+        f"{verb} {len(names)} entries ({human_size(freed)}) and {done.leftovers} leftovers; "
+        f"{len(done.kept)} entries ({human_size(size)}) stay"
+    )
+    lines = [*(names if dry_run else []), *done.errors, summary]
+    finish(
+        {**result, "leftovers": done.leftovers, "errors": done.errors},
+        lines,
+        as_json,
+        failed=bool(done.errors),
+    )
+
+
+def sign(
+    key: Annotated[str, typer.Option(metavar="FILE", help="An Ed25519 private key in PEM form.")],
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Sign every entry. Signatures travel with `export`, `push` and copies of the folder."""
+    from jitattn.cache_tools.signing import Signer
+
+    signer, store = Signer(key), open_store(cache_dir)
+    added = [store.add(signer.sign(read_whole(store, name))) for name in store.names()]
+    result = {"signed": sum(added), "present": len(added) - sum(added)}
+    finish(result, [f"{result['signed']} signed, {result['present']} already signed"], as_json)
+
+
+def soak(
+    processes: Annotated[int, typer.Option(min=1, max=64, metavar="N")] = 16,
+    operations: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N")] = 10_000,
+    seed: Annotated[int, typer.Option(metavar="N")] = 0,
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Stress the cache's mount, in a scratch folder: processes look up, publish, collect and get killed."""
+    from jitattn import settings
+    from jitattn.cache_tools.soak import run
+
+    result = run(settings.writable_store(settings.open_cache(cache_dir)), processes, operations, seed)
+    lines = [", ".join(f"{count} {what}" for what, count in result.items())]
+    finish(result, lines, as_json, failed=bool(result["wrong"] or result["crashes"] or result["unfinished"]))

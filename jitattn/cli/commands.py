@@ -1,0 +1,138 @@
+"""The top-level commands."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from jitattn.cli import common
+from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, Shapes, Shard, finish, note, table
+
+Progress = Callable[[dict[str, Any], int, int], None]
+
+
+def _describe(row: dict[str, Any]) -> str:
+    return f"{row['op']} {row['arch']} {row['variant'].removeprefix('jitattn.kernels.')}"
+
+
+def _log_line(row: dict[str, Any], done: int, total: int) -> None:
+    took = f" in {row['seconds']:.1f} s" if "seconds" in row else ""
+    note(f"[{done}/{total}] {row['status']} {_describe(row)}{took}")
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """A bar on a terminal, and a line an artifact in a log."""
+    if not sys.stderr.isatty():
+        yield _log_line
+        return
+    from rich import console, progress
+
+    columns = (progress.SpinnerColumn(), "building", progress.BarColumn(), progress.MofNCompleteColumn())
+    terminal = console.Console(stderr=True)
+    with progress.Progress(*columns, progress.TimeElapsedColumn(), console=terminal, transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda row, done, total: bar.update(task, completed=done, total=total)
+
+
+def warmup(
+    shapes: Shapes,
+    arch: Arch = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Compiles at once. Default: by cores and memory.")
+    ] = None,
+    cache_dir: CacheDir = None,
+    dry_run: DryRun = False,
+    shard: Shard = None,
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Build every kernel that a shapes file needs. Takes no GPU."""
+    from jitattn import prebuild, settings
+    from jitattn.shapes.plan import plan
+
+    started = time.monotonic()
+    common.import_modules(module)
+    artifacts, cache = plan(shapes, arch, shard), settings.open_cache(cache_dir)
+    with _progress() as progress:
+        report = prebuild.build(cache, artifacts, jobs=jobs, dry_run=dry_run, progress=progress)
+    for error in prebuild.failures(report):
+        note(f"error: {error}")
+    if dry_run:
+        lines = table([(row["status"], _describe(row)) for row in report["artifacts"]])
+        lines.append(f"{len(artifacts) - report['cached']} to build, {report['cached']} cached")
+    else:
+        counts = ", ".join(f"{report[status]} {status}" for status in ("built", "cached", "failed"))
+        lines = [
+            f"{counts} in {time.monotonic() - started:.1f} s; cache: {settings.writable_store(cache).root}"
+        ]
+    finish(report, lines, as_json, failed=report["failed"] > 0)
+
+
+def check(
+    shapes: Shapes,
+    arch: Arch = None,
+    cache_dir: CacheDir = None,
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Fail unless the cache serves all of a shapes file. Takes no GPU and no compiler."""
+    from jitattn import prebuild, settings
+    from jitattn.shapes.plan import plan
+
+    common.import_modules(module)
+    report = prebuild.check(settings.open_cache(cache_dir), plan(shapes, arch))
+    lines = [f"missing {_describe(row)}: {row['reason']}" for row in report["artifacts"] if "reason" in row]
+    lines.append(f"{report['cached']} cached, {report['missing']} missing")
+    finish(report, lines, as_json, failed=report["missing"] > 0)
+
+
+def shapes(
+    logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="Files that JITATTN_RECORD wrote.")],
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Print a shapes file that covers recorded calls."""
+    import yaml
+
+    from jitattn.shapes.from_logs import summarise
+
+    def flow(value: object) -> str:
+        return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**20).strip()[1:-1]
+
+    common.import_modules(module)
+    result = summarise(logs)
+    lines = [f"version: {result['version']}", f"arch: {flow(result['arch'])}", "kernels:"]
+    for entry in result["kernels"]:
+        lines += [f"  {'-' if name == 'op' else ' '} {name}: {flow(value)}" for name, value in entry.items()]
+    finish(result, lines, as_json)
+
+
+def doctor(cache_dir: CacheDir = None, as_json: Json = False) -> None:
+    """Try this host's cache, compiler and GPU; say what to change."""
+    from jitattn import settings
+    from jitattn.doctor import examine
+
+    rows = examine(settings.open_cache(cache_dir))
+    failed = sum(row["status"] == "failed" for row in rows)
+    lines = table([(row["status"], row["check"], row["detail"]) for row in rows])
+    finish({"failed": failed, "checks": rows}, lines, as_json, failed=failed > 0)
+
+
+def bench(
+    ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")] = None,
+    kernels_of: Annotated[
+        str | None, typer.Option(metavar="ARCH", help="Time another architecture's kernels on this GPU.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A shorter run.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Time the operators on this GPU."""
+    from jitattn.bench import run
+
+    raise typer.Exit(run(ops or [], kernels_of=kernels_of, quick=quick, as_json=as_json))

@@ -1,0 +1,153 @@
+"""The `jitattn cache` commands that move entries: bundles and the remote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jitattn.cli import common
+from jitattn.cli.cache import open_store, read_whole
+from jitattn.cli.common import Arch, CacheDir, Json, Modules, OnlyShapes, Shard, finish
+from jitattn.errors import JitAttnError
+
+if TYPE_CHECKING:
+    from jitattn.cache_tools.entry import Entry
+    from jitattn.cache_tools.remote import Remote
+    from jitattn.cache_tools.tiers import Cache
+
+RemoteUrl = Annotated[str | None, typer.Option("--remote", metavar="URL", help="In place of JITATTN_REMOTE.")]
+
+
+def _select(
+    cache_dir: str | None, shapes: str | None, arch: list[str] | None, shard: str | None = None
+) -> tuple[list[str], Callable[[str], Entry]]:
+    """The names to send and how to read them: the whole folder, or all that a shapes file needs."""
+    from jitattn import prebuild, settings
+    from jitattn.shapes.plan import plan
+
+    if shapes is None:
+        if arch or shard:
+            raise ValueError("--arch and --shard need --shapes")
+        store = open_store(cache_dir)
+        return list(store.names()), partial(read_whole, store)
+    cache, artifacts = settings.open_cache(cache_dir), plan(shapes, arch, shard)
+    if missing := [row for row in prebuild.check(cache, artifacts)["artifacts"] if "reason" in row]:
+        first = "{op} {arch} {variant}: {reason}".format(**missing[0])
+        raise JitAttnError(
+            f"{len(missing)} artifacts are missing, so run `jitattn warmup`; the first is {first}"
+        )
+
+    def read(name: str) -> Entry:
+        if found := cache.find(name, []):
+            return found.entry
+        raise JitAttnError(f"{name} has just been removed")
+
+    return [artifact.name for artifact in artifacts], read
+
+
+def _open_remote(cache_dir: str | None, url: str | None) -> tuple[Cache, Remote]:
+    from jitattn import settings
+
+    cache = settings.open_cache(cache_dir, remote=url)
+    if cache.remote is None:
+        raise ValueError("there is no remote: pass --remote or set JITATTN_REMOTE")
+    return cache, cache.remote
+
+
+def export(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The tar file to write.")],
+    shapes: OnlyShapes = None,
+    arch: Arch = None,
+    shard: Shard = None,
+    cache_dir: CacheDir = None,
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Write entries to one reproducible tar file."""
+    from jitattn.cache_tools import bundle
+
+    common.import_modules(module)
+    names, read = _select(cache_dir, shapes, arch, shard)
+    try:
+        count = bundle.export(file, names, read)
+    except OSError as error:
+        raise JitAttnError(f"cannot write {file}: {error.strerror}") from None
+    finish({"exported": count, "path": file}, [f"{count} entries exported to {file}"], as_json)
+
+
+def import_(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Bundles, plain or gzipped.")],
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Merge bundles into the cache. If any is unsound, nothing is written."""
+    from jitattn import settings
+    from jitattn.cache_tools.bundle import import_bundles
+
+    cache = settings.open_cache(cache_dir)
+    added, present = import_bundles(settings.writable_store(cache), files, cache.trusted)
+    finish({"imported": added, "present": present}, [f"{added} imported, {present} already present"], as_json)
+
+
+def push(
+    remote: RemoteUrl = None,
+    shapes: OnlyShapes = None,
+    arch: Arch = None,
+    cache_dir: CacheDir = None,
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Upload the entries that the remote lacks."""
+    common.import_modules(module)
+    _, target = _open_remote(cache_dir, remote)
+    if target.read_only:
+        raise ValueError(f"{target} is read-only: push to the folder or bucket behind it")
+    names, read = _select(cache_dir, shapes, arch)
+    try:
+        pushed = sum(target.add(read(name)) for name in names)
+    except OSError as error:
+        raise JitAttnError(f"the remote {target} failed: {error}") from None
+    result = {"pushed": pushed, "present": len(names) - pushed}
+    finish(result, [f"{pushed} pushed, {result['present']} already present"], as_json)
+
+
+def pull(
+    remote: RemoteUrl = None,
+    shapes: OnlyShapes = None,
+    arch: Arch = None,
+    cache_dir: CacheDir = None,
+    module: Modules = None,
+    as_json: Json = False,
+) -> None:
+    """Download the entries that the cache lacks."""
+    from jitattn import settings
+    from jitattn.cache_tools.tiers import Cache
+    from jitattn.shapes.plan import plan
+
+    common.import_modules(module)
+    cache, source = _open_remote(cache_dir, remote)
+    cache = Cache(settings.writable_store(cache), remote=source, trusted=cache.trusted)
+    if shapes is None and (arch or source.read_only):
+        raise ValueError("--arch needs --shapes" if arch else f"{source} cannot be listed: pass --shapes")
+    try:
+        names = source.names() if shapes is None else [artifact.name for artifact in plan(shapes, arch)]
+    except OSError as error:
+        raise JitAttnError(f"the remote {source} failed: {error}") from None
+    wanted = [name for name in names if not cache.find(name, [], repair=True)]
+    problems = []
+    for name in wanted:
+        notes: list[str] = []
+        found = cache.fetch(name, notes)
+        if not found or not found.path:
+            cause = "it cannot be written to the cache" if found else "; ".join(notes) or "not on the remote"
+            problems.append(f"{name}: {cause}")
+    counts = {
+        "pulled": len(wanted) - len(problems),
+        "present": len(names) - len(wanted),
+        "failed": len(problems),
+    }
+    summary = "{pulled} pulled, {present} already present, {failed} failed".format(**counts)
+    finish({**counts, "problems": problems}, [*problems, summary], as_json, failed=bool(problems))

@@ -1,0 +1,161 @@
+"""Trials of everything that serving and compiling need from a host, each with what to change."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from jitattn import arch, driver, loader, settings, toolchain
+from jitattn.cache_tools.entry import Entry
+from jitattn.cache_tools.store import Store
+from jitattn.cache_tools.tiers import Cache
+from jitattn.compiler import link
+from jitattn.errors import JitAttnError
+
+LOW_SPACE = 64 << 20
+_PROBE = {"builder": "jitattn.doctor:probe"}
+_TRY_LOCK = "import fcntl, sys; fcntl.flock(open(sys.argv[1], 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+
+Trial = Callable[[], str]
+
+
+def _rename(store: Store) -> str:
+    entry, scratch = Entry.seal(_PROBE, {}, b"probe"), None
+    try:
+        scratch = Store(store.scratch())
+        if not scratch.publish(entry) or scratch.publish(entry) or not scratch.read(entry.name):
+            raise OSError("renaming a folder is not atomic here")
+    except OSError as error:
+        advice = (
+            "point JITATTN_CACHE_DIR at a writable folder, and list a read-only one in JITATTN_CACHE_LAYERS"
+        )
+        raise JitAttnError(f"cannot publish to {store.root} ({error}): {advice}") from None
+    finally:
+        if scratch:
+            shutil.rmtree(scratch.root, ignore_errors=True)
+    return f"{store.root} takes atomic writes"
+
+
+def _lock(store: Store) -> str:
+    import filelock
+
+    path = None
+    try:
+        with filelock.FileLock(path := store.scratch(), timeout=5):
+            rival = subprocess.run([sys.executable, "-c", _TRY_LOCK, path], capture_output=True, timeout=30)
+        if b"BlockingIOError" not in rival.stderr:
+            raise OSError("a held lock did not keep a second process out")
+    except (OSError, NotImplementedError, subprocess.TimeoutExpired) as error:
+        advice = "ranks may each compile the same kernel; on NFS mount without nolock, on Lustre with flock"
+        raise JitAttnError(f"no file locks ({error}): {advice}") from None
+    finally:
+        if path:
+            store.discard(path)
+    return "a held lock keeps a second process out"
+
+
+def _space(store: Store) -> str:
+    existing = next(path for path in (Path(store.root), *Path(store.root).parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if free < LOW_SPACE:
+        raise JitAttnError(f"only {free >> 20} MiB are free: run `jitattn cache gc --max-size`, or make room")
+    return f"{free / 2**30:.1f} GiB free; the cache is capped at {settings.max_size() / 2**30:.1f} GiB"
+
+
+def _layer(store: Store) -> str:
+    if not (count := sum(1 for _ in store.names())):
+        raise JitAttnError(f"{store.root} has no readable entry: check the mount and JITATTN_CACHE_LAYERS")
+    return f"{store.root} has {count} entries"
+
+
+def _remote(cache: Cache) -> str:
+    assert cache.remote
+    try:
+        cache.remote.read(Entry.seal(_PROBE, {}, b"").name)
+    except OSError as error:
+        raise JitAttnError(f"{cache.remote}: {error}; check JITATTN_REMOTE and its credentials") from None
+    return f"{cache.remote} answers"
+
+
+def _linker() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.c").write_text("int probe;\n")
+        link.run_linker(["probe.c", "-o", "probe.so"], Path(folder))
+    return f"{' '.join(link.find_linker())} links a shared library"
+
+
+def _dsl() -> str:
+    link.find_runtime()
+    boot = "import sys; sys.path[:] = sys.argv[1:]; import jitattn.compiler.worker as w; w.report_dsl()"
+    done = subprocess.run([sys.executable, "-c", boot, *map(str, sys.path)], capture_output=True, text=True)
+    if done.returncode:
+        raise JitAttnError(
+            done.stderr.strip().rpartition("\n")[2] or f"importing it ends with {done.returncode}"
+        )
+    return f"CuTe DSL {toolchain.DSL_VERSION} for CUDA {toolchain.CUDA_MAJOR}"
+
+
+def _packages() -> str:
+    try:
+        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "apache-tvm-ffi"))
+    except importlib.metadata.PackageNotFoundError as error:
+        raise JitAttnError(f"{error.name} is not installed: pip install {error.name}") from None
+
+
+def _driver(report: dict[str, object]) -> str:
+    version, capabilities = report["cuda"], report["capabilities"]
+    if not isinstance(version, int) or not isinstance(capabilities, list) or not capabilities:
+        raise JitAttnError("no GPU is visible: this host can build kernels (name an `arch`) but not run them")
+    cuda = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    if version // 1000 < toolchain.CUDA_MAJOR:
+        raise JitAttnError(f"the driver supports only {cuda}: install driver 580 or later")
+    return f"{cuda}; GPUs: {', '.join(arch.of_capability(*capability) for capability in capabilities)}"
+
+
+def _memory_load() -> str:
+    descriptor = os.memfd_create("jitattn-probe")
+    try:
+        os.stat(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        raise JitAttnError("kernels are loaded through /proc/self/fd: mount /proc") from None
+    finally:
+        os.close(descriptor)
+    return loader.open_cudart()
+
+
+def _trials(cache: Cache) -> Iterator[tuple[str, Trial, bool]]:
+    """Each trial's name, and whether this host, as it is set up, fails without it."""
+    gpus = driver.probe()
+    serves, compiles = bool(gpus["capabilities"]), settings.on_miss() != "error"
+    yield "rename", lambda: _rename(settings.writable_store(cache)), compiles
+    if store := cache.store:
+        yield "lock", lambda: _lock(store), False
+        yield "space", lambda: _space(store), False
+    for layer in cache.stores[bool(store) :]:
+        yield "layer", partial(_layer, layer), True
+    if cache.remote:
+        yield "remote", lambda: _remote(cache), True
+    yield "linker", _linker, compiles
+    yield "dsl", _dsl, compiles
+    yield "packages", _packages, serves
+    yield "driver", lambda: _driver(gpus), serves
+    yield "libcudart", _memory_load, serves
+
+
+def examine(cache: Cache) -> list[dict[str, str]]:
+    """A row for each trial, with a `status` of ok, warning or failed."""
+    rows = []
+    for name, trial, required in _trials(cache):
+        try:
+            status, detail = "ok", trial()
+        except (JitAttnError, OSError, ValueError) as error:
+            status, detail = "failed" if required else "warning", str(error)
+        rows.append({"check": name, "status": status, "detail": detail})
+    return rows

@@ -1,0 +1,49 @@
+"""What the NVIDIA driver reports. A child process asks, so the caller needs no torch and may still fork."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import subprocess
+import sys
+from typing import Any
+
+from jitattn import arch
+
+_CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+_TIMEOUT = 60
+
+
+def _ask() -> dict[str, Any]:
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return {"cuda": None, "capabilities": []}
+
+    def number(function: Any, *arguments: int) -> int:
+        result = ctypes.c_int()
+        return 0 if function(ctypes.byref(result), *arguments) else result.value
+
+    count = 0 if cuda.cuInit(0) else number(cuda.cuDeviceGetCount)
+    devices = [number(cuda.cuDeviceGet, index) for index in range(count)]
+    return {
+        "cuda": number(cuda.cuDriverGetVersion) or None,
+        "capabilities": [
+            [number(cuda.cuDeviceGetAttribute, attribute, device) for attribute in _CAPABILITY_ATTRIBUTES]
+            for device in devices
+        ],
+    }
+
+
+def probe() -> dict[str, Any]:
+    """`cuda`, the driver's version as in 13000, or None; and the `capabilities` of the visible GPUs."""
+    boot = "import sys; sys.path[:] = sys.argv[1:]; import jitattn.driver as d; print(d.json.dumps(d._ask()))"
+    try:
+        command = [sys.executable, "-c", boot, *map(str, sys.path)]
+        return json.loads(subprocess.run(command, capture_output=True, timeout=_TIMEOUT, check=True).stdout)
+    except (subprocess.SubprocessError, ValueError):
+        return {"cuda": None, "capabilities": []}
+
+
+def visible_archs() -> list[str]:
+    return sorted({arch.of_capability(*capability) for capability in probe()["capabilities"]})

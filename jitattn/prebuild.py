@@ -1,0 +1,181 @@
+"""Working ahead of the first call: `warmup` builds a shapes file, `check` proves it, `preload` loads it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+from jitattn import arch as architectures
+from jitattn import manager, settings
+from jitattn.artifact import Artifact
+from jitattn.cache_tools.explain import explain_miss
+from jitattn.cache_tools.store import Store
+from jitattn.cache_tools.tiers import Cache
+from jitattn.errors import CompileError, JitAttnError
+from jitattn.shapes.plan import Archs, plan
+from jitattn.shapes.schema import Source
+
+log = logging.getLogger("jitattn")
+
+Row = dict[str, Any]
+
+
+def _row(artifact: Artifact, status: str, path: str | None, **more: object) -> Row:
+    row = {
+        "op": artifact.op,
+        "arch": artifact.arch,
+        "digest": artifact.digest,
+        "path": path,
+        "status": status,
+    }
+    return {**row, "variant": str(artifact.variant), **more}
+
+
+def _count(rows: Sequence[Row], *statuses: str) -> dict[str, int]:
+    return {status: sum(row["status"] == status for row in rows) for status in statuses}
+
+
+def _require_writable(store: Store) -> None:
+    try:
+        os.mkdir(trial := store.scratch())
+        os.rmdir(trial)
+    except OSError as error:
+        raise JitAttnError(
+            f"cannot write to {store.root} ({error.strerror}): pass another --cache-dir"
+        ) from None
+
+
+def _build_all(cache: Cache, artifacts: Sequence[Artifact], jobs: int | None) -> Generator[Row, None, None]:
+    """A row for each artifact as it ends. Closing the iterator, as Ctrl-C does, stops the workers."""
+    from jitattn.compiler.pool import Pool, default_jobs
+    from jitattn.misses import fill
+
+    jobs = min(jobs or default_jobs(), len(artifacts))
+    pool, waiting, stop = Pool(jobs), list(reversed(artifacts)), threading.Event()
+    results: queue.SimpleQueue[Row] = queue.SimpleQueue()
+
+    def build_one(artifact: Artifact) -> Row:
+        try:
+            found, seconds = fill(
+                cache, pool, artifact, lambda why: log.info("%s: %s", artifact, why), retry=True
+            )
+        except Exception as error:
+            return _row(artifact, "failed", None, error=str(error))
+        if found.path is None:
+            return _row(artifact, "failed", None, error="it cannot be written to the cache")
+        if found.tier != "built":
+            return _row(artifact, "cached", found.path)
+        return _row(artifact, "built", found.path, seconds=round(seconds, 2))
+
+    def work() -> None:
+        while not stop.is_set():
+            try:
+                artifact = waiting.pop()
+            except IndexError:
+                return
+            results.put(build_one(artifact))
+
+    try:
+        for _ in range(jobs):
+            # Daemons: one may be waiting on another process's lock when Ctrl-C comes.
+            threading.Thread(target=work, name="jitattn-warmup", daemon=True).start()
+        for _ in artifacts:
+            yield results.get()
+    finally:
+        stop.set()
+        pool.close()
+
+
+def build(
+    cache: Cache,
+    artifacts: Sequence[Artifact],
+    *,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    progress: Callable[[Row, int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Build the artifacts that the cache lacks. `progress` hears `(row, done, total)` for each of those."""
+    if jobs is not None and jobs < 1:
+        raise ValueError(f"jobs must be at least 1, got {jobs}")
+    store, max_size = settings.writable_store(cache), settings.max_size()
+    rows: dict[str, Row] = {}
+    missing = []
+    for artifact in artifacts:
+        found = cache.find(artifact.name, [])
+        status, path = ("cached", found.path) if found else ("missing", store.path(artifact.name))
+        rows[artifact.digest] = _row(artifact, status, path)
+        if not found:
+            missing.append(artifact)
+        elif found.tier == "cache" and not dry_run:
+            store.mark_used(artifact.name)
+    if missing and not dry_run:
+        from jitattn.cache_tools import gc
+
+        _require_writable(store)
+        with closing(_build_all(cache, missing, jobs)) as results:
+            for done, row in enumerate(results, start=1):
+                rows[row["digest"]] = row
+                if progress:
+                    progress(row, done, len(missing))
+        gc.trim(store, max_size, {artifact.name for artifact in artifacts})
+    listed = list(rows.values())
+    return {**_count(listed, "built", "cached", "failed"), "artifacts": listed}
+
+
+def check(cache: Cache, artifacts: Sequence[Artifact]) -> dict[str, Any]:
+    """Which artifacts the cache and its layers serve, and why not. It writes nothing."""
+    rows = []
+    for artifact in artifacts:
+        notes: list[str] = []
+        if found := cache.find(artifact.name, notes):
+            rows.append(_row(artifact, "cached", found.path))
+        else:
+            rows.append(
+                _row(artifact, "missing", None, reason=explain_miss(cache.stores, artifact.inputs, notes))
+            )
+    return {**_count(rows, "cached", "missing"), "artifacts": rows}
+
+
+def failures(report: dict[str, Any]) -> list[str]:
+    """A report's errors, with one for all the artifacts that the host fails alike."""
+    errors = [row["error"] for row in report["artifacts"] if row["status"] == "failed"]
+    return list({error.partition("\n")[0]: error for error in errors}.values())
+
+
+def warmup(
+    shapes: Source,
+    *,
+    arch: Archs = None,
+    jobs: int | None = None,
+    cache_dir: settings.StrPath | None = None,
+    dry_run: bool = False,
+    shard: str | None = None,
+) -> dict[str, Any]:
+    """Build all that a shapes file, or a mapping of its form, needs. It takes no GPU.
+
+    Returns the report of `jitattn warmup --json`. Raises ShapesError before anything is built, or
+    CompileError after all the rest is.
+    """
+    report = build(settings.open_cache(cache_dir), plan(shapes, arch, shard), jobs=jobs, dry_run=dry_run)
+    if report["failed"]:
+        raise CompileError("\n".join([f"{report['failed']} artifacts failed:", *failures(report)]))
+    return report
+
+
+def preload(shapes: Source, *, arch: Archs = None) -> int:
+    """Load all that `shapes` needs into this process, and return the number of artifacts.
+
+    `arch` defaults to the visible GPUs, or with none to the file's. A miss is an error under the `error`
+    policy, and is otherwise compiled before this returns.
+    """
+    import torch
+
+    gpus = [architectures.device_pairing(index) for index in range(0 if arch else torch.cuda.device_count())]
+    artifacts = plan(shapes, arch or gpus)
+    manager.default().provide([(artifact.key, artifact.variant) for artifact in artifacts], wait=True)
+    return len(artifacts)

@@ -1,0 +1,149 @@
+"""YAML or JSON text as a tree of strings with line numbers, within limits.
+
+Scalars stay text, and the field that they belong to decides what they mean. So `9.0`, `"128"` and `off`
+are never retyped on the way, as a YAML loader would.
+"""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+
+import yaml
+
+from jitattn.errors import ShapesError, brief
+
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 16
+MAX_VALUES = 20_000  # counted with every alias expanded
+
+
+class Node:
+    """A string, a list or a mapping. Keys are lower-case, and `lines` has the line of each."""
+
+    def __init__(self, source: str, line: int, value: str | list[Node] | dict[str, Node]) -> None:
+        self.source, self.line, self.value = source, line, value
+        self.lines: dict[str, int] = {}
+
+    def error(self, cause: str, key: str | None = None) -> ShapesError:
+        return ShapesError(f"{self.source}:{self.line if key is None else self.lines[key]}: {cause}")
+
+    def text(self, what: str) -> str:
+        if not isinstance(self.value, str):
+            kind = "a list" if isinstance(self.value, list) else "a mapping"
+            raise self.error(f"{what} must be a single value, not {kind}")
+        if self.value.lower() in ("", "~", "null"):
+            raise self.error(f"{what} has no value")
+        return self.value
+
+    def mapping(self, what: str) -> dict[str, Node]:
+        if not isinstance(self.value, dict):
+            raise self.error(f"{what} must be a mapping of `name: value` lines")
+        return self.value
+
+    def items(self, what: str) -> list[Node]:
+        """The members of a list, with nested lists flattened; anything else is a list of one."""
+        if not isinstance(self.value, list):
+            return [self]
+        if not self.value:
+            raise self.error(f"{what} is an empty list")
+        return [member for item in self.value for member in item.items(what)]
+
+
+def decode(data: bytes, source: str) -> str:
+    """Text from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        # Names and values are ASCII, so a legacy encoding can only show in comments.
+        return data.decode("utf-8-sig", errors="replace")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ShapesError(f"{source}:1: not valid {encoding.upper()} text: {error.reason}") from None
+
+
+class _Reader:
+    def __init__(self, source: str, events: Iterator[yaml.Event]) -> None:
+        self.source, self.events = source, events
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # with the size and height of each
+        self.count = self.deepest = 0
+
+    def node(self, event: yaml.Event, depth: int) -> Node:
+        node = Node(self.source, event.start_mark.line + 1 if event.start_mark else 1, "")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise node.error(f"the alias {brief(event.anchor)} has no finished anchor before it")
+            anchored, size, height = self.anchors[event.anchor]
+            self._charge(node, size, depth + height)
+            return anchored
+        count, deepest, self.deepest = self.count, self.deepest, 0
+        self._charge(node, 1, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            node.value = event.value.strip()
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node.value = list(self._members(depth))
+        else:
+            self._fill_mapping(node, depth)
+        if isinstance(event, yaml.NodeEvent) and event.anchor:
+            self.anchors[event.anchor] = (node, self.count - count, self.deepest - depth)
+        self.deepest = max(deepest, self.deepest)
+        return node
+
+    def _charge(self, node: Node, size: int, depth: int) -> None:
+        self.count, self.deepest = self.count + size, max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise node.error(f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if self.count > MAX_VALUES:
+            raise node.error(f"over the limit of {MAX_VALUES} values, with aliases expanded")
+
+    def _members(self, depth: int) -> Iterator[Node]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield self.node(event, depth + 1)
+
+    def _fill_mapping(self, node: Node, depth: int) -> None:
+        own: dict[str, Node] = {}
+        members = self._members(depth)
+        for key in members:
+            name = key.text("a key").lower().replace("-", "_").replace(" ", "_")
+            if name in own:
+                raise key.error(f"duplicate key {brief(name)}; remove it here or on line {node.lines[name]}")
+            own[name], node.lines[name] = next(members), key.line
+        for base in own.pop("<<").items("<<") if "<<" in own else ():
+            for name, value in base.mapping("what << merges").items():
+                if name not in own:
+                    own[name], node.lines[name] = value, base.lines[name]
+        node.value = own
+
+
+def parse(data: bytes, source: str) -> Node:
+    """The one document in a file's bytes."""
+    if len(data) > MAX_BYTES:
+        raise ShapesError(f"{source}:1: the file is over the limit of {MAX_BYTES >> 10} KiB")
+    text = decode(data, source).replace("\xa0", " ")  # no-break spaces come with text pasted from a page
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON allows tabs, and YAML does not
+    events = iter(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    reader = _Reader(source, events)
+    try:
+        documents = [reader.node(event, 1) for event in events if isinstance(event, yaml.NodeEvent)]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        hint = (
+            " (indent with spaces, not tabs)" if "\t" in "".join(text.splitlines()[line : line + 1]) else ""
+        )
+        cause = " ".join(filter(None, [error.problem, error.context]))
+        raise ShapesError(f"{source}:{line + 1}: not valid YAML or JSON: {cause}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(text.find(chr(max(error.character, 0))), 0)) + 1
+        raise ShapesError(f"{source}:{line}: not a text file: {error.reason}") from None
+    documents = [document for document in documents if document.value != ""]
+    if not documents:
+        raise ShapesError(f"{source}:1: the file is empty; it needs a `kernels:` list")
+    if len(documents) > 1:
+        raise documents[1].error("a second document starts here; put all kernels in one list")
+    return documents[0]

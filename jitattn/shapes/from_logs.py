@@ -1,0 +1,128 @@
+"""A compact shapes file that covers the calls in JITATTN_RECORD logs."""
+
+from __future__ import annotations
+
+import json
+import logging
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from jitattn import arch, record, registry
+from jitattn.errors import ShapesError
+from jitattn.fields import Field, Size
+from jitattn.keys import KernelKey
+from jitattn.operator import Operator
+from jitattn.shapes.document import decode
+from jitattn.shapes.plan import plan
+from jitattn.shapes.schema import VERSION
+
+log = logging.getLogger("jitattn")
+
+MAX_LOG_BYTES = 64 << 20  # room for the joined logs of many hosts
+MOST_LISTED = 4  # more sizes than this are written as ranges
+
+# For the architecture and then each field, the buckets that a group of calls spans.
+Box = tuple[frozenset[Any], ...]
+
+
+def read_log(path: str) -> Iterator[KernelKey]:
+    """The keys in a log. A line that a crash or a full disk tore is skipped with a warning."""
+    try:
+        with open(path, "rb") as stream:
+            data = stream.read(MAX_LOG_BYTES + 1)
+    except OSError as error:
+        raise ShapesError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_LOG_BYTES:
+        raise ShapesError(f"{path}:1: the log is over the limit of {MAX_LOG_BYTES >> 20} MiB")
+    seen = {""}
+    for number, line in enumerate(map(str.strip, decode(data, path).split("\n")), start=1):
+        if line in seen:
+            continue
+        seen.add(line)
+        try:
+            call = json.loads(line)
+            if call["version"] != record.VERSION:
+                raise ValueError(f"this release reads logs of version {record.VERSION}; upgrade jitattn")
+            yield registry.find(call["op"]).complete(KernelKey(call["op"], call["arch"], **call["fields"]))
+        except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
+            if not '{"version"'.startswith(line[:10]):
+                raise ShapesError(f"{path}:{number}: this is not a line of a JITATTN_RECORD log") from None
+            log.warning("%s:%d: skipping a torn line", path, number)
+        except ValueError as error:
+            raise ShapesError(f"{path}:{number}: {error}") from None
+
+
+def _bucket(field: Field, value: Any) -> Any:
+    return bisect_right(field.edges, value) if isinstance(field, Size) else value
+
+
+def _group(operator: Operator, keys: list[KernelKey]) -> list[list[KernelKey]]:
+    """Groups whose values may be listed field by field without naming a bucket that was never called."""
+    boxes: dict[Box, list[KernelKey]] = defaultdict(list)
+    for key in keys:
+        cell = [
+            (key.arch, key.target),
+            *(_bucket(field, key[name]) for name, field in operator.fields.items()),
+        ]
+        boxes[tuple(frozenset([bucket]) for bucket in cell)].append(key)
+    for axis in reversed(range(len(operator.fields) + 1)):
+        alike: dict[Box, list[Box]] = defaultdict(list)
+        for box in boxes:
+            alike[box[:axis] + box[axis + 1 :]].append(box)
+        boxes = {
+            (*rest[:axis], frozenset().union(*(box[axis] for box in group)), *rest[axis:]): [
+                key for box in group for key in boxes[box]
+            ]
+            for rest, group in alike.items()
+        }
+    return list(boxes.values())
+
+
+def _spell(field: Field, seen: set[Any]) -> Any:
+    values: list[Any] = sorted(seen) if isinstance(field, Size) else [v for v in field.values if v in seen]
+    if isinstance(field, Size) and len(values) > MOST_LISTED:
+        # One range for each run of adjacent buckets.
+        rank = {bucket: index for index, bucket in enumerate(sorted({_bucket(field, v) for v in values}))}
+        runs = [
+            list(run) for _, run in groupby(values, lambda v: _bucket(field, v) - rank[_bucket(field, v)])
+        ]
+        values = [{"min": run[0], "max": run[-1]} if len(run) > 1 else run[0] for run in runs]
+    return values[0] if len(values) == 1 else values
+
+
+def _entry(operator: Operator, keys: list[KernelKey]) -> dict[str, Any]:
+    archs = sorted({arch.join(key.arch, key.target) for key in keys})
+    fields = {name: _spell(field, {key[name] for key in keys}) for name, field in operator.fields.items()}
+    return {"op": operator.name, "arch": archs, **fields}
+
+
+def _entries(operator: Operator, keys: list[KernelKey]) -> list[dict[str, Any]]:
+    """One entry for the keys, or one for each set of variants where the rule has edges it did not declare."""
+    samples = {(key.target, *(variant.token for variant in operator.rule(key))): key for key in keys}
+    needed = {(target, token) for target, *tokens in samples for token in tokens}
+    entry = _entry(operator, keys)
+    try:
+        covered = needed <= {(item.target, item.variant.token) for item in plan({"kernels": [entry]})}
+    except ShapesError:
+        covered = False
+    return [entry] if covered else [_entry(operator, [key]) for key in samples.values()]
+
+
+def summarise(paths: Sequence[str]) -> dict[str, Any]:
+    """A shapes file, as a mapping, under which none of the logged calls misses."""
+    keys = sorted({key for path in paths for key in read_log(path)}, key=repr)
+    if not keys:
+        raise ShapesError(f"{', '.join(paths)}: no calls are recorded")
+    kernels = []
+    for name, calls in groupby(keys, lambda key: key.op):
+        operator = registry.find(name)
+        for group in _group(operator, list(calls)):
+            kernels += _entries(operator, group)
+    archs = sorted({name for entry in kernels for name in entry["arch"]})
+    for entry in kernels:
+        if entry["arch"] == archs:
+            del entry["arch"]
+    return {"version": VERSION, "arch": archs, "kernels": kernels}

@@ -1,0 +1,96 @@
+"""The artifacts that a shapes file needs, by the same bucket rules that calls go through."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from jitattn import arch as architectures
+from jitattn.artifact import Artifact
+from jitattn.errors import brief
+from jitattn.keys import KernelKey, Variant
+from jitattn.shapes.schema import MAX_COMBINATIONS, Request, Shapes, Source, blaming, read
+
+Archs = str | Sequence[str] | None
+
+
+def _needs(request: Request, arch: str) -> Iterator[tuple[KernelKey, Variant]]:
+    """The variants of each combination, less those that the rule refuses, as it would refuse the call."""
+    operator, unused = request.operator, set(request.named)
+    refusals: dict[tuple[str, object] | None, ValueError] = {}
+    served = False
+    for combination in itertools.product(*request.values.values()):
+        values = dict(zip(request.values, combination, strict=True))
+        key = KernelKey._of_checked(operator.name, arch, values)
+        try:
+            variants = operator.rule(key)
+        except ValueError as error:
+            refusals.update(dict.fromkeys([None, *values.items()], error))
+            continue
+        served = True
+        unused.difference_update(values.items())
+        yield from ((key, variant) for variant in variants)
+    if not served:
+        raise request.node.error(f"{operator.name} on {arch}: {refusals[None]}")
+    for name, value in sorted(unused, key=repr):
+        raise request.node.error(
+            f"{operator.name} on {arch} with {name} {value}: {refusals[name, value]}", name
+        )
+
+
+def _entry_archs(request: Request, general: list[str], overridden: bool) -> list[str]:
+    """An entry's own `arch` replaces the file's, and narrows an override."""
+    if request.archs is None:
+        return general
+    if not overridden:
+        return request.archs
+    own = {architectures.split(arch)[0] for arch in request.archs}
+    return [arch for arch in general if architectures.split(arch)[0] in own]
+
+
+def _default_archs(shapes: Shapes) -> list[str]:
+    if shapes.archs or all(request.archs for request in shapes.requests):
+        return shapes.archs or []
+    from jitattn import driver
+
+    if not (visible := driver.visible_archs()):
+        raise shapes.node.error(
+            "no GPU is visible, so name the architectures: `arch: [sm90]`, or --arch sm90"
+        )
+    return visible
+
+
+def _parse_archs(arch: Archs) -> list[str]:
+    words = [arch] if isinstance(arch, str) else arch or []
+    return list(dict.fromkeys(architectures.parse(part) for word in words for part in str(word).split(",")))
+
+
+def _parse_shard(shard: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise ValueError(f"shard must be I/N with I from 1 to N, such as 1/4, got {brief(shard)}")
+    return int(match[1]), int(match[2])
+
+
+def plan(source: Source, arch: Archs = None, shard: str | None = None) -> list[Artifact]:
+    """Each artifact once, in an order that depends on neither the file's order nor any cache."""
+    index, count = (1, 1) if shard is None else _parse_shard(shard)
+    override, shapes = _parse_archs(arch), read(source)
+    general = override or _default_archs(shapes)
+    work, total = [], 0
+    for request in shapes.requests:
+        archs = _entry_archs(request, general, bool(override))
+        work += [(request, arch) for arch in archs]
+        total += request.combinations() * len(archs)
+        if total > MAX_COMBINATIONS:
+            cause = f"the lists multiply to {total} combinations, over the limit of {MAX_COMBINATIONS}"
+            raise request.node.error(f"{cause}; write sizes as ranges, such as {{min: 1, max: 64}}")
+    artifacts: dict[tuple[str, str], Artifact] = {}
+    for request, name in sorted(work, key=lambda item: (item[0].operator.name, item[1])):
+        for key, variant in _needs(request, name):
+            if (variant.token, key.target) not in artifacts:
+                with blaming(request.node):
+                    artifacts[variant.token, key.target] = Artifact(key, variant)
+    ordered = sorted(artifacts.values(), key=lambda item: (item.op, item.arch, item.variant.token))
+    return ordered[index - 1 :: count]

@@ -1,0 +1,164 @@
+"""What a shapes file means: for each entry, an operator and the values that stand for each field."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from jitattn import arch, registry
+from jitattn.errors import ShapesError, brief, suggest
+from jitattn.fields import ALL, Choice, Field, Size, dtype_name
+from jitattn.operator import Operator
+from jitattn.shapes.document import MAX_BYTES, Node, parse
+
+VERSION = 1
+MAX_COMBINATIONS = 100_000
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_ANCHOR_PREFIXES = ("x_", ".")  # of top-level keys that exist only to hold anchors
+_BOOLEANS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
+
+
+@dataclass
+class Request:
+    """One entry of `kernels`. `named` holds the values written out singly, each of which must be usable."""
+
+    node: Node
+    operator: Operator
+    archs: list[str] | None
+    values: dict[str, list[Any]]
+    named: set[tuple[str, Any]]
+
+    def combinations(self) -> int:
+        return math.prod(map(len, self.values.values()))
+
+
+@dataclass
+class Shapes:
+    node: Node
+    archs: list[str] | None
+    requests: list[Request]
+
+
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Give a ValueError the file and line of `node`."""
+    try:
+        yield
+    except ShapesError:
+        raise
+    except ValueError as error:
+        raise node.error(str(error)) from None
+
+
+def _known_keys(node: Node, what: str, known: list[str], spare: tuple[str, ...] = ()) -> dict[str, Node]:
+    fields = node.mapping(what)
+    for key in fields:
+        if key not in known and not (spare and key.startswith(spare)):
+            raise node.error(f"unknown key {brief(key)} in {what}; {suggest(key[:40], known)}", key)
+    return fields
+
+
+def _integer(node: Node, name: str) -> int:
+    text = node.text(name)
+    match = re.fullmatch(r"([+-]?\d(?:_?\d){0,19})(?:\.0{1,2})?", text)  # 1.000 could be a thousand
+    if not match:
+        hint = "; write several as [1, 2], a range as {min: 1, max: 8}, and thousands as 32_760"
+        raise node.error(f"{name} must be a whole number, got {brief(text)}{hint}")
+    return int(match[1])
+
+
+def _range(node: Node, name: str, size: Size) -> list[int]:
+    ends = _known_keys(node, f"the range of {name}", ["min", "max"])
+    low = _integer(ends["min"], f"{name}.min") if "min" in ends else size.min
+    high = _integer(ends["max"], f"{name}.max") if "max" in ends else size.max
+    if low > high:
+        raise node.error(f"the range of {name} is empty: min {low} is above max {high}")
+    if low < size.min or high > size.max:
+        raise node.error(f"{name} must be from {size.min} to {size.max}, got {low} to {high}")
+    if not (values := size.cover(low, high)):
+        raise node.error(f"{name} must be a multiple of {size.multiple_of}, and {low} to {high} holds none")
+    return values
+
+
+def _choice(node: Node, name: str, choice: Choice) -> Any:
+    text = node.text(name)
+    if text in choice.values:
+        return text
+    word = dtype_name(text) if name == "dtype" else text.lower()
+    number = re.sub(r"(?<=\d)_|(?<=\d)\.0{1,2}$", "", word)
+    for value in choice.values:
+        if word in _BOOLEANS[value] if isinstance(value, bool) else str(value).lower() in (word, number):
+            return value
+    return choice.check(name, text)
+
+
+def _values(node: Node, name: str, field: Field, named: set[tuple[str, Any]]) -> list[Any]:
+    values: list[Any] = []
+    for item in node.items(name):
+        with blaming(item):
+            if isinstance(field, Choice):
+                value = _choice(item, name, field)
+            elif isinstance(item.value, dict):
+                values += _range(item, name, field)
+                continue
+            elif field.auto and item.text(name).lower() == "auto":
+                values += field.every()
+                continue
+            else:
+                value = field.check(name, _integer(item, name))
+        values.append(value)
+        named.add((name, value))
+    return list(dict.fromkeys(values))
+
+
+def _archs(fields: dict[str, Node]) -> list[str] | None:
+    if "arch" not in fields:
+        return None
+    archs = []
+    for item in fields["arch"].items("arch"):
+        with blaming(item):
+            archs.append(arch.parse(item.text("arch")))
+    return list(dict.fromkeys(archs))
+
+
+def _request(node: Node) -> Request:
+    fields = node.mapping("each entry of kernels")
+    if "op" not in fields:
+        raise node.error("this entry needs an `op:`, such as `op: sol_attn`")
+    with blaming(fields["op"]):
+        operator = registry.find(fields["op"].text("op").lower().replace("-", "_"))
+    _known_keys(node, operator.name, ["op", "arch", *operator.fields])
+    request = Request(node, operator, _archs(fields), {}, set())
+    for name, field in operator.fields.items():
+        if name in fields:
+            request.values[name] = _values(fields[name], name, field, request.named)
+        else:
+            request.values[name] = field.every() if field.default is ALL else [field.default]
+    return request
+
+
+def read(source: Source) -> Shapes:
+    """The shapes in a file, or in a mapping of the same form."""
+    if isinstance(source, Mapping):
+        root = parse(json.dumps(dict(source), default=str).encode(), "<shapes>")
+    else:
+        try:
+            with open(os.fspath(source), "rb") as stream:
+                root = parse(stream.read(MAX_BYTES + 1), os.fspath(source))
+        except OSError as error:
+            raise ShapesError(f"{os.fspath(source)}: {error.strerror}") from None
+    version = root.mapping("a shapes file").get("version")
+    if version and _integer(version, "version") != VERSION:
+        raise version.error(f"this release reads shapes files of version {VERSION}; upgrade jitattn")
+    fields = _known_keys(root, "a shapes file", ["version", "arch", "kernels"], _ANCHOR_PREFIXES)
+    if "kernels" not in fields:
+        raise root.error("a shapes file needs a `kernels:` list")
+    return Shapes(root, _archs(fields), [_request(node) for node in fields["kernels"].items("kernels")])
