@@ -9,7 +9,7 @@ from itertools import islice
 from jitattn.cache_tools.entry import Inputs, digest_of, name_of
 from jitattn.cache_tools.store import Store
 
-MOST_COMPARED = 2000  # per store, and of one builder: far more than any builder has, and under 0.2 s
+MOST_COMPARED = 2000  # per store, and of one builder: it bounds the cost of a miss in a huge cache
 MOST_SHOWN = 4
 
 

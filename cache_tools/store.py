@@ -80,7 +80,9 @@ class Store:
 
     def _read_once(self, name: str) -> Entry | None:
         folder = os.path.join(self.base, name)
-        if not os.path.lexists(folder):
+        try:
+            os.lstat(folder)  # not `exists`, which would take a stale handle for absence
+        except (FileNotFoundError, NotADirectoryError):
             return None
         files = {file: _read_file(folder, file) for file in LIMITS}
         return Entry(name, {file: data for file, data in files.items() if data is not None})

@@ -14,8 +14,9 @@ from collections.abc import Iterator
 
 from jitattn.cache_tools.entry import sha256
 
-# Starts with a literal, which lets the engine skip through a file.
-_IMPORTED = re.compile(rb"import\b[ \t]*(\((?:#[^\n]*\n|[^)#])*\)|[^\n;#]*)")
+# The leading literal lets the engine skip through a file. The rest only looks ahead, so that the word in
+# a comment cannot swallow a real statement after it.
+_IMPORTED = re.compile(rb"import\b(?=[ \t]*(\((?:#[^\n]*\n|[^)#])*\)|[^\n;#]*))")
 _FROM = re.compile(rb"\bfrom[ \t]*([.\w\x80-\xff \t]+)$")
 
 _scanned: dict[str, tuple[tuple[int, ...], str, list[tuple[str, list[str]]]]] = {}

@@ -1,0 +1,19 @@
+"""The operator. It imports no DSL, so it also runs on a host that has none."""
+
+from jitattn import Choice, Operator, Size, Variant
+
+
+def variants(key):
+    return [Variant("scale_kernel:build", dtype=key.dtype, threads=256 if key.tokens >= 4096 else 64)]
+
+
+SCALE = Operator("scale", variants, fields={"tokens": Size(edges=(4096,)), "dtype": Choice("fp32", "bf16")})
+
+
+def scale_(x, factor):
+    """Multiply a contiguous vector in place."""
+    kernels = SCALE.load(x.device.index, len(x), x.dtype) if x.is_cuda and len(x) else None
+    if kernels is None:  # on the CPU, or still compiling under JITATTN_ON_MISS=fallback
+        return x.mul_(factor)
+    kernels[0](x, factor)
+    return x

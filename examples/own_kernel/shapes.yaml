@@ -1,0 +1,4 @@
+arch: [sm90]
+kernels:
+  - op: scale
+    dtype: [fp32, bf16]

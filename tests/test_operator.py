@@ -1,0 +1,144 @@
+"""Keys, fields, and the way of one call through `Operator.load`."""
+
+import gc
+import random
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import values
+from toys import FILL, TOY
+
+import jitattn
+from jitattn import Choice, CompileManager, JitAttnError, KernelKey, Operator, Size, Variant, arch, operator
+
+pytestmark = pytest.mark.usefixtures("gpus", "compiles")
+
+
+@given(st.integers(1, 2**31 - 1))
+def test_numpy_integers_and_tensors_give_the_same_key(length):
+    spellings = [length, np.int32(length), np.int64(length), np.array(length), torch.tensor(length)]
+    keys = {KernelKey("toy", "sm90", tokens=spelling, head_dim=spelling) for spelling in spellings}
+    assert len(keys) == 1 and type(keys.pop().tokens) is int
+
+
+@pytest.mark.parametrize("length", [5.5, "5", True, None, torch.tensor(5.0), torch.tensor([5, 6])])
+def test_other_lengths_are_a_type_error_that_names_the_field(length):
+    with pytest.raises(TypeError, match="tokens must be an integer"):
+        TOY.load(0, 1, length, "bf16", False)
+
+
+def test_a_call_keeps_no_tensor_alive():
+    length = torch.tensor(500)
+    assert TOY.load(0, 1, length, "bf16", False) == TOY.load(0, 1, np.int64(500), torch.bfloat16, 0)
+    reference = weakref.ref(length)
+    del length
+    assert reference() is None
+
+
+def test_a_key_normalises_and_prints_as_code():
+    key = KernelKey("toy", "H100", 2, 300, dtype=torch.float16, causal=True)
+    assert (key.arch, key.target, key.batch, key.heads, key.dtype, key["causal"]) == (
+        ("sm90", "sm_90a", 2, 1, "fp16", True)
+    )
+    assert eval(repr(key)) == key
+    assert values(CompileManager().load(key)) == [1, 41]
+    assert values(CompileManager().load(KernelKey("toy", "sm90"))) == [1, 10]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: TOY.load(0, 1, 5), TypeError, r"takes \(device_index, batch, tokens, dtype, causal\)"),
+        (lambda: TOY.load(0, 0, 5, "bf16", False), ValueError, "batch must be from 1"),
+        (lambda: TOY.load(0, 1, 5, "fp32", False), ValueError, "dtype cannot be 'fp32'"),
+        (lambda: TOY.load(None, 1, 5, "bf16", False), TypeError, "device_index"),
+        (lambda: CompileManager().load(KernelKey("tooy", "90")), ValueError, "did you mean 'toy'"),
+        (
+            lambda: CompileManager().load(KernelKey("toy", "90", casual=1)),
+            ValueError,
+            "did you mean 'causal'",
+        ),
+        (lambda: CompileManager().load(KernelKey("fill", "90")), ValueError, "needs value"),
+        (lambda: CompileManager(on_miss="eror"), ValueError, "did you mean 'error'"),
+        (lambda: KernelKey("toy", "sm75"), ValueError, "unsupported architecture 'sm75'"),
+        (lambda: Variant("m:f", tile=(64, 64)), TypeError, "tile must be a str"),
+        (lambda: Operator("toy", lambda _: [], {}), ValueError, "already defined"),
+        (lambda: Operator("Bad", lambda _: [], {}), ValueError, "lower-case"),
+        (lambda: Operator("bad", lambda _: [], {"tokens": Choice(1)}), TypeError, "must be a Size"),
+        (lambda: Size(min=9, max=15, multiple_of=8), ValueError, "no size"),
+        (lambda: Choice(1, 2, default=3), ValueError, "default cannot be 3"),
+        (lambda: arch.of_capability(7, 5), JitAttnError, "7.5 is not supported; use one of sm80"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_a_thousand_lengths_keep_artifacts_and_memory_flat(store, monkeypatch):
+    monkeypatch.setattr(operator, "MEMO_SIZE", 100)
+
+    def memory_after(lengths):
+        for length in lengths:
+            assert TOY.load(0, 1, length, "bf16", False)[1]() == 10 + (length >= 100) + (length >= 1000)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    memory_after(range(1, 1001))
+    tracemalloc.start()
+    try:
+        growth = -memory_after(range(2000, 3000)) + memory_after(range(3000, 9000))
+    finally:
+        tracemalloc.stop()
+    assert growth < 20_000
+    assert len(list(store.names())) == jitattn.stats()["loaded"] == 4
+
+
+def test_twenty_variants_each_run_their_own_code():
+    order = random.Random(0).sample(range(41, 61), 20)
+    for value in order:
+        assert values(FILL.load(0, value)) == [value]
+        gc.collect(0)
+    again = CompileManager(on_miss="error")
+    for value in sorted(order):
+        assert (
+            values(again.load(KernelKey("fill", "sm90", value=value)))
+            == values(FILL.load(0, value))
+            == [value]
+        )
+
+
+def test_the_target_follows_the_device(compiles):
+    FILL.load(1, 7)
+    assert compiles.done == ["sm_120a 7"]
+    FILL.load(0, 7)
+    assert compiles.done == ["sm_120a 7", "sm_90a 7"]
+
+
+def test_emulation_changes_the_rules_arch_but_not_the_target(compiles):
+    by_arch = Operator("by_arch", lambda key: [Variant("toys.fill:build", value=int(key.arch[2:]))], {})
+    assert values(by_arch.load(0)) == [90]
+    with arch.emulate("sm120"):
+        assert (arch.device_arch(0), values(by_arch.load(0))) == ("sm120", [120])
+    assert (arch.device_arch(0), values(by_arch.load(0))) == ("sm90", [90])
+    assert compiles.done == ["sm_90a 120", "sm_90a 90"]
+
+
+@given(
+    edges=st.lists(st.integers(1, 80), max_size=5).map(tuple),
+    step=st.integers(1, 9),
+    ends=st.tuples(st.integers(1, 80), st.integers(1, 80)).map(sorted),
+)
+def test_a_cover_has_one_allowed_size_of_every_bucket_in_the_range(edges, step, ends):
+    def bucket(size):
+        return sum(size >= edge for edge in edges)
+
+    allowed = [size for size in range(ends[0], ends[1] + 1) if size % step == 0]
+    cover = Size(multiple_of=step, edges=edges).cover(*ends)
+    assert set(cover) <= set(allowed)
+    assert [bucket(size) for size in cover] == sorted({bucket(size) for size in allowed})

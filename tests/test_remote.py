@@ -1,0 +1,137 @@
+"""The remote tier, against a folder and against web and S3 servers that the tests start on loopback."""
+
+import functools
+import http.server
+import os
+import socket
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import support
+from support import fill_key, values, warnings_in
+
+from jitattn import CacheMissError, CompileManager
+from jitattn.cache_tools.store import Store
+
+pytestmark = pytest.mark.usefixtures("compiles")
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(monkeypatch):
+    for name in [name for name in os.environ if name.upper().endswith("_PROXY") or name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+
+
+class QuietHandler(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def web_server(folder):
+    pytest.importorskip("aiohttp")
+    handler = functools.partial(QuietHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name, value in {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    s3fs.S3FileSystem(endpoint_url=os.environ["AWS_ENDPOINT_URL"]).mkdir("kernels")
+    yield "s3://kernels/prod/"
+    server.stop()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return f"file://{tmp_path}/remote"
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_push_pull_and_read_through(request, cli, shapes, tmp_path, monkeypatch, compiles, kind):
+    cli("warmup", "--shapes", shapes)
+    monkeypatch.setenv("JITATTN_REMOTE", request.getfixturevalue(kind))
+    assert cli("cache", "push", "--shapes", shapes, "--arch", "sm90").out == "3 pushed, 0 already present\n"
+    assert cli("cache", "push").out == "3 pushed, 3 already present\n"
+
+    manager = CompileManager(tmp_path / "second", on_miss="error")
+    assert values(manager.load(fill_key(10))) == [10] and manager.stats()["hits"]["remote"] == 1
+    with pytest.raises(CacheMissError, match=r"params\.value is 10, not 2"):
+        manager.load(fill_key(2))
+
+    second = ("--cache-dir", tmp_path / "second")
+    assert cli("cache", "pull", *second).out == "5 pulled, 1 already present, 0 failed\n"
+    assert cli("check", "--shapes", shapes, *second).code == 0
+    assert cli("warmup", "--shapes", shapes, "--cache-dir", tmp_path / "third", "--json").json["cached"] == 6
+    assert len(compiles.done) == 6
+
+
+def test_a_web_server_on_a_cache_folder_is_a_read_only_remote(cli, shapes, store, tmp_path):
+    cli("warmup", "--shapes", shapes, "--arch", "sm90")
+    with web_server(store.root) as url:
+        there = ("--remote", url, "--cache-dir", tmp_path / "second")
+        pulled = cli("cache", "pull", "--shapes", shapes, *there)
+        assert pulled.code == 1 and pulled.out.count("not on the remote") == 3
+        assert cli("check", "--shapes", shapes, "--arch", "sm90", *there[2:]).code == 0
+        assert cli("cache", "pull", *there) == (2, "", f"error: {url} cannot be listed: pass --shapes\n")
+        assert "is read-only" in cli("cache", "push", *there).err
+
+
+@pytest.mark.parametrize("state", ["down", "slow"])
+def test_a_remote_that_is_down_or_slow_costs_one_wait_and_one_warning(cli, monkeypatch, caplog, state):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setenv("JITATTN_REMOTE_TIMEOUT", "0.5")
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if state == "slow":
+            port.listen()
+        url = f"http://user:secret@127.0.0.1:{port.getsockname()[1]}"
+        manager = CompileManager(remote=url)
+        assert [values(manager.load(fill_key(value))) for value in (1, 2)] == [[1], [2]]
+    warning, _, second_miss = warnings_in(caplog)
+    assert ("no answer within 0.5 s" if state == "slow" else "Cannot connect") in warning
+    assert "was not asked" in second_miss and "secret" not in caplog.text
+
+
+def test_wrong_bytes_are_never_loaded_and_a_push_replaces_them(cli, tmp_path, store, caplog):
+    remote = Store(tmp_path / "remote")
+    for value in (1, 2):
+        CompileManager(remote.root).load(fill_key(value))
+    first, second = (Path(remote.path(name)) for name in remote.names())
+    swapped = first.read_bytes(), second.read_bytes()
+    second.write_bytes(swapped[0])
+    first.write_bytes(swapped[1])
+    with web_server(remote.root) as url:
+        manager = CompileManager(remote=url)
+        assert [values(manager.load(fill_key(value))) for value in (1, 2)] == [[1], [2]]
+    assert caplog.text.count("going on without it") == 1 and manager.stats()["compiles"] == 2
+    assert cli("cache", "push", "--remote", remote.root).out == "2 pushed, 0 already present\n"
+    assert cli("cache", "verify", "--cache-dir", remote.root).code == 0
+
+
+def test_a_remote_that_is_unset_unknown_or_unwritable_fails_a_command(cli, store, shapes):
+    store.publish(support.entry(1))
+    assert cli("cache", "push") == (2, "", "error: there is no remote: pass --remote or set JITATTN_REMOTE\n")
+    for url in ("carrier-pigeon://loft", f"{shapes}/remote"):
+        result = cli("cache", "push", "--remote", url)
+        assert result.code == 1 and f"the remote {url} failed" in result.err

@@ -1,0 +1,108 @@
+"""Under JITATTN_TRUSTED_KEYS, nothing unsigned comes from a layer, a bundle or the remote."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import fill_key, values
+
+from jitattn import CacheMissError, CompileManager
+from jitattn.cache_tools.entry import SIGNATURES, Entry
+from jitattn.cache_tools.store import Store
+
+ed25519 = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ed25519")
+serialization = pytest.importorskip("cryptography.hazmat.primitives.serialization")
+
+
+@pytest.fixture
+def source(tmp_path, compiles, monkeypatch):
+    """A cache with one unsigned kernel, in a world where ours.pub is trusted and theirs.pub is not."""
+    monkeypatch.chdir(tmp_path)
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    for name in ("ours", "theirs"):
+        key = ed25519.Ed25519PrivateKey.generate()
+        Path(f"{name}.pem").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
+        public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+        Path(f"{name}.pub").write_bytes(public)
+    CompileManager("source").load(fill_key(1))
+    monkeypatch.setenv("JITATTN_TRUSTED_KEYS", "ours.pub")
+    return Store("source")
+
+
+def sign(cli, key):
+    return cli("cache", "sign", "--key", f"{key}.pem", "--cache-dir", "source")
+
+
+def forge(cli, source):
+    """Other code under the same name, with sound checksums and the genuine signature."""
+    sign(cli, "ours")
+    genuine = source.read(next(source.names()))
+    forged = Entry.seal(genuine.manifest["inputs"], genuine.manifest["labels"], genuine.payload + b"\0")
+    shutil.rmtree(source.root)
+    source.publish(forged.with_signatures(genuine.signatures))
+
+
+UNTRUSTED = {
+    "unsigned": lambda cli, source: None,
+    "another key": lambda cli, source: sign(cli, "theirs"),
+    "forged": forge,
+    "garbage": lambda cli, source: Path(source.path(next(source.names()), SIGNATURES)).write_bytes(
+        b"\xff zz 00"
+    ),
+}
+
+
+@pytest.mark.parametrize("state", UNTRUSTED)
+def test_nothing_untrusted_comes_in_by_any_way(cli, source, store, state):
+    UNTRUSTED[state](cli, source)
+    for way in ({"layers": ["source"]}, {"remote": "source"}):
+        with pytest.raises(CacheMissError, match="is not signed by a trusted key"):
+            CompileManager(on_miss="error", **way).load(fill_key(1))
+    cli("cache", "export", "bundle.tar", "--cache-dir", "source")
+    imported, pulled = cli("cache", "import", "bundle.tar"), cli("cache", "pull", "--remote", "source")
+    assert (imported.code, pulled.code) == (2, 1) and "not signed by a trusted key" in imported.err
+    assert cli("cache", "verify", "--signed", "--cache-dir", "source").code == 1
+    assert not os.path.exists(store.root)
+
+
+def test_a_signature_travels_by_every_way(cli, source):
+    cli("cache", "push", "--remote", "remote", "--cache-dir", "source")
+    assert [sign(cli, key).out[:8] for key in ("theirs", "ours", "ours")] == [
+        "1 signed",
+        "1 signed",
+        "0 signed",
+    ]
+    assert len(source.read(next(source.names())).signatures) == 2
+    assert cli("cache", "push", "--remote", "remote", "--cache-dir", "source", "--json").json["pushed"] == 1
+    cli("cache", "export", "bundle.tar", "--cache-dir", "source")
+    assert cli("cache", "import", "bundle.tar", "--cache-dir", "imported").code == 0
+    assert cli("cache", "verify", "--signed", "--cache-dir", "imported").code == 0
+    for way in ({"layers": ["imported"]}, {"remote": "remote"}):
+        assert values(CompileManager(on_miss="error", **way).load(fill_key(1))) == [1]
+
+
+def test_a_hosts_own_builds_need_no_signature(source, compiles):
+    for _ in range(2):
+        assert values(CompileManager(layers=["source"]).load(fill_key(1))) == [1]
+    assert len(compiles.done) == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("ours.pub:absent.pub", "cannot read the key file absent.pub"),
+        ("ours.pem", "must hold Ed25519 public keys"),
+    ],
+)
+def test_unusable_keys_are_an_error_and_never_mean_no_checking(source, monkeypatch, keys, cause):
+    monkeypatch.setenv("JITATTN_TRUSTED_KEYS", keys)
+    with pytest.raises(ValueError, match=cause):
+        CompileManager()
+
+
+def test_the_missing_extra_is_named(source, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cryptography.exceptions", None)
+    with pytest.raises(ValueError, match="pip install cryptography"):
+        CompileManager()
