@@ -47,9 +47,10 @@ else:
 first = time.perf_counter() - start
 assert jitattn.stats()["compiles"] == 0
 from jitattn.ops.sol_attn import SOL_ATTN
-again = timeit.timeit('SOL_ATTN.load(0, 1, 8192, 4, 1, "bf16", "diag")', number=100_000, globals=globals())
+call = 'SOL_ATTN.load(0, 1, {}, 4, 1, "bf16", "diag")'
+again = timeit.timeit(call.format(8192), number=100_000, globals=globals())
 lengths = iter(range(10_000, 10**6))
-new = timeit.timeit('SOL_ATTN.load(0, 1, next(lengths), 4, 1, "bf16", "diag")', number=10_000, globals=globals())
+new = timeit.timeit(call.format("next(lengths)"), number=10_000, globals=globals())
 print(first, again / 100_000, new / 10_000, int(gpu))
 """
 
@@ -81,14 +82,19 @@ def scale() -> None:
             for number in range(count):
                 store.publish(Entry.seal(inputs(number), {}, PAYLOAD))
         chance = random.Random(0)
-        for what, offset in (("hit", 0), ("miss", 10**6)):
+        picks: dict[str, Callable[[int], int]] = {
+            "a hit on one of ten entries in use": lambda _: chance.randrange(10),
+            "a hit on any entry": chance.randrange,  # the large cache then overflows the CPU's
+            "a miss": lambda _: chance.randrange(10**6, 10**12),
+        }
+        for what, pick in picks.items():
             times: dict[int, list[float]] = {10: [], 10_000: []}
             for _ in range(3000):  # interleaved, so that both sizes see the same machine
                 for count, samples in times.items():
-                    name = name_of(inputs(offset + chance.randrange(count)))
+                    name = name_of(inputs(pick(count)))
                     samples.append(seconds(partial(Cache(stores[count]).find, name, [])))
             small, large = (statistics.median(samples) * 1e6 for samples in times.values())
-            print(f"a {what}: {small:.0f} us in 10 entries, {large:.0f} us in 10,000: {large / small:.2f}x")
+            print(f"{what}: {small:.0f} us in 10 entries, {large:.0f} us in 10,000: {large / small:.2f}x")
         explaining = seconds(partial(explain_miss, [stores[10_000]], inputs(-1), []))
         print(f"explaining a miss in 10,000: {explaining:.2f} s")
         for verb in (["ls"], ["verify"], ["gc", "--max-size", "0"]):
@@ -117,9 +123,7 @@ def handover() -> None:
             assert obtain().tier == "cache"
             delays.append((time.monotonic() - ended.value) * 1e3)
             holder.join()
-    print(
-        f"a waiter proceeds {statistics.median(delays):.0f} ms after a compile ends; worst {max(delays):.0f} ms"
-    )
+    print(f"a waiter proceeds {statistics.median(delays):.0f} ms after a compile; worst {max(delays):.0f} ms")
 
 
 def startup() -> None:

@@ -99,7 +99,7 @@ def collect(
 
 
 def trim(store: Store, max_size: int, keep: Collection[str]) -> None:
-    """Hold a store to its cap after a publish, unless some process has just done so. Never fails."""
+    """Hold a store to its cap after a lazy publish, unless some process has just done so. Never fails."""
     stamp = os.path.join(store.base, ".trimmed")
     with suppress(OSError):
         if not os.path.exists(stamp) or abs(time.time() - os.stat(stamp).st_mtime) > TRIM_SECONDS:

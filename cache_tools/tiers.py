@@ -132,8 +132,9 @@ class Cache:
         try:
             if self.store is None:
                 raise OSError("this user has no cache folder of their own")
-            self.store.publish(entry)
-        except OSError as error:
+            if not self.store.publish(entry):
+                self.store.read(entry.name)  # raises if what is in the way is of no use
+        except (OSError, DamagedError) as error:
             advice = "kernels are kept in memory only; set JITATTN_CACHE_DIR to a writable folder"
             self._warn_once("publish", f"cannot write to the cache ({error}): {advice}")
             return None

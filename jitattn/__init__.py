@@ -3,7 +3,7 @@
 Names resolve on first use, so importing the package touches neither torch, the DSL, CUDA nor the cache.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -48,10 +48,12 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module 'jitattn' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
-    return value
+    if name in _EXPORTS:
+        value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
+        return value
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"jitattn.{name}"):
+        return importlib.import_module(f"jitattn.{name}")
+    raise AttributeError(f"module 'jitattn' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

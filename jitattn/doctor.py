@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from jitattn import arch, driver, loader, settings, toolchain
+from jitattn import arch, driver, loader, memfd, settings, toolchain
 from jitattn.cache_tools.entry import Entry
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache
@@ -120,7 +120,7 @@ def _driver(report: dict[str, object]) -> str:
 
 
 def _memory_load() -> str:
-    descriptor = os.memfd_create("jitattn-probe")
+    descriptor = memfd.create("jitattn-probe")
     try:
         os.stat(f"/proc/self/fd/{descriptor}")
     except OSError:

@@ -8,7 +8,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from jitattn import toolchain
+from jitattn import memfd, toolchain
 from jitattn.cache_tools.entry import Entry
 from jitattn.errors import JitAttnError
 
@@ -51,7 +51,7 @@ def load(entry: Entry) -> Any:
     content = entry.manifest["sha256"]
     if content not in _loaded:
         open_library = prepare()
-        descriptor = os.memfd_create(f"jitattn-{content[:12]}")
+        descriptor = memfd.create(f"jitattn-{content[:12]}")
         with open(descriptor, "wb", closefd=False) as stream:
             stream.write(entry.payload)
         try:

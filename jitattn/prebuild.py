@@ -122,7 +122,7 @@ def build(
                 rows[row["digest"]] = row
                 if progress:
                     progress(row, done, len(missing))
-        gc.trim(store, max_size, {artifact.name for artifact in artifacts})
+        gc.collect(store, max_size=max_size, keep={artifact.name for artifact in artifacts})
     listed = list(rows.values())
     return {**_count(listed, "built", "cached", "failed"), "artifacts": listed}
 

@@ -157,6 +157,11 @@ def test_a_cuda_12_torch_without_the_cuda_13_runtime_is_told_what_to_install(com
     assert compiles.done == []
 
 
+def test_loading_works_on_a_python_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert values(FILL.load(0, 63)) == [63]
+
+
 def test_importing_touches_neither_torch_the_dsl_nor_the_cache(store):
     code = """if True:
         import sys, threading

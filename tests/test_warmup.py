@@ -66,6 +66,14 @@ def test_an_unwritable_cache_fails_before_any_compile(cli, shapes, compiles):
     assert (result.code, compiles.done) == (1, []) and "pass another --cache-dir" in result.err
 
 
+def test_a_damaged_entry_that_cannot_be_replaced_is_a_failure(cli, shapes, store, monkeypatch):
+    cli("warmup", "--shapes", shapes)
+    Path(store.path(next(store.names()))).write_bytes(b"")
+    monkeypatch.setattr(type(store), "set_aside", lambda *_: None)
+    result = cli("warmup", "--shapes", shapes, "--json")
+    assert (result.code, result.json["failed"]) == (1, 1) and "cannot be written" in result.err
+
+
 def test_check_explains_what_is_missing_and_writes_nothing(cli, shapes, store):
     cli("warmup", "--shapes", shapes, "--arch", "h100")
     assert cli("check", "--shapes", shapes, "--arch", "9.0") == (0, "3 cached, 0 missing\n", "")

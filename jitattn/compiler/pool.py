@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from jitattn import toolchain
+from jitattn import memfd, toolchain
 from jitattn.artifact import Artifact
 from jitattn.cache_tools.tiers import BuildFailedError
 from jitattn.compiler.link import find_linker, find_runtime
@@ -69,7 +69,7 @@ class _Worker:
         environment = {"USER": "jitattn"}  # the DSL asks for a user name, which an unknown uid lacks
         environment |= {name: value for name, value in os.environ.items() if name not in hidden}
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_DISABLE_FILE_CACHING": "1", **self.variables}
-        self.output = open(os.memfd_create("jitattn-worker-log"), "r+b", buffering=0)  # noqa: SIM115
+        self.output = open(memfd.create("jitattn-worker-log"), "r+b", buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(os.getpid()), *map(str, self.search_path)],
             stdin=subprocess.PIPE,

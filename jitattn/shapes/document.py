@@ -133,11 +133,11 @@ def parse(data: bytes, source: str) -> Node:
         documents = [reader.node(event, 1) for event in events if isinstance(event, yaml.NodeEvent)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        hint = (
-            " (indent with spaces, not tabs)" if "\t" in "".join(text.splitlines()[line : line + 1]) else ""
-        )
+        content = "".join(text.splitlines()[line : line + 1])
+        hint = " (indent with spaces, not tabs)" if "\t" in content else ""
         cause = " ".join(filter(None, [error.problem, error.context]))
-        raise ShapesError(f"{source}:{line + 1}: not valid YAML or JSON: {cause}{hint}") from None
+        where = f" at {brief(content.strip())}" if content.strip() else ""
+        raise ShapesError(f"{source}:{line + 1}: not valid YAML or JSON{where}: {cause}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(max(error.character, 0))), 0)) + 1
         raise ShapesError(f"{source}:{line}: not a text file: {error.reason}") from None
