@@ -39,6 +39,8 @@ on_emulation_change: list[Callable[[], None]] = []
 
 
 def _parse_one(text: str) -> str:
+    if text in TARGETS:
+        return text
     word = re.sub(r"[\s_-]", "", text.lower())
     number = re.fullmatch(r"(?:sm|compute)?(\d+)\.?(\d)a?", word)
     for arch, products in _PRODUCTS.items():
