@@ -1,0 +1,37 @@
+"""The split combine, fp32 to bf16, beside FlashAttention-3's."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from jitattn.bench.peers import optional
+from jitattn.bench.timing import Result, device_time, host_time
+from jitattn.ops.combine import combine_splits
+
+CASES = [(32, 64, 32, 128), (16, 128, 16, 256), (8, 4096, 32, 128)]  # splits, tokens, heads, head dim
+
+
+def _measure(splits: int, tokens: int, heads: int, width: int) -> Result:
+    out_partial = torch.randn(splits, tokens, heads, width, device="cuda")
+    lse_partial = torch.randn(splits, heads, tokens, device="cuda")
+    out, lse = combine_splits(out_partial, lse_partial, out_dtype=torch.bfloat16)
+
+    def call() -> None:
+        combine_splits(out_partial, lse_partial, out=out, lse=lse)
+
+    ours = device_time(call, graph=True)
+    peers = {}
+    if fa3 := optional("flash_attn_interface"):
+        theirs = partial(
+            fa3.flash_attn_combine, out_partial[:, None], lse_partial.mT[:, None], out[None], out.dtype
+        )
+        peers["FlashAttention-3"] = device_time(theirs, graph=True)
+    moved = sum(x.nbytes for x in (out_partial, lse_partial, out, lse))
+    figures = {"GB/s": moved / ours / 1e3, "host µs": host_time(call)}
+    return Result("combine", f"S={splits} T={tokens} H={heads} D={width}", ours, peers, figures)
+
+
+def run(quick: bool) -> Iterator[Result]:
+    for case in CASES[:1] if quick else CASES:
+        yield _measure(*case)

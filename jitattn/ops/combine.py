@@ -1,0 +1,141 @@
+"""`combine_splits`: merge the partial results of split-KV attention."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from jitattn.keys import KernelKey
+from jitattn.operator import ALL, Choice, Operator, Size, Variant
+from jitattn.ops import _arguments as arguments
+from jitattn.ops._arguments import FLOATS, short_name
+from jitattn.ops._tracing import traceable
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+MAX_SPLITS = 256
+MAX_HEAD_DIM = 1024
+MAX_ELEMENTS = 2**32  # of the output: the kernel numbers its 16-byte pieces in 32 bits
+
+
+def combine_variant(dtype: str, out_dtype: str) -> Variant:
+    return Variant("jitattn.kernels.combine.splits:build", dtype=dtype, out_dtype=out_dtype)
+
+
+def _variants(key: KernelKey) -> list[Variant]:
+    return [combine_variant(str(key.dtype), key["out_dtype"])]
+
+
+COMBINE = Operator(
+    "combine",
+    _variants,
+    fields={
+        "tokens": Size(),
+        "heads": Size(),
+        "splits": Size(max=MAX_SPLITS),
+        "head_dim": Size(min=8, max=MAX_HEAD_DIM, multiple_of=8),
+        "dtype": Choice(*FLOATS, default=ALL),
+        "out_dtype": Choice(*FLOATS, default=ALL),
+    },
+)
+
+
+@traceable
+def combine_splits(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    num_splits: int | Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merge normalised partial results by their log-sum-exp. Returns `(out [T, H, D], lse [H, T])`.
+
+    out_partial: [S, T, H, D], fp16, bf16 or fp32. S is 1 to 256; D is a multiple of 8, up to 1024.
+    lse_partial: [S, H, T], fp32, natural log. A split at -inf is empty, and its partial is ignored.
+    num_splits: how many splits are live: None for all, an int, or an int32 tensor of shape [1] or [T]
+        on the same device. It is clamped to [0, S]. A row with no weight gives 0 and -inf.
+    out_dtype: defaults to that of `out` if it is given, or else of `out_partial`.
+    out, lse: tensors to write in place of new ones.
+    """
+    if out is None or lse is None:
+        out, lse = _allocate(out_partial, out_dtype, out, lse)
+    arguments.check_tensors(out_partial=out_partial, lse_partial=lse_partial, out=out, lse=lse)
+    splits, tokens, heads, width = _check_partial(out_partial)
+    dtype, written = short_name(out_partial.dtype), short_name(out.dtype)
+    if out_dtype is not None and out_dtype != out.dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
+    limit, counts = (splits, None) if num_splits is None else _live_splits(num_splits, out_partial)
+
+    if out_partial.is_cuda and tokens and heads and dtype in FLOATS and written in FLOATS:
+        kernels = COMBINE.load(out_partial.get_device(), tokens, heads, splits, width, dtype, written)
+        if kernels is not None:
+            live = (0, 0) if counts is None else (counts.data_ptr(), 4 * counts.expand(tokens).stride(0))
+            # The launcher checks shapes, dtypes and strides far faster than Python can, so the
+            # checks below run only to word its refusal, or to find that a copy will do.
+            try:
+                kernels[0](out_partial, lse_partial, out, lse, limit, *live)
+            except (TypeError, ValueError):
+                _check_layouts(out_partial, lse_partial, out, lse)
+                kernels[0](arguments.aligned_rows(out_partial), lse_partial, out, lse, limit, *live)
+            return out, lse
+
+    from jitattn.reference.combine import combine_splits as reference
+
+    _check_layouts(out_partial, lse_partial, out, lse)
+    merged, total = reference(out_partial, lse_partial, limit if counts is None else counts)
+    return out.copy_(merged), lse.copy_(total)
+
+
+def _check_partial(out_partial: Tensor) -> tuple[int, ...]:
+    shape = out_partial.shape
+    if len(shape) != 4:
+        raise ValueError(f"out_partial must have shape [S, T, H, D], got {list(shape)}")
+    splits, tokens, heads, width = shape
+    if not 0 < splits <= MAX_SPLITS:
+        raise ValueError(f"out_partial must hold 1 to {MAX_SPLITS} splits, got {splits}")
+    if width % 8 or not 0 < width <= MAX_HEAD_DIM:
+        raise ValueError(f"out_partial's last size must be a multiple of 8 up to {MAX_HEAD_DIM}, got {width}")
+    if tokens * heads * width > MAX_ELEMENTS:
+        raise ValueError(f"out_partial has over 2**32 elements in a split; divide its {tokens} tokens")
+    return shape
+
+
+def _allocate(out_partial: Tensor, out_dtype: Any, out: Any, lse: Any) -> tuple[Tensor, Tensor]:
+    import torch
+
+    arguments.check_tensors(out_partial=out_partial)
+    _, tokens, heads, width = _check_partial(out_partial)
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and short_name(out_dtype) in FLOATS):
+        raise TypeError(f"out_dtype must be torch.bfloat16, float16 or float32, got {out_dtype!r}")
+    if out is None:
+        out = out_partial.new_empty((tokens, heads, width), dtype=out_dtype)
+    return out, out_partial.new_empty((heads, tokens), dtype=torch.float32) if lse is None else lse
+
+
+def _live_splits(num_splits: Any, out_partial: Tensor) -> tuple[int, Tensor | None]:
+    """The most splits that any token has, and the device's counts if there are any."""
+    import torch
+
+    splits, tokens, _, _ = out_partial.shape
+    if not isinstance(num_splits, torch.Tensor):
+        return max(0, min(splits, arguments.integer("num_splits", num_splits))), None
+    arguments.check_tensors(out_partial=out_partial, num_splits=num_splits)
+    arguments.check_dtype("num_splits", num_splits.dtype, ("int32",))
+    if num_splits.shape not in ((1,), (tokens,)):
+        raise ValueError(f"num_splits must have shape [1] or [T] = [{tokens}], got {list(num_splits.shape)}")
+    return splits, num_splits
+
+
+def _check_layouts(out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> None:
+    splits, tokens, heads, width = out_partial.shape
+    arguments.check_dtype("out_partial", out_partial.dtype, FLOATS)
+    arguments.check_dtype("lse_partial", lse_partial.dtype, ("fp32",))
+    arguments.check_dtype("out", out.dtype, FLOATS)
+    arguments.check_dtype("lse", lse.dtype, ("fp32",))
+    arguments.check_shape("lse_partial", lse_partial, (splits, heads, tokens), "[S, H, T]")
+    arguments.check_shape("out", out, (tokens, heads, width), "[T, H, D]")
+    arguments.check_shape("lse", lse, (heads, tokens), "[H, T]")
+    arguments.check_aligned_rows("out", out)

@@ -1,0 +1,1 @@
+"""The merge of split-KV partial results."""

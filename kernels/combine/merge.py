@@ -1,0 +1,132 @@
+"""Merging normalised partial results by their log-sum-exp: the device code of every split-KV operator.
+
+A thread owns 16 bytes of one row and streams them from each split, several loads at a time, with a
+running maximum. Weights and partials load together, so a merge is one trip to memory per batch.
+Where rows are too few to fill the GPU, `ways` threads share the splits of the same 16 bytes and meet
+in shared memory.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from ..common import memory, ptx
+from ..common.signature import element_bytes
+
+THREADS = 256
+BATCH = 8  # 16-byte loads in flight in each thread
+VECTOR_STEP = 32 * 16  # bytes between the vectors of a thread that owns several
+MAX_WAYS_LOG2 = 5  # leaves 8 adjacent threads, a 128-byte line, on each split
+_RECORD_BYTES = 48  # a thread's maximum and total, padding, and up to 8 sums
+SHARED_BYTES = THREADS * _RECORD_BYTES
+_FLOOR = -3.0e38  # finite, so that empty splits weigh exp(-inf - floor) = 0
+
+
+def columns_per_thread(dtype: str) -> int:
+    return 16 // element_bytes(dtype)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Where one thread's inputs are: byte addresses in split 0, and the steps to the next split."""
+
+    partial: Int64
+    partial_step: Int64
+    lse: Int64
+    lse_step: Int64
+    count: Int32
+
+
+def _fold(state: cute.Tensor, tops: list[Any], totals: list[Any], sums: list[list[Any]]) -> None:
+    """Add terms to `state`: [maximum, total weight, weighted sums...]."""
+    old = ptx.read(state)
+    top = ptx.fmax(old[0], *tops)
+    keep = ptx.exp2((old[0] - top) * ptx.LOG2_E)
+    new = [value * keep for value in old[1:]]
+    for term_top, total, values in zip(tops, totals, sums, strict=True):
+        weight = ptx.exp2((term_top - top) * ptx.LOG2_E)
+        new = [ptx.fma(weight, value, so_far) for value, so_far in zip([total, *values], new, strict=True)]
+    ptx.write(state, [top, *new])
+
+
+def _fold_splits(
+    state: cute.Tensor, splits: Splits, first: Int32, ways: Int32, dtype: str, vectors: int
+) -> None:
+    lses, partials = [], []
+    for i in range(BATCH // vectors):
+        split = first + i * ways
+        live = split < splits.count
+        lse, partial = (
+            splits.lse + Int64(split) * splits.lse_step,
+            splits.partial + Int64(split) * splits.partial_step,
+        )
+        lses += memory.load(lse, kind=Float32, when=live, otherwise=-ptx.INF)
+        partials.append(
+            [x for v in range(vectors) for x in memory.load_once(partial + v * VECTOR_STEP, when=live)]
+        )
+    # An empty split's partial may hold NaN, which a zero weight would not remove.
+    sums = [
+        ptx.unpack([ptx.select(lse == -ptx.INF, 0, word) for word in words], dtype)
+        for lse, words in zip(lses, partials, strict=True)
+    ]
+    _fold(state, lses, [Float32(1)] * len(lses), sums)
+
+
+def _fold_record(state: cute.Tensor, record: Int32) -> None:
+    top, total = memory.load(record, 2, Float32)
+    offsets = range(16, 16 + 4 * (cute.size(state) - 2), 16)
+    _fold(
+        state, [top], [total], [[x for offset in offsets for x in memory.load(record + offset, 4, Float32)]]
+    )
+
+
+@cute.jit
+def _join_ways(state: cute.Tensor, way: Int32, ways_log2: Int32) -> None:
+    ways = 1 << ways_log2
+    if ways > 1:
+        record = memory.shared_base() + cute.arch.thread_idx()[0] * _RECORD_BYTES
+        memory.store(record, ptx.read(state)[:2])
+        memory.store(record + 16, ptx.read(state)[2:])
+        cute.arch.sync_threads()
+        if way == 0:
+            for other in cutlass.range(1, ways, unroll=4):
+                _fold_record(state, record + other * (SHARED_BYTES >> ways_log2))
+
+
+def locate(block: Int32, ways_log2: Any) -> tuple[Int32, Int32]:
+    """This thread's 16-byte item, counted over the blocks, and its way."""
+    thread, items = cute.arch.thread_idx()[0], THREADS >> ways_log2
+    return block * items + (thread & (items - 1)), ptx.divide(thread, items)[0]
+
+
+@cute.jit
+def merge(
+    splits: Splits, way: Int32, ways_log2: Any, dtype: str, vectors: cutlass.Constexpr = 1
+) -> tuple[list[Float32], Float32]:
+    """The merged values and LSE, valid in way 0. Every thread of the block calls this.
+
+    With few splits, a thread may own 2 or 4 `vectors` to keep as many loads in flight; it then has one way.
+    """
+    ways = 1 << ways_log2
+    state = ptx.registers(2 + vectors * columns_per_thread(dtype), Float32, 0.0)
+    state[0] = Float32(_FLOOR)
+    for first in cutlass.range(way, splits.count, ways * (BATCH // vectors), unroll=1):
+        _fold_splits(state, splits, first, ways, dtype, vectors)
+
+    if cutlass.const_expr(vectors == 1):
+        _join_ways(state, way, ways_log2)
+    top, total, *sums = ptx.read(state)
+    inverse = ptx.select(total == 0.0, 0.0, ptx.reciprocal(total))
+    return [value * inverse for value in sums], ptx.fma(ptx.log2(total), ptx.LN_2, top)
+
+
+@cute.jit
+def choose_ways_log2(items: Int32, splits: Int32) -> Int32:
+    """Share splits among threads while that saves a trip to memory and the GPU has idle threads."""
+    ways_log2 = Int32(0)
+    for step in cutlass.range_constexpr(MAX_WAYS_LOG2):
+        ways_log2 += Int32((splits > BATCH << step) & (items < 65536 >> step))
+    return ways_log2

@@ -1,0 +1,95 @@
+"""`combine_splits`: partials [S, T, H, D] and LSE [S, H, T] into out [T, H, D] and LSE [H, T].
+
+Blocks of 256 threads run `merge` on consecutive 16-byte items of the output. Shared memory: 12 KiB.
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, Int64
+
+from ..common import memory, ptx, signature
+from . import merge
+
+
+class Combine:
+    def __init__(self, dtype: str, out_dtype: str) -> None:
+        self.dtype = dtype
+        self.out_dtype = out_dtype
+        self.columns = merge.columns_per_thread(dtype)
+
+    @cute.jit
+    def __call__(
+        self,
+        out_partial: cute.Tensor,
+        lse_partial: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        limit: Int32,
+        counts: Int64,
+        count_step: Int64,
+        stream: CUstream,
+    ) -> None:
+        """Merge `limit` splits, or fewer where `counts`, the address of int32 values or 0, says so."""
+        _, tokens, heads, width = out_partial.shape
+        items = tokens * heads * (width // self.columns)
+        ways_log2 = merge.choose_ways_log2(items, limit)
+        self.kernel(out_partial, lse_partial, out, lse, limit, counts, count_step, ways_log2).launch(
+            grid=((items - 1) // (merge.THREADS >> ways_log2) + 1, 1, 1),
+            block=(merge.THREADS, 1, 1),
+            smem=merge.SHARED_BYTES,
+            min_blocks_per_mp=2,
+            preferred_smem_carveout=25,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        gPartial: cute.Tensor,
+        gPartialLse: cute.Tensor,
+        gOut: cute.Tensor,
+        gLse: cute.Tensor,
+        limit: Int32,
+        counts: Int64,
+        count_step: Int64,
+        ways_log2: Int32,
+    ) -> None:
+        _, tokens, heads, width = gPartial.shape
+        item, way = merge.locate(cute.arch.block_idx()[0], ways_log2)
+        row, chunk = ptx.divide(item, width // self.columns)
+        token, head = ptx.divide(row, heads)
+        column = chunk * self.columns
+        inside = token < tokens
+
+        (count,) = memory.load(
+            counts + Int64(token) * count_step, when=inside & (counts != 0), otherwise=limit
+        )
+        splits = merge.Splits(
+            memory.address(gPartial, 0, token, head, column),
+            memory.stride_bytes(gPartial, 0),
+            memory.address(gPartialLse, 0, head, token),
+            memory.stride_bytes(gPartialLse, 0),
+            ptx.select(inside, min(count, limit), 0),
+        )
+        values, lse = merge.merge(splits, way, ways_log2, self.dtype)
+
+        writes = inside & (way == 0)
+        memory.store(memory.address(gOut, token, head, column), ptx.pack(values, self.out_dtype), when=writes)
+        memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
+
+
+def build(dtype: str, out_dtype: str) -> tuple[Combine, tuple[Any, ...]]:
+    splits, tokens, heads = signature.sizes(3)
+    width = cute.sym_int(divisibility=8)
+    return Combine(dtype, out_dtype), (
+        signature.rows(dtype, splits, tokens, heads, width),
+        signature.strided("fp32", splits, heads, tokens),
+        signature.rows(out_dtype, tokens, heads, width),
+        signature.strided("fp32", heads, tokens),
+        Int32(0),
+        Int64(0),
+        Int64(0),
+        signature.stream(),
+    )

@@ -1,0 +1,1 @@
+"""Device code that the operators share: instructions, fragments, softmax and epilogues."""

@@ -1,0 +1,101 @@
+"""Loads, stores and copies by byte address: Int64 in global memory, Int32 in shared memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint8
+
+from .ptx import emit, guarded, operand_list
+
+
+def stride_bytes(tensor: cute.Tensor, dim: int) -> Int64:
+    return Int64(tensor.stride[dim]) * (tensor.element_type.width // 8)
+
+
+def address(tensor: cute.Tensor, *index: Any) -> Int64:
+    """The address of `tensor[index]`, in 64-bit arithmetic. Omitted trailing indices are 0."""
+    result = Int64(tensor.iterator.toint())
+    for dim, i in enumerate(index):
+        result += Int64(i) * stride_bytes(tensor, dim)
+    return result
+
+
+def shared_base() -> Int32:
+    """The start of dynamic shared memory, aligned for 128-byte swizzles."""
+    return Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
+
+
+def _access(at: Any, count: int) -> str:
+    space = "global" if isinstance(at, Int64) else "shared"
+    return space + (f".v{count}" if count > 1 else "") + ".b32"
+
+
+def load(at: Any, count: int = 1, kind: Any = Int32, *, when: Any = None, otherwise: Any = 0) -> list[Any]:
+    """Load 1, 2 or 4 words. Where `when` is false, memory is not touched and the words are `otherwise`."""
+    text = f"ld.{_access(at, count)} {operand_list(0, count)}, [${count}];"
+    if when is None:
+        return emit(text, at, returns=[kind] * count)
+    return emit(guarded(count + 1, text), at, when, updates=[kind(otherwise)] * count)
+
+
+def l2_policy(priority: str) -> Int64:
+    """A cache hint: "evict_first" for data that streams by once, or "evict_normal"."""
+    return emit(f"createpolicy.fractional.L2::{priority}.b64 $0;", returns=[Int64], pure=True)[0]
+
+
+def load_once(at: Int64, *, when: Any) -> list[Int32]:
+    """Load 16 bytes that will not be read again, sparing the caches. Zeros where `when` is false."""
+    text = "ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], $6;"
+    return emit(guarded(5, text), at, when, l2_policy("evict_first"), updates=[Int32(0)] * 4)
+
+
+def prefetch(at: Int64, *, when: Any) -> None:
+    """Start bringing the line at `at` into L2."""
+    emit(guarded(1, "prefetch.global.L2 [$0];"), at, when)
+
+
+def store(at: Any, words: Sequence[Any], *, when: Any = True) -> None:
+    """Store 1, 2 or any multiple of 4 words."""
+    for first in range(0, len(words), 4):
+        part = words[first : first + 4]
+        text = f"st.{_access(at, len(part))} [$1+{4 * first}], {operand_list(2, len(part))};"
+        emit(guarded(0, text), when, at, *part)
+
+
+def swizzled(row: Any, chunk: Any) -> Int32:
+    """The offset of 16-byte `chunk` (0 to 7) of `row` in a panel of 128-byte rows.
+
+    This is TMA's and wgmma's 128-byte swizzle; it also keeps ldmatrix free of bank conflicts.
+    """
+    return row * 128 + ((chunk ^ (row & 7)) << 4)
+
+
+def load_matrices(at: Int32, *, transposed: bool = False) -> list[Int32]:
+    """Four 8 x 8 matrices of 16-bit values; each lane gives the address of one row."""
+    modifier = ".trans" if transposed else ""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {operand_list(0, 4)}, [$4];"
+    return emit(text, at, returns=[Int32] * 4)
+
+
+def store_matrices(at: Int32, words: Sequence[Int32]) -> None:
+    """The inverse of `load_matrices`; from SM90 on."""
+    emit(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};", at, *words)
+
+
+def copy_async(to: Int32, source: Int64, *, when: Any = None) -> None:
+    """Start a 16-byte copy to shared memory. Where `when` is false it writes zeros and reads nothing."""
+    if when is None:
+        emit("cp.async.cg.shared.global [$0], [$1], 16;", to, source)
+    else:
+        text = "{ .reg .pred p; setp.eq.b32 p, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, p; }"
+        emit(text, to, source, when)
+
+
+def commit_copies() -> None:
+    emit("cp.async.commit_group;")
+
+
+def wait_copies(pending: int = 0) -> None:
+    """Wait until at most `pending` of this thread's committed groups are in flight."""
+    emit(f"cp.async.wait_group {pending};")

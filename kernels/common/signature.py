@@ -1,0 +1,51 @@
+"""Fake arguments that state a launcher's signature, so that it compiles with no tensors and no GPU."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+
+_ELEMENTS = {
+    "bf16": cutlass.BFloat16,
+    "fp16": cutlass.Float16,
+    "fp32": cutlass.Float32,
+    "fp8": cutlass.Float8E4M3FN,
+    "uint8": cutlass.Uint8,
+    "int32": cutlass.Int32,
+    "int64": cutlass.Int64,
+}
+
+
+def element_bytes(dtype: str) -> int:
+    return int(_ELEMENTS[dtype].width) // 8
+
+
+def sizes(count: int) -> list[Any]:
+    """Run-time sizes. Tensors that share one are checked against each other at each call."""
+    return [cute.sym_int() for _ in range(count)]
+
+
+def rows(dtype: str, *shape: Any) -> Any:
+    """A tensor of contiguous rows that start on 16-byte boundaries; its other strides are free."""
+    per_vector = 16 // element_bytes(dtype)
+    strides = [cute.sym_int64(divisibility=per_vector) for _ in shape[:-1]]
+    return cute.runtime.make_fake_tensor(_ELEMENTS[dtype], shape, (*strides, 1), assumed_align=16)
+
+
+def compact(dtype: str, *shape: Any) -> Any:
+    """A contiguous, row-major tensor."""
+    order = tuple(reversed(range(len(shape))))
+    return cute.runtime.make_fake_compact_tensor(
+        _ELEMENTS[dtype], shape, stride_order=order, assumed_align=16
+    )
+
+
+def strided(dtype: str, *shape: Any) -> Any:
+    """A tensor with any strides."""
+    strides = tuple(cute.sym_int64() for _ in shape)
+    return cute.runtime.make_fake_tensor(_ELEMENTS[dtype], shape, strides, assumed_align=element_bytes(dtype))
+
+
+def stream() -> Any:
+    """The caller's current stream; it takes no argument at the call."""
+    return cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)

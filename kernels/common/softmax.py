@@ -1,0 +1,75 @@
+"""Online softmax on accumulator fragments, in base 2.
+
+mma.sync and wgmma lay an accumulator out alike. A thread holds two rows, lane / 4 and 8 below it, and
+its register i is in row `row_of(i)` and column `column_of(i)` + 2 (lane % 4).
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32
+
+from . import ptx
+
+# A row's reference exponent moves only once a score exceeds it by this much, so most steps skip the
+# shuffles and the rescaling of the output. Weights then reach 2^8, well inside fp16.
+_SLACK = 8.0
+# Finite, so that a row with every key masked computes exp2(-inf - floor) = 0 and not NaN.
+_FLOOR = -1.0e38
+
+
+def row_of(register: int) -> int:
+    return register // 2 % 2
+
+
+def column_of(register: int) -> int:
+    return register // 4 * 8 + register % 2
+
+
+def row_values(tensor: cute.Tensor, row: int) -> list[Float32]:
+    return [tensor[i] for i in range(cute.size(tensor)) if row_of(i) == row]
+
+
+def scale_rows(tensor: cute.Tensor, factors: list[Float32]) -> None:
+    ptx.write(tensor, [value * factors[row_of(i)] for i, value in enumerate(ptx.read(tensor))])
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The running state of a thread's two rows."""
+
+    reference: cute.Tensor  # the exponent that the weights are relative to
+    total: cute.Tensor  # this thread's share of the sum of the weights
+
+    @staticmethod
+    def start() -> "Softmax":
+        return Softmax(ptx.registers(2, Float32, _FLOOR), ptx.registers(2, Float32, 0.0))
+
+    @cute.jit
+    def step(self, rS: cute.Tensor, scale: Float32, rO: cute.Tensor) -> None:
+        """Turn scores into the weights exp2(scale * score - reference), keeping rO on that reference.
+
+        `scale` must be positive wherever a score is -inf, and never negative.
+        """
+        tops = [ptx.fmax(*row_values(rS, row)) * scale for row in (0, 1)]
+        excess = ptx.fmax(tops[0] - self.reference[0], tops[1] - self.reference[1])
+        if cute.arch.vote_any_sync(excess > _SLACK):
+            self._raise_reference(tops, rO)
+        for i in cutlass.range_constexpr(cute.size(rS)):
+            rS[i] = ptx.exp2(ptx.fma(rS[i], scale, -self.reference[row_of(i)]))
+        for row in cutlass.range_constexpr(2):
+            self.total[row] += ptx.fsum(*row_values(rS, row))
+
+    def _raise_reference(self, tops: list[Float32], rO: cute.Tensor) -> None:
+        raised = [ptx.fmax(self.reference[row], ptx.quad_max(tops[row])) for row in (0, 1)]
+        factors = [ptx.exp2(self.reference[row] - raised[row]) for row in (0, 1)]
+        ptx.write(self.reference, raised)
+        ptx.write(self.total, [self.total[row] * factors[row] for row in (0, 1)])
+        scale_rows(rO, factors)
+
+    def finish(self, rO: cute.Tensor) -> list[Float32]:
+        """Normalise rO and return the rows' natural-log LSE. A row with no weight gives 0 and -inf."""
+        totals = [ptx.quad_sum(self.total[row]) for row in (0, 1)]
+        scale_rows(rO, [ptx.select(total == 0.0, 0.0, ptx.reciprocal(total)) for total in totals])
+        return [(self.reference[row] + ptx.log2(totals[row])) * ptx.LN_2 for row in (0, 1)]

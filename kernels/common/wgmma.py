@@ -1,0 +1,85 @@
+"""Warpgroup products on SM90: 64 rows, with operands in registers or in swizzled panels.
+
+An operand is a list with one entry for each step of 32 bytes along the summed dimension.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from .ptx import emit, operand_list, read, type_name, write
+
+# The high word of a matrix descriptor: 1,024 bytes between groups of 8 rows, 128-byte swizzle.
+_DESCRIPTOR_HIGH = (1024 >> 4) | 1 << 30
+
+
+class Shared(NamedTuple):
+    """One step of an operand in shared memory."""
+
+    base: Int32  # the tile's address / 16
+    low: int  # what the descriptor's low word adds to that
+    transposed: bool
+
+
+def in_registers(fragments: cute.Tensor | Sequence[Int32]) -> list[Any]:
+    words = fragments if isinstance(fragments, Sequence) else read(fragments)
+    return [list(words[i : i + 4]) for i in range(0, len(words), 4)]
+
+
+def along_rows(tile: Int32, panel_bytes: int, steps: int) -> list[Any]:
+    """A tile whose columns are summed over: Q, K or P."""
+    base = tile >> 4
+    return [
+        Shared(base, (step // 4 * panel_bytes + step % 4 * 32 >> 4) + (1 << 16), False)
+        for step in range(steps)
+    ]
+
+
+def down_columns(tile: Int32, panel_bytes: int, steps: int) -> list[Any]:
+    """A tile of 16-bit values whose rows are summed over: V."""
+    base = tile >> 4
+    return [Shared(base, (step * 16 * 128 >> 4) + (panel_bytes >> 4 << 16), True) for step in range(steps)]
+
+
+def start(acc: cute.Tensor, a: list[Any], b: list[Shared], dtype: str, *, fresh: bool = False) -> None:
+    """Start acc += a b, or acc = a b if `fresh`, as one group."""
+    count, name = cute.size(acc), type_name(dtype)
+    instruction = (
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 if dtype == 'fp8' else 16}.f32.{name}.{name}"
+    )
+    inputs: list[Int32] = []
+    lines = ["wgmma.fence.sync.aligned;"]
+
+    def operand(step: Any, register: str) -> str:
+        first = count + len(inputs)
+        if not isinstance(step, Shared):
+            inputs.extend(step)
+            return operand_list(first, 4)
+        inputs.append(step.base)
+        lines.append(f"add.s32 low, ${first}, {step.low}; mov.b64 {register}, {{low, {_DESCRIPTOR_HIGH}}};")
+        return register
+
+    for i, (left, right) in enumerate(zip(a, b, strict=True)):
+        flags = [i > 0 or not fresh, 1, 1]
+        if dtype != "fp8":
+            flags += [step.transposed for step in (left, right) if isinstance(step, Shared)]
+        operands = [
+            operand_list(0, count),
+            operand(left, "a"),
+            operand(right, "b"),
+            *(f"{flag:d}" for flag in flags),
+        ]
+        lines.append(f"{instruction} {', '.join(operands)};")
+    text = "\n".join(["{ .reg .b32 low; .reg .b64 a, b;", *lines, "wgmma.commit_group.sync.aligned; }"])
+    write(
+        acc,
+        emit(text, *inputs, returns=[Float32] * count) if fresh else emit(text, *inputs, updates=read(acc)),
+    )
+
+
+def finish(acc: cute.Tensor, pending: int = 0) -> None:
+    """Wait for the product that writes `acc`, leaving `pending` later ones in flight."""
+    # Naming the accumulator keeps the compiler from moving its readers above the wait.
+    write(acc, emit(f"wgmma.wait_group.sync.aligned {pending};", updates=read(acc)))

@@ -1,0 +1,241 @@
+"""Thresholds and routing, and the launcher of everything that precedes the attention kernel.
+
+The route is a bit mask: bit j of row i says that query block i attends to key block j exactly.
+A warp scores 16 query means against 32 key means a step on mma.sync, from registers alone. The fp32
+query means are split into a high and a low part in the input dtype, so the scores keep 16 bits or more.
+A dot product does not care for the order of its terms: each lane takes whole 16-byte pieces of a row.
+
+The "exact" threshold needs no covariance matrix, since the mean and variance of a query's scores are
+the two terms of its definition. It costs one more pass over the scores.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common import memory, ptx, signature
+from ..common.mma import mma
+from ..common.softmax import column_of, row_of
+from . import summaries
+from .blocks import HEAD_DIM
+
+_WARPS = 4
+_ROWS = 16 * _WARPS
+_DIAGONAL_WORDS = 4  # route words for each warp, where no warp needs all of a row's scores
+_VARIANCE_FLOOR = 1e-6
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The run-time terms of the routing rule. Ranges are in blocks."""
+
+    scale: Float32  # the softmax scale times log2(e)
+    tau: Float32
+    exact_threshold: Boolean
+    sink_start: Int32
+    sink_stop: Int32
+    dense_sink_queries: Boolean
+
+
+def _floats(gX: cute.Tensor, *index: Any) -> list[Float32]:
+    """This lane's 32 columns of an fp32 row."""
+    at = memory.address(gX, *index, (cute.arch.lane_idx() & 3) * 8)
+    return [
+        x for piece in range(4) for half in (0, 16) for x in memory.load(at + piece * 128 + half, 4, Float32)
+    ]
+
+
+def _query_fragments(means: list[list[Float32]], dtype: str) -> list[list[Int32]]:
+    """A fragments of the low parts, then of the high parts: 8 steps each."""
+    high = [ptx.pack(row, dtype) for row in means]
+    low = [
+        ptx.pack([x - rounded for x, rounded in zip(row, ptx.unpack(words, dtype), strict=True)], dtype)
+        for row, words in zip(means, high, strict=True)
+    ]
+    return [[a[i], b[i], a[i + 1], b[i + 1]] for a, b in (low, high) for i in range(0, 16, 2)]
+
+
+def _scores(queries: list[list[Int32]], keys: Int64, blocks: Int32, word: Any, dtype: str) -> list[Float32]:
+    """A 16 x 32 accumulator of scores for one route word. Columns past the end repeat the last block."""
+    lane = cute.arch.lane_idx()
+    fragments = []
+    for tile in range(4):
+        block = cutlass.min(word * 32 + tile * 8 + (lane >> 2), blocks - 1)
+        at = keys + Int64(block * HEAD_DIM * 2 + (lane & 3) * 16)
+        fragments.append([x for piece in range(4) for x in memory.load(at + piece * 64, 4)])
+    tiles = [[Float32(0)] * 4] * 4
+    for step, a in enumerate(queries):
+        first = step % 8 * 2
+        tiles = [mma(acc, a, b[first : first + 2], dtype) for acc, b in zip(tiles, fragments, strict=True)]
+    return [score for acc in tiles for score in acc]
+
+
+def _diagonal_moments(
+    rMoments: cute.Tensor, means: list[list[Float32]], mean: list[Any], var: list[Any]
+) -> None:
+    for row, q in enumerate(means):
+        rMoments[row] = ptx.quad_sum(ptx.fsum(*(x * m for x, m in zip(q, mean, strict=True))))
+        rMoments[2 + row] = ptx.quad_sum(ptx.fsum(*(x * x * v for x, v in zip(q, var, strict=True))))
+
+
+@cute.jit
+def _score_moments(
+    rMoments: cute.Tensor, queries: list[list[Int32]], keys: Int64, blocks: Int32, dtype: str
+) -> None:
+    lane = cute.arch.lane_idx()
+    # Sums are taken about each row's first score, so that a common offset does not cancel the variance.
+    first = _scores(queries, keys, blocks, 0, dtype)
+    pivots = [ptx.shuffle(first[2 * row], lane & 28) for row in (0, 1)]
+    rSums = ptx.registers(4, Float32, 0.0)
+    for word in cutlass.range((blocks + 31) >> 5, unroll=1):
+        scores = _scores(queries, keys, blocks, word, dtype)
+        for i in cutlass.range_constexpr(16):
+            inside = word * 32 + (lane & 3) * 2 + column_of(i) < blocks
+            deviation = ptx.select(inside, scores[i] - pivots[row_of(i)], 0.0)
+            rSums[row_of(i)] += deviation
+            rSums[2 + row_of(i)] += deviation * deviation
+    for row in cutlass.range_constexpr(2):
+        shift = ptx.quad_sum(rSums[row]) / Float32(blocks)
+        rMoments[row] = pivots[row] + shift
+        rMoments[2 + row] = ptx.fmax(
+            ptx.quad_sum(rSums[2 + row]) / Float32(blocks) - shift * shift, Float32(0)
+        )
+
+
+def _route_word(
+    scores: list[Float32], row: int, threshold: Float32, block: Int32, word: Int32, rule: Rule
+) -> Int32:
+    """The route bits of query `block` in `word`, the same in the four lanes of its row."""
+    bits = Int32(0)
+    for i, score in enumerate(scores):
+        if row_of(i) == row:
+            bits |= ptx.select(score * rule.scale > threshold, 1 << column_of(i), 0)
+    bits <<= (cute.arch.lane_idx() & 3) * 2
+    bits |= ptx.shuffle_xor(bits, 1)
+    bits |= ptx.shuffle_xor(bits, 2)
+    first = word * 32
+    bits |= ptx.bits_between(block - 1 - first, block + 2 - first)
+    bits |= ptx.bits_between(rule.sink_start - first, rule.sink_stop - first)
+    return ptx.select(
+        rule.dense_sink_queries & (block >= rule.sink_start) & (block < rule.sink_stop), -1, bits
+    )
+
+
+class Router:
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        q_mean: cute.Tensor,
+        k_mean: cute.Tensor,
+        v_mean: cute.Tensor,
+        moments: cute.Tensor,
+        route: cute.Tensor,
+        counters: cute.Tensor,
+        scale: Float32,
+        tau: Float32,
+        exact_threshold: Boolean,
+        sink_start: Int32,
+        sink_stop: Int32,
+        dense_sink_queries: Boolean,
+        stream: CUstream,
+    ) -> None:
+        """counters[0] is left 0, for the attention kernel; the rest count each head's exact blocks."""
+        batches, heads, blocks, words = route.shape
+        items = batches * heads * blocks * summaries.ROW_THREADS
+        summaries.summarize(q, k, v, q_mean, k_mean, v_mean, counters, self.dtype).launch(
+            grid=(cute.ceil_div(items, summaries.SUMMARY_THREADS), 3, 1),
+            block=(summaries.SUMMARY_THREADS, 1, 1),
+            min_blocks_per_mp=5,
+            preferred_smem_carveout=0,
+            stream=stream,
+        )
+        if not exact_threshold:
+            summaries.key_moments(k_mean, moments, self.dtype).launch(
+                grid=(batches * heads, 1, 1),
+                block=(summaries.MOMENT_THREADS, 1, 1),
+                smem=summaries.MOMENT_SHARED_BYTES,
+                stream=stream,
+            )
+        rule = Rule(scale * ptx.LOG2_E, tau, exact_threshold, sink_start, sink_stop, dense_sink_queries)
+        span = ptx.select(exact_threshold, words, _DIAGONAL_WORDS)
+        self.kernel(q_mean, k_mean, moments, route, counters, rule, span).launch(
+            grid=(batches * heads * cute.ceil_div(blocks, _ROWS), (words + span - 1) // span, 1),
+            block=(32 * _WARPS, 1, 1),
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        gQMean: cute.Tensor,
+        gKMean: cute.Tensor,
+        gMoments: cute.Tensor,
+        gRoute: cute.Tensor,
+        gCounters: cute.Tensor,
+        rule: Rule,
+        span: Int32,
+    ) -> None:
+        _, heads, blocks, words = gRoute.shape
+        thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+        tile, part, _ = cute.arch.block_idx()
+        sequence, tile = ptx.divide(tile, cute.ceil_div(blocks, _ROWS))
+        batch, head = ptx.divide(sequence, heads)
+        rows = [tile * _ROWS + (thread >> 5) * 16 + (lane >> 2) + 8 * row for row in (0, 1)]
+        means = [_floats(gQMean, batch, head, cutlass.min(block, blocks - 1)) for block in rows]
+        queries = _query_fragments(means, self.dtype)
+        keys = memory.address(gKMean, batch, head)
+
+        # The mean and the variance of each row's unscaled scores.
+        rMoments = ptx.registers(4, Float32)
+        if rule.exact_threshold:
+            _score_moments(rMoments, queries, keys, blocks, self.dtype)
+        else:
+            _diagonal_moments(
+                rMoments, means, _floats(gMoments, batch, head, 0), _floats(gMoments, batch, head, 1)
+            )
+        thresholds = [
+            rule.scale * rMoments[row]
+            + rule.tau * ptx.sqrt(rule.scale * rule.scale * rMoments[2 + row] + _VARIANCE_FLOOR)
+            for row in (0, 1)
+        ]
+
+        exact = Int32(0)
+        for word in cutlass.range(part * span, cutlass.min(part * span + span, words), unroll=1):
+            scores = _scores(queries, keys, blocks, word, self.dtype)
+            for row in cutlass.range_constexpr(2):
+                bits = _route_word(scores, row, thresholds[row], rows[row], word, rule)
+                bits &= ptx.bits_below(blocks - word * 32)
+                writes = (rows[row] < blocks) & ((lane & 3) == 0)
+                memory.store(memory.address(gRoute, batch, head, rows[row], word), [bits], when=writes)
+                exact += ptx.select(writes, ptx.count_bits(bits), 0)
+        exact = ptx.warp_sum(exact)
+        if lane == 0:
+            ptx.emit("red.global.add.u64 [$0], $1;", memory.address(gCounters, 1 + sequence), Int64(exact))
+
+
+def build(dtype: str) -> tuple[Router, tuple[Any, ...]]:
+    batches, tokens, heads, blocks, words, counters = signature.sizes(6)
+    return Router(dtype), (
+        *(signature.rows(dtype, batches, tokens, heads, HEAD_DIM) for _ in "qkv"),
+        *(signature.compact(kind, batches, heads, blocks, HEAD_DIM) for kind in ("fp32", dtype, dtype)),
+        signature.compact("fp32", batches, heads, 2, HEAD_DIM),
+        signature.compact("int32", batches, heads, blocks, words),
+        signature.compact("int64", counters),
+        Float32(0),
+        Float32(0),
+        Boolean(False),
+        Int32(0),
+        Int32(0),
+        Boolean(False),
+        signature.stream(),
+    )

@@ -1,0 +1,117 @@
+"""Block means of q, k and v, and the moments of the key means.
+
+`summarize` is one pass over the inputs: 16 threads own a block of one head, 16 bytes of each row a
+thread, with 16 rows in flight. It uses no shared memory. `key_moments` gives each head one block of
+512 threads and 32 KiB.
+
+The value summary is the mean, where the definition has the sum: the attention kernels add the log of
+the block's length to its score, which weighs numerator and denominator at once and cannot overflow fp16.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from ..common import memory, ptx
+from .blocks import BLOCK, HEAD_DIM
+
+SUMMARY_THREADS = 128
+ROW_THREADS = HEAD_DIM // 8
+_ROWS_IN_FLIGHT = 16
+
+MOMENT_THREADS = 512
+_MOMENT_ROWS = MOMENT_THREADS // ROW_THREADS
+_MOMENT_ROW_BYTES = 2 * HEAD_DIM * 4
+MOMENT_SHARED_BYTES = _MOMENT_ROWS * _MOMENT_ROW_BYTES
+
+
+def _add(rSum: cute.Tensor, values: list[Float32]) -> None:
+    ptx.write(rSum, [so_far + value for so_far, value in zip(ptx.read(rSum), values, strict=True)])
+
+
+def _add_rows(rSum: cute.Tensor, at: Int64, step: Int64, count: Int32, dtype: str) -> None:
+    rows = [memory.load_once(at + i * step, when=i < count) for i in range(_ROWS_IN_FLIGHT)]
+    for words in rows:
+        _add(rSum, ptx.unpack(words, dtype))
+
+
+@cute.jit
+def _block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
+    batches, tokens, heads, _ = gX.shape
+    item = cute.arch.block_idx()[0] * SUMMARY_THREADS + cute.arch.thread_idx()[0]
+    rest, chunk = ptx.divide(item, ROW_THREADS)
+    rest, head = ptx.divide(rest, heads)
+    batch, block = ptx.divide(rest, gMean.shape[2])
+    if batch < batches:
+        count = min(tokens - block * BLOCK, BLOCK)
+        rSum = ptx.registers(8, Float32, 0.0)
+        for row in cutlass.range(0, count, _ROWS_IN_FLIGHT, unroll=1):
+            at = memory.address(gX, batch, block * BLOCK + row, head, chunk * 8)
+            _add_rows(rSum, at, memory.stride_bytes(gX, 1), count - row, dtype)
+        mean = [value / Float32(count) for value in ptx.read(rSum)]
+        memory.store(memory.address(gMean, batch, head, block, chunk * 8), ptx.pack(mean, mean_dtype))
+
+
+@cute.kernel
+def summarize(
+    gQ: cute.Tensor,
+    gK: cute.Tensor,
+    gV: cute.Tensor,
+    gQMean: cute.Tensor,
+    gKMean: cute.Tensor,
+    gVMean: cute.Tensor,
+    gCounters: cute.Tensor,
+    dtype: cutlass.Constexpr,
+) -> None:
+    """Grid dimension y picks the tensor. Also clears the counters that later kernels add to."""
+    block, which, _ = cute.arch.block_idx()
+    if which == 0:
+        _block_mean(gV, gVMean, dtype, dtype)
+    elif which == 1:
+        _block_mean(gK, gKMean, dtype, dtype)
+    else:
+        _block_mean(gQ, gQMean, dtype, "fp32")
+        counter = block * SUMMARY_THREADS + cute.arch.thread_idx()[0]
+        if counter < gCounters.shape[0]:
+            gCounters[counter] = Int64(0)
+
+
+def _add_deviations(rSum: cute.Tensor, words: list[Int32], pivot: list[Any], dtype: str) -> None:
+    deviations = [value - origin for value, origin in zip(ptx.unpack(words, dtype), pivot, strict=True)]
+    _add(rSum, deviations + [value * value for value in deviations])
+
+
+@cute.kernel
+def key_moments(gKMean: cute.Tensor, gMoments: cute.Tensor, dtype: cutlass.Constexpr) -> None:
+    """gMoments[batch, head, 0 and 1] = the mean and the population variance of the key means."""
+    _, heads, blocks, _ = gKMean.shape
+    thread = cute.arch.thread_idx()[0]
+    batch, head = ptx.divide(cute.arch.block_idx()[0], heads)
+    first, chunk = ptx.divide(thread, ROW_THREADS)
+    sSums = memory.shared_base()
+
+    # Sums are taken about the first block, or a large common offset would cancel the variance away.
+    pivot = ptx.unpack(memory.load(memory.address(gKMean, batch, head, 0, chunk * 8), 4), dtype)
+    rSum = ptx.registers(16, Float32, 0.0)
+    for block in cutlass.range(first, blocks, _MOMENT_ROWS, unroll=4):
+        _add_deviations(
+            rSum, memory.load(memory.address(gKMean, batch, head, block, chunk * 8), 4), pivot, dtype
+        )
+    sRow = sSums + first * _MOMENT_ROW_BYTES + chunk * 32
+    memory.store(sRow, ptx.read(rSum)[:8])
+    memory.store(sRow + HEAD_DIM * 4, ptx.read(rSum)[8:])
+    cute.arch.sync_threads()
+
+    if thread < HEAD_DIM:
+        shift = _column_sum(sSums + thread * 4) / Float32(blocks)
+        square = _column_sum(sSums + (HEAD_DIM + thread) * 4) / Float32(blocks)
+        gMoments[batch, head, 0, thread] = Float32(gKMean[batch, head, 0, thread]) + shift
+        gMoments[batch, head, 1, thread] = ptx.fmax(square - shift * shift, Float32(0))
+
+
+def _column_sum(at: Int32) -> Float32:
+    return ptx.fsum(
+        *(memory.load(at + row * _MOMENT_ROW_BYTES, kind=Float32)[0] for row in range(_MOMENT_ROWS))
+    )
