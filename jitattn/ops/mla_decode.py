@@ -1,0 +1,107 @@
+"""Dense MLA decode over a paged cache."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jitattn.keys import KernelKey
+from jitattn.operator import ALL, Choice, Operator, Size, Variant
+from jitattn.ops import _arguments as arguments
+from jitattn.ops import _mla
+from jitattn.ops._families import BEFORE_HOPPER
+from jitattn.ops._tracing import traceable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DTYPES = (*arguments.HALVES, "fp8")
+_PAGE_SIZES = (64, 16, 32, 128)
+
+
+def _variants(key: KernelKey) -> list[Variant]:
+    return _mla.variant("dense_decode", key, dtype=key.dtype, early=key.arch not in BEFORE_HOPPER)
+
+
+MLA_DECODE = Operator(
+    "mla_decode",
+    _variants,
+    fields={
+        "batch": Size(),
+        "tokens": Size(),
+        "heads": Size(),
+        "dtype": Choice(*_DTYPES),
+        "page_size": Choice(*_PAGE_SIZES, default=ALL),
+    },
+)
+
+
+@traceable
+def mla_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    scale: float,
+    causal: bool,
+    descale_q: Tensor | None,
+    descale_k: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """q and k_cache are tensors of rank 4 on one device; the rest is checked here."""
+    import torch
+
+    arguments.check_tensors(q=q, block_table=block_table, cache_seqlens=cache_seqlens)
+    batch, tokens, heads, _ = q.shape
+    _, page_size, kv_heads, _ = k_cache.shape
+    dtype = arguments.check_dtype("q", q.dtype, _DTYPES)
+    if page_size not in _PAGE_SIZES:
+        raise ValueError(f"k_cache's pages must hold 16, 32, 64 or 128 tokens, got {page_size}")
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"q's {heads} heads are not a multiple of k_cache's {kv_heads}")
+    if dtype == "fp8":
+        out_dtype = torch.bfloat16
+        descale_q, descale_k = _descale("descale_q", descale_q, q), _descale("descale_k", descale_k, q)
+    else:
+        out_dtype, descale_q, descale_k = q.dtype, None, None
+
+    device, kernels = q.get_device(), None
+    if q.is_cuda and q.numel() and k_cache.numel():
+        kernels = MLA_DECODE.load(device, batch, tokens, heads, dtype, page_size)
+    if kernels is None:
+        from jitattn.reference.mla import dense_decode
+
+        _check_layouts(q, k_cache, block_table, cache_seqlens)
+        out, lse = dense_decode(q, k_cache, block_table, cache_seqlens, scale, causal, descale_q, descale_k)
+        return out.to(out_dtype), lse
+
+    parts = _mla.parts(device, tokens * heads // kv_heads, kv_heads)
+    buffers = _mla.decode_buffers(q, out_dtype, tokens * heads, parts)
+    rest = (k_cache, block_table, cache_seqlens, *buffers, parts, scale, causal, page_size.bit_length() - 1)
+    descales = (*_mla.vector(descale_q), *_mla.vector(descale_k))
+    # The launcher checks shapes, dtypes and strides far faster than Python can.
+    try:
+        kernels[0](q, *rest, *descales)
+    except (TypeError, ValueError):
+        _check_layouts(q, k_cache, block_table, cache_seqlens)
+        kernels[0](arguments.aligned_rows(q), *rest, *descales)
+    return buffers[:2]
+
+
+def _descale(name: str, descale: Tensor | None, q: Tensor) -> Tensor:
+    if descale is None:
+        raise ValueError(f"{name} is required with an FP8 q")
+    arguments.check_tensors(q=q, **{name: descale})
+    arguments.check_dtype(name, descale.dtype, ("fp32",))
+    if descale.shape not in ((1,), (), q.shape[:1]):
+        raise ValueError(f"{name} must have shape [1] or [b] = [{len(q)}], got {list(descale.shape)}")
+    return descale
+
+
+def _check_layouts(q: Tensor, k_cache: Tensor, block_table: Tensor, cache_seqlens: Tensor) -> None:
+    _mla.check_width("q", q, (576,))
+    _mla.check_width("k_cache", k_cache, (576,))
+    arguments.check_dtype("k_cache", k_cache.dtype, (arguments.short_name(q.dtype),))
+    arguments.check_aligned_rows("k_cache", k_cache)
+    arguments.check_dtype("block_table", block_table.dtype, ("int32",))
+    arguments.check_rank("block_table", block_table, "[b, pages]")
+    arguments.check_shape("block_table", block_table, (len(q), block_table.shape[1]), "[b, pages]")
+    _mla.check_vector("cache_seqlens", cache_seqlens, q, "int32", len(q), "b")

@@ -1,0 +1,162 @@
+"""Sparse MLA: decode over FP8 caches, and prefill."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from jitattn.keys import KernelKey
+from jitattn.operator import Choice, Operator, Size, Variant
+from jitattn.ops import _arguments as arguments
+from jitattn.ops import _mla
+from jitattn.ops._families import BEFORE_HOPPER
+from jitattn.ops._tracing import traceable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TOKEN_BYTES = {576: 656, 512: 584}
+_BYTES = ("fp8", "uint8", "int8")
+
+
+def _decode_variants(key: KernelKey) -> list[Variant]:
+    return _mla.variant("sparse_decode", key, width=key["head_dim"], early=key.arch not in BEFORE_HOPPER)
+
+
+def _prefill_variants(key: KernelKey) -> list[Variant]:
+    return _mla.variant("sparse_prefill", key, width=key["head_dim"])
+
+
+_FIELDS = {
+    "tokens": Size(),
+    "heads": Size(),
+    "topk": Size(),
+    "head_dim": Choice(*_mla.WIDTHS),
+    "dtype": Choice("bf16"),
+}
+MLA_SPARSE_DECODE = Operator("mla_sparse_decode", _decode_variants, fields={"batch": Size(), **_FIELDS})
+MLA_SPARSE_PREFILL = Operator("mla_sparse_prefill", _prefill_variants, fields=_FIELDS)
+
+
+class Pool(NamedTuple):
+    cache: Tensor
+    indices: Tensor
+    lengths: Tensor | None
+
+
+_POOL_NAMES = (
+    ("k_cache", "indices", "topk_length"),
+    ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
+)
+
+
+def check_cache(name: str, cache: Tensor, sizes: tuple[int, ...]) -> None:
+    arguments.check_dtype(name, cache.dtype, _BYTES)
+    arguments.check_rank(name, cache, "[pages, page size, 1, bytes]")
+    _mla.check_width(name, cache, sizes)
+    pages, page_size, kv_heads, size = cache.shape
+    if kv_heads != 1 or not 0 < pages * page_size < 2**31:
+        raise ValueError(f"{name} must have one KV head and 1 to 2**31 - 1 tokens, got {list(cache.shape)}")
+    page_step, step, _, byte_step = cache.stride()
+    if byte_step != 1 or (page_size > 1 and step != size) or (cache.data_ptr() | page_step) & 7:
+        raise ValueError(
+            f"{name} must have contiguous pages that start on 8-byte boundaries, got strides {list(cache.stride())}"
+        )
+
+
+def _check_indices(name: str, indices: Tensor, leading: tuple[int, ...], axes: str) -> None:
+    arguments.check_dtype(name, indices.dtype, ("int32",))
+    if indices.shape[:-1] != leading or not indices.shape[-1]:
+        raise ValueError(
+            f"{name} must have shape {axes} = {[*leading, 'topk > 0']}, got {list(indices.shape)}"
+        )
+
+
+def _check_queries(q: Tensor, sink: Tensor | None) -> Tensor | None:
+    arguments.check_dtype("q", q.dtype, ("bf16",))
+    _mla.check_width("q", q, _mla.WIDTHS)
+    _mla.check_vector("attn_sink", sink, q, "fp32", q.shape[-2], "h_q")
+    return None if sink is None else sink.contiguous()
+
+
+@traceable
+def mla_sparse_decode(
+    q: Tensor, pools: list[Pool], scale: float, sink: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """q is a tensor of rank 4; `pools` are the main one, and the extra one if there is one."""
+    import torch
+
+    sink = _check_queries(q, sink)
+    batch, tokens, heads, width = q.shape
+    for (cache, indices, lengths), pool in zip(_POOL_NAMES, pools, strict=False):
+        arguments.check_tensors(q=q, **{cache: pool.cache, indices: pool.indices})
+        check_cache(cache, pool.cache, (TOKEN_BYTES[width],))
+        _check_indices(indices, pool.indices, (batch, tokens), "[b, s_q, topk]")
+        _mla.check_vector(lengths, pool.lengths, q, "int32", batch, "b")
+
+    main, extra = pools[0], pools[-1]
+    device, kernels = q.get_device(), None
+    if q.is_cuda and q.numel():
+        kernels = MLA_SPARSE_DECODE.load(device, batch, tokens, heads, main.indices.shape[2], width, "bf16")
+    if kernels is None:
+        from jitattn.reference.mla import sparse_decode
+
+        out, lse = sparse_decode(q, [*pools], scale, sink)
+        return out.bfloat16(), lse
+
+    parts = _mla.parts(device, heads)
+    buffers = _mla.decode_buffers(q, q.dtype, heads, parts)
+    kernels[0](
+        arguments.aligned_rows(q),
+        *(x for pool in (main, extra) for x in (pool.cache.view(torch.uint8), pool.indices)),
+        *buffers,
+        parts,
+        scale,
+        extra.indices.shape[2] if len(pools) > 1 else 0,
+        _mla.vector(sink)[0],
+        *_mla.vector(main.lengths),
+        *_mla.vector(extra.lengths),
+    )
+    return buffers[:2]
+
+
+@traceable
+def mla_sparse_prefill(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, sink: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    import torch
+
+    arguments.check_tensors(q=q, kv=kv, indices=indices)
+    arguments.check_rank("q", q, "[s_q, h_q, d]")
+    sink = _check_queries(q, sink)
+    tokens, heads, width = q.shape
+    arguments.check_dtype("kv", kv.dtype, ("bf16",))
+    if kv.shape[1:] != (1, width) or not len(kv):
+        raise ValueError(f"kv must have shape [s_kv > 0, 1, {width}], got {list(kv.shape)}")
+    _check_indices("indices", indices, (tokens, 1), "[s_q, 1, topk]")
+    _mla.check_vector("topk_length", lengths, q, "int32", tokens, "s_q")
+
+    device, kernels = q.get_device(), None
+    if q.is_cuda and q.numel():
+        kernels = MLA_SPARSE_PREFILL.load(device, tokens, heads, indices.shape[2], width, "bf16")
+    if kernels is None:
+        from jitattn.reference.mla import sparse_prefill
+
+        out, top, lse = sparse_prefill(q, kv, indices, scale, sink, lengths)
+        return out.bfloat16(), top * math.log2(math.e), lse * math.log2(math.e)
+
+    out = q.new_empty((tokens, heads, _mla.VALUE_DIM))
+    top, lse = (q.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2))
+    kernels[0](
+        arguments.aligned_rows(q)[:, None],
+        arguments.aligned_rows(kv),
+        indices,
+        out[:, None],
+        lse[..., None],
+        top[..., None],
+        min(tokens, _mla.parts(device, heads)),
+        scale,
+        _mla.vector(sink)[0],
+        *_mla.vector(lengths),
+    )
+    return out, top, lse

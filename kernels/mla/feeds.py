@@ -1,0 +1,237 @@
+"""The producer warpgroup of the SM90 kernel, in three forms, each with the mask that its tiles need.
+
+Each starts a piece by copying its Q, once the scorer has finished with the previous one.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from ..common import hopper, memory, ptx
+from ..common.pipeline import Cursor
+from ..common.signature import element_bytes
+from ..common.softmax import column_of, row_of
+from .formats import Fp8, copy_row
+from .rows import Queries
+from .schedule import BLOCK, TUNE, Piece
+from .sources import Paged, PagedKeys
+from .stages import PANEL_BYTES, ROWS, Stages
+
+_PASS = 16  # rows that the warpgroup moves at once, eight lanes to a row
+_PASSES = BLOCK // _PASS
+
+
+def _row_in_pass() -> Int32:
+    return (cute.arch.thread_idx()[0] & 127) >> 3
+
+
+class Feed:
+    dtype: str  # of Q and the key tiles
+    width: int
+    stages: Stages
+    register_steps: int  # of Q, that the scorer keeps
+    registers: tuple[int, int, int]  # of the scorer, each accumulator, and the producer
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * element_bytes(self.dtype)
+
+    def describe(self, source: Any) -> Any:
+        """The tensor map, if the feed uses one."""
+        return None
+
+    @cute.jit
+    def send_queries(self, cursor: Cursor, queries: Queries, request: Int32) -> None:
+        kv_head, first_row = queries.tile(ROWS)
+        hopper.wait(self.stages.barriers("queries_empty"), cursor.next_piece() ^ 1)
+        for index in cutlass.range(_row_in_pass(), ROWS, _PASS, unroll=1):
+            row = queries.row(request, kv_head, first_row + index)
+            copy_row(
+                self.stages.queries(), index, PANEL_BYTES, queries.address(row), row.inside, self.row_bytes
+            )
+        hopper.arrive_after_copies(self.stages.barriers("queries_full"))
+
+    def claim(self, cursor: Cursor) -> Int32:
+        cursor.wait_free(self.stages.barriers("empty"))
+        return self.stages.tile(cursor.stage())
+
+    def note_validity(self, stage: Int32, row: Int32, valid: Any) -> None:
+        bias = ptx.select(valid, 0.0, -ptx.INF)
+        memory.store(self.stages.note("bias", stage) + row * 4, [bias], when=(cute.arch.lane_idx() & 7) == 0)
+
+    def mask(
+        self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
+    ) -> None:
+        """Scale the scores, and set those that do not count to -inf."""
+        at = self.stages.note("bias", stage) + (cute.arch.lane_idx() & 3) * 8
+        for first in range(0, cute.size(rS), 4):
+            bias = memory.load(at + column_of(first) * 4, 2, Float32)
+            ptx.write(rS, [ptx.fma(rS[first + i], scale, bias[i % 2]) for i in range(4)], first)
+
+
+class PagedFeed(Feed):
+    """Dense pages by TMA. Warp w loads the w-th page of a tile, where pages are smaller than tiles.
+
+    A request's last page is loaded from a negative row, so that it ends at the last key and TMA writes
+    zeros before its first: what follows the request in the page is never read.
+    """
+
+    width = 576
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        if dtype == "fp8":
+            self.stages, self.register_steps, self.registers = Stages(4, 5), 18, (136, 176, 24)
+        else:
+            self.stages, self.register_steps, self.registers = (
+                Stages(2, 9),
+                TUNE.get("steps", 24),
+                (168, 160, 24),
+            )
+
+    def describe(self, source: Paged) -> Any:
+        return hopper.panel_map(source.gCache, cutlass.min(source.gCache.shape[1], BLOCK))
+
+    @cute.jit
+    def send(self, cursor: Cursor, panels: Any, keys: PagedKeys, piece: Piece, queries: Queries) -> None:
+        self.send_queries(cursor, queries, piece.request)
+        page_size = keys.source.gCache.shape[1]
+        rows = cutlass.min(page_size, BLOCK)
+        offset = ptx.uniform((cute.arch.thread_idx()[0] >> 5) & 3) * rows
+        policy = memory.l2_policy("evict_first")
+        columns = 128 // element_bytes(self.dtype)
+        for block in cutlass.range(piece.first, piece.stop, unroll=1):
+            position = block * BLOCK + offset
+            page = ptx.uniform(keys.entry(position, offset < BLOCK))
+            row = (position & (page_size - 1)) + cutlass.min(keys.length - position - rows, 0)
+            if cutlass.const_expr(TUNE["prefetch"]):
+                if offset < BLOCK:
+                    with cute.arch.elect_one():
+                        for panel in cutlass.range_constexpr(self.stages.panels):
+                            hopper.prefetch_panel(panels, panel * columns, row, keys.kv_head, page)
+            tile, full = self.claim(cursor), cursor.barrier(self.stages.barriers("full"))
+            if offset < BLOCK:
+                with cute.arch.elect_one():
+                    hopper.add_bytes(full, rows * 128 * self.stages.panels)
+                    for panel in cutlass.range_constexpr(self.stages.panels):
+                        to = tile + panel * PANEL_BYTES + offset * 128
+                        hopper.load_panel(to, panels, full, policy, panel * columns, row, keys.kv_head, page)
+            hopper.arrive(full)
+            cursor.advance(self.stages.count)
+
+    @cute.jit
+    def mask(
+        self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
+    ) -> None:
+        ptx.write(rS, [score * scale for score in ptx.read(rS)])
+        if block * BLOCK + BLOCK > keys.length - keys.source.last_token:
+            _mask_tail(rS, keys, block * BLOCK, queries)
+
+
+def _mask_tail(rS: cute.Tensor, keys: PagedKeys, first: Int32, queries: Queries) -> None:
+    thread = cute.arch.thread_idx()[0]
+    rows = cutlass.min(keys.source.gCache.shape[1], BLOCK)
+    count = keys.length - first
+    gap_start, gap = count & -rows, -count & (rows - 1)  # the zeros before the last page's keys
+    kv_head, first_row = queries.tile(ROWS)
+    for half in (0, 1):
+        row = queries.row(
+            keys.request, kv_head, first_row + (thread >> 5) * 16 + ((thread & 31) >> 2) + 8 * half
+        )
+        limit = keys.limit(row) - first
+        live = [
+            ptx.bits_below(cutlass.min(limit, gap_start) - at)
+            | ptx.bits_between(gap_start + gap - at, limit + gap - at)
+            for at in ((thread & 3) * 2, (thread & 3) * 2 + 32)
+        ]
+        for i in range(cute.size(rS)):
+            if row_of(i) == half:
+                rS[i] = ptx.select(
+                    (live[column_of(i) // 32] & (1 << column_of(i) % 32)) != 0, rS[i], -ptx.INF
+                )
+
+
+def _entries(keys: Any, block: Int32, piece: Piece) -> list[Int32]:
+    return [
+        keys.entry(block * BLOCK + i * _PASS + _row_in_pass(), block < piece.stop) for i in range(_PASSES)
+    ]
+
+
+class GatherFeed(Feed):
+    """Selected 16-bit rows by cp.async."""
+
+    dtype = "bf16"
+    register_steps = 20
+    registers = (152, 160, 40)
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.stages = Stages(2, 9)
+
+    @cute.jit
+    def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
+        self.send_queries(cursor, queries, piece.request)
+        for block in cutlass.range(piece.first, piece.stop, unroll=1):
+            entries = _entries(keys, block, piece)
+            tile = self.claim(cursor)
+            for i in cutlass.range_constexpr(_PASSES):
+                row = i * _PASS + _row_in_pass()
+                token = keys.token(block * BLOCK + row, entries[i])
+                copy_row(tile, row, PANEL_BYTES, token.data, token.valid, self.row_bytes)
+                self.note_validity(cursor.stage(), row, token.valid)
+            hopper.arrive_after_copies(cursor.barrier(self.stages.barriers("full")))
+            cursor.advance(self.stages.count)
+
+
+class QuantisedFeed(Feed):
+    """Selected FP8 rows, through registers. Loads run two passes ahead, and L2 prefetches two blocks."""
+
+    dtype = "bf16"
+    register_steps = 0
+    registers = (72, 160, 120)
+
+    def __init__(self, layout: Fp8) -> None:
+        self.layout = layout
+        self.width = layout.panels * 64
+        self.stages = Stages(2, 9)
+
+    def _fetch(self, rWords: cute.Tensor, keys: Any, position: Int32, entry: Int32) -> None:
+        token = keys.token(position, entry)
+        ptx.write(rWords, [*self.layout.fetch(token), Int32(token.valid)])
+
+    @cute.jit
+    def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
+        thread, depth = cute.arch.thread_idx()[0] & 127, TUNE["depth"]
+        rEntries = ptx.registers(_PASSES, Int32)
+        ptx.write(rEntries, _entries(keys, piece.first, piece))
+        ahead = piece.first * BLOCK + (thread >> 1)
+        early = [keys.entry(ahead + i * BLOCK, piece.first + i < piece.stop) for i in (0, 1)]
+
+        self.send_queries(cursor, queries, piece.request)
+        for i in cutlass.range_constexpr(2):
+            self.layout.prefetch(keys.token(ahead + i * BLOCK, early[i]), thread & 1)
+        buffers = [ptx.registers(self.layout.words + 1, Int32) for _ in range(depth)]
+        for i in cutlass.range_constexpr(depth):
+            self._fetch(buffers[i], keys, piece.first * BLOCK, rEntries[i])
+
+        for block in cutlass.range(piece.first, piece.stop, unroll=1):
+            entries = ptx.read(rEntries) + _entries(keys, block + 1, piece)
+            position = (block + 2) * BLOCK + (thread >> 1)
+            entry = keys.entry(position, block + 2 < piece.stop)
+            tile = self.claim(cursor)
+            for i in cutlass.range_constexpr(_PASSES):
+                row = i * _PASS + _row_in_pass()
+                *words, valid = ptx.read(buffers[i % depth])
+                self.layout.expand(words, tile, row, PANEL_BYTES)
+                self.note_validity(cursor.stage(), row, valid != 0)
+                self._fetch(
+                    buffers[i % depth], keys, (block + (i + depth) // _PASSES) * BLOCK, entries[i + depth]
+                )
+            hopper.fence_async()
+            hopper.arrive(cursor.barrier(self.stages.barriers("full")))
+            cursor.advance(self.stages.count)
+            if cutlass.const_expr(TUNE["prefetch"]):
+                self.layout.prefetch(keys.token(position, entry), thread & 1)
+            ptx.write(rEntries, entries[_PASSES:])

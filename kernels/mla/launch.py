@@ -1,0 +1,204 @@
+"""The launchers of the three MLA operators, and their signatures.
+
+`parts` is how many thread blocks share the keys of one tile of query rows. Optional vectors arrive as
+an address, or 0, and a step in bytes, so that their presence makes no variant.
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..combine import merge
+from ..common import ptx, signature
+from . import feeds, schedule
+from .formats import SPARSE_FORMATS, Fp8
+from .merge import ROWS_PER_CUT, merge_pieces
+from .portable import Portable
+from .rows import VALUE_DIM, Queries, Results
+from .schedule import Balanced, RoundRobin
+from .sm90 import Hopper
+from .sources import Paged, Pool, Quantised, Selected, Vector
+
+_DENSE_DIM = 576
+_VECTOR = (Int64(0), Int64(0))
+
+
+class Decode:
+    """An attention kernel over balanced parts, then the merge of what it split."""
+
+    def __init__(self, attention: Any, out_dtype: str, early: bool) -> None:
+        self.attention = attention
+        self.out_dtype = out_dtype
+        self.early = early
+
+    @cute.jit
+    def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
+        self.attention.launch(source, queries, results, parts, stream)
+        if parts > 1:
+            merge_pieces(queries, results, self.out_dtype, self.early).launch(
+                grid=(cute.ceil_div(results.rows, ROWS_PER_CUT), parts - 1, 1),
+                block=(merge.THREADS, 1, 1),
+                smem=merge.SHARED_BYTES,
+                min_blocks_per_mp=2,
+                preferred_smem_carveout=25,
+                use_pdl=self.early,
+                stream=stream,
+            )
+
+
+class DenseDecode(Decode):
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k_cache: cute.Tensor,
+        block_table: cute.Tensor,
+        cache_seqlens: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
+        parts: Int32,
+        scale: Float32,
+        causal: Boolean,
+        page_log2: Int32,
+        descale_q: Int64,
+        descale_q_step: Int64,
+        descale_k: Int64,
+        descale_k_step: Int64,
+        stream: CUstream,
+    ) -> None:
+        descales = Vector(descale_q, descale_q_step), Vector(descale_k, descale_k_step)
+        last_token = ptx.select(causal, q.shape[1] - 1, 0)
+        source = Paged(k_cache, block_table, cache_seqlens, page_log2, last_token, scale, *descales)
+        queries = Queries.of(q, k_cache.shape[2], by_token=False)
+        self.launch(source, queries, Results.of(out, lse, None, 0, workspace, queries, parts), parts, stream)
+
+
+class SparseDecode(Decode):
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k_cache: cute.Tensor,
+        indices: cute.Tensor,
+        extra_k_cache: cute.Tensor,
+        extra_indices: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
+        parts: Int32,
+        scale: Float32,
+        extra_topk: Int32,
+        sinks: Int64,
+        lengths: Int64,
+        length_step: Int64,
+        extra_lengths: Int64,
+        extra_length_step: Int64,
+        stream: CUstream,
+    ) -> None:
+        main = Pool.of(k_cache, indices, indices.shape[2], Vector(lengths, length_step))
+        extra = Pool.of(extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step))
+        token_bytes = SPARSE_FORMATS[q.shape[3]].token_bytes
+        source = Quantised(main, extra, q.shape[1], Int32(token_bytes), scale)
+        queries = Queries.of(q, 1, by_token=True)
+        self.launch(
+            source, queries, Results.of(out, lse, None, sinks, workspace, queries, parts), parts, stream
+        )
+
+
+class SparsePrefill:
+    """Its tensors are those of a decode whose batch is the query tokens."""
+
+    def __init__(self, attention: Any) -> None:
+        self.attention = attention
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        kv: cute.Tensor,
+        indices: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        max_logits: cute.Tensor,
+        parts: Int32,
+        scale: Float32,
+        sinks: Int64,
+        lengths: Int64,
+        length_step: Int64,
+        stream: CUstream,
+    ) -> None:
+        source = Selected(Pool.of(kv, indices, indices.shape[2], Vector(lengths, length_step)), scale)
+        queries = Queries.of(q, 1, by_token=True)
+        results = Results.of(out, lse, max_logits, sinks, None, queries, parts)
+        self.attention.launch(source, queries, results, parts, stream)
+
+
+def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]:
+    return signature.rows(dtype, batch, tokens, heads, VALUE_DIM), signature.strided(
+        "fp32", batch, heads, tokens
+    )
+
+
+def dense_decode(dtype: str, wgmma: bool, early: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
+    schedule.TUNE.update({"gap": 3, "quota": 2, "prefetch": False, "delay": False, "steps": 24, **tune})
+    out_dtype = "bf16" if dtype == "fp8" else dtype
+    if wgmma:
+        attention: Any = Hopper(feeds.PagedFeed(dtype), Balanced, out_dtype)
+    else:
+        attention = Portable(dtype, _DENSE_DIM, Fp8() if dtype == "fp8" else None, Balanced, early)
+    batch, tokens, heads = signature.sizes(3)
+    return DenseDecode(attention, out_dtype, early), (
+        signature.rows(dtype, batch, tokens, heads, _DENSE_DIM),
+        signature.rows(dtype, *signature.sizes(3), _DENSE_DIM),
+        signature.strided("int32", batch, *signature.sizes(1)),
+        signature.strided("int32", batch),
+        *_results(out_dtype, batch, tokens, heads),
+        signature.compact("fp32", cute.sym_int64()),
+        *(Int32(0), Float32(0), Boolean(False), Int32(0), *_VECTOR, *_VECTOR),
+        signature.stream(),
+    )
+
+
+def sparse_decode(width: int, wgmma: bool, early: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
+    schedule.TUNE.update({"gap": 3, "quota": 2, "prefetch": True, "delay": False, "depth": 2, **tune})
+    layout = SPARSE_FORMATS[width]()
+    if wgmma:
+        attention: Any = Hopper(feeds.QuantisedFeed(layout), Balanced, "bf16")
+    else:
+        attention = Portable("bf16", width, layout, Balanced, early)
+    batch, tokens, heads = signature.sizes(3)
+
+    def pool() -> tuple[Any, Any]:
+        cache = signature.strided("uint8", *signature.sizes(4))
+        return cache, signature.strided("int32", batch, tokens, *signature.sizes(1))
+
+    return SparseDecode(attention, "bf16", early), (
+        signature.rows("bf16", batch, tokens, heads, width),
+        *pool(),
+        *pool(),
+        *_results("bf16", batch, tokens, heads),
+        signature.compact("fp32", cute.sym_int64()),
+        *(Int32(0), Float32(0), Int32(0), Int64(0), *_VECTOR, *_VECTOR),
+        signature.stream(),
+    )
+
+
+def sparse_prefill(width: int, wgmma: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
+    schedule.TUNE.update({"delay": False, "steps": 24, **tune})
+    if wgmma:
+        attention: Any = Hopper(feeds.GatherFeed(width), RoundRobin, "bf16")
+    else:
+        attention = Portable("bf16", width, None, RoundRobin, False)
+    tokens, heads = signature.sizes(2)
+    return SparsePrefill(attention), (
+        signature.rows("bf16", tokens, 1, heads, width),
+        signature.rows("bf16", *signature.sizes(1), 1, width),
+        signature.strided("int32", tokens, 1, *signature.sizes(1)),
+        *_results("bf16", tokens, 1, heads),
+        signature.strided("fp32", tokens, heads, 1),
+        *(Int32(0), Float32(0), Int64(0), *_VECTOR),
+        signature.stream(),
+    )

@@ -1,0 +1,66 @@
+"""The second launch of a decode: merging the pieces of the requests that were split.
+
+Every cut between two parts brings one thread block for each 8 rows to the request that crosses it.
+A request in n pieces thus has n - 1 times the blocks for n times the bytes, however skewed the batch,
+and each thread has all its loads in flight at once.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from ..combine import merge
+from ..common import memory, ptx
+from .rows import CUT_BYTES, PARTIAL_BYTES, Queries, Results
+from .schedule import Piece
+
+ROWS_PER_CUT = 8
+
+
+@cute.jit
+def _merge_rows(
+    queries: Queries, results: Results, piece: Piece, block: Int32, ways_log2: Int32, vectors: int, dtype: str
+) -> None:
+    row_threads = PARTIAL_BYTES // 16 // vectors
+    if block * (merge.THREADS >> ways_log2) < results.rows * row_threads:
+        item, way = merge.locate(block, ways_log2)
+        index, thread = ptx.divide(item, row_threads)
+        kv_head, within = ptx.divide(index, queries.rows)
+        row = queries.row(piece.request, kv_head, ptx.select(index < results.rows, within, queries.rows))
+        offset = (thread >> 5) * (vectors * merge.VECTOR_STEP) + (thread & 31) * 16
+        slot = piece.slot(piece.first_part)
+        splits = merge.Splits(
+            results.partial(slot, row) + Int64(offset),
+            Int64(results.rows) * PARTIAL_BYTES,
+            results.partial_lse(slot, row),
+            Int64(results.rows) * 4,
+            ptx.select(row.inside, piece.parts, 0),
+        )
+        values, lse = merge.merge(splits, way, ways_log2, "fp32", vectors)
+        factor = results.settle(row, lse, True, slot, writes=(way == 0) & (thread == 0))
+        for v in cutlass.range_constexpr(vectors):
+            words = ptx.pack([value * factor for value in values[4 * v : 4 * v + 4]], dtype)
+            at = results.out(row) + Int64((offset + v * merge.VECTOR_STEP) >> 1)
+            memory.store(at, words, when=row.inside & (way == 0))
+
+
+@cute.kernel
+def merge_pieces(
+    queries: Queries, results: Results, dtype: cutlass.Constexpr, early: cutlass.Constexpr
+) -> None:
+    """`early`: the launch overlaps the end of the attention kernel, which SM90 and later allow."""
+    if cutlass.const_expr(early):
+        cute.arch.griddepcontrol_wait()
+    block, cut, _ = cute.arch.block_idx()
+    request, first_part, parts, _ = memory.load(results.cuts + Int64(cut * CUT_BYTES), 4)
+    piece = Piece(request, Int32(0), Int32(0), first_part, parts)
+    block += (cut - first_part) * cute.arch.grid_dim()[0]
+    if parts > 4:
+        ways_log2 = Int32(0)
+        for step in cutlass.range_constexpr(merge.MAX_WAYS_LOG2):
+            ways_log2 += Int32(parts > merge.BATCH << step)
+        _merge_rows(queries, results, piece, block, ways_log2, 1, dtype)
+    elif parts > 2:
+        _merge_rows(queries, results, piece, block, Int32(0), 2, dtype)
+    elif parts == 2:
+        _merge_rows(queries, results, piece, block, Int32(0), 4, dtype)

@@ -1,0 +1,123 @@
+"""Which blocks of keys a thread block works on. Every warp works this out for itself, from live lengths.
+
+Grid dimension y is the part. `Balanced` lays the requests' blocks end to end, with a gap between
+requests for the cost of starting one, and cuts the line into equal parts. A request that crosses a cut
+is split, and its pieces are merged afterwards. There is no plan to store, so none can be stale.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from ..common import ptx
+
+BLOCK = 64
+TUNE = {"gap": 3, "quota": 2}
+
+
+def count_blocks(length: Int32) -> Int32:
+    """An empty request gets one block, all masked, so that it needs no path of its own."""
+    return (cutlass.max(length, 1) + BLOCK - 1) >> 6
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A request's blocks from `first` to `stop`. The request as a whole spans `parts` from `first_part`."""
+
+    request: Int32
+    first: Int32
+    stop: Int32
+    first_part: Int32
+    parts: Int32
+
+    def is_whole(self) -> Boolean:
+        return self.parts == 1
+
+    def slot(self, part: Int32) -> Int32:
+        """Where a split piece's result goes: consecutive within a request, and below twice the parts."""
+        return self.first_part + part
+
+
+def _cost(source: Any, request: Int32, requests: Int32) -> Int32:
+    inside = request < requests
+    return ptx.select(inside, count_blocks(source.length(request, inside)) + TUNE["gap"], 0)
+
+
+def _running_sum(value: Int32) -> Int32:
+    lane = cute.arch.lane_idx()
+    for distance in (1, 2, 4, 8, 16):
+        value += ptx.select(lane >= distance, ptx.shuffle(value, lane - distance), 0)
+    return value
+
+
+@dataclass(frozen=True)
+class Balanced:
+    requests: Int32
+    quota: Int32
+    state: cute.Tensor  # the next request, and where its blocks start on the line
+
+    @staticmethod
+    @cute.jit
+    def start(source: Any, requests: Int32) -> "Balanced":
+        lane, part, parts = cute.arch.lane_idx(), cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+        total = Int32(0)
+        for chunk in cutlass.range(0, requests, 128, unroll=1):
+            for i in cutlass.range_constexpr(0, 128, 32):
+                total += _cost(source, chunk + i + lane, requests)
+        quota = cutlass.max(
+            ptx.divide(ptx.warp_sum(total) - TUNE["gap"] + parts - 1, parts)[0], TUNE["quota"]
+        )
+
+        # Skip, 32 at a time, the requests that end before this part.
+        request, position, skipped = Int32(0), Int32(0), Int32(32)
+        while skipped == 32:
+            cost = _cost(source, request + lane, requests)
+            before = (cost > 0) & (position + _running_sum(cost) - TUNE["gap"] <= part * quota)
+            skipped = ptx.count_bits(ptx.ballot(before))
+            request += skipped
+            position += ptx.warp_sum(ptx.select(before, cost, 0))
+        state = ptx.registers(2, Int32)
+        ptx.write(state, [request, position])
+        return Balanced(requests, ptx.uniform(quota), state)
+
+    def has_more(self) -> Boolean:
+        return (self.state[0] < self.requests) & (self.state[1] < (cute.arch.block_idx()[1] + 1) * self.quota)
+
+    def take(self, source: Any) -> Piece:
+        request, position = ptx.read(self.state)
+        blocks = ptx.uniform(count_blocks(source.length(request, True)))
+        ptx.write(self.state, [request + 1, position + blocks + TUNE["gap"]])
+        first = cute.arch.block_idx()[1] * self.quota - position
+        first_part, last_part = (ptx.divide(at, self.quota)[0] for at in (position, position + blocks - 1))
+        return Piece(
+            request,
+            cutlass.max(first, 0),
+            cutlass.min(first + self.quota, blocks),
+            ptx.uniform(first_part),
+            ptx.uniform(last_part - first_part + 1),
+        )
+
+
+@dataclass(frozen=True)
+class RoundRobin:
+    """Whole requests, dealt to the parts in turn."""
+
+    requests: Int32
+    state: cute.Tensor
+
+    @staticmethod
+    def start(source: Any, requests: Int32) -> "RoundRobin":
+        return RoundRobin(requests, ptx.registers(1, Int32, cute.arch.block_idx()[1]))
+
+    def has_more(self) -> Boolean:
+        return self.state[0] < self.requests
+
+    def take(self, source: Any) -> Piece:
+        request = self.state[0]
+        self.state[0] = request + cute.arch.grid_dim()[1]
+        return Piece(
+            request, Int32(0), ptx.uniform(count_blocks(source.length(request, True))), Int32(0), Int32(1)
+        )

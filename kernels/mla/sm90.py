@@ -1,0 +1,189 @@
+"""MLA on SM90: one persistent block of four warpgroups on each SM, for 64 query rows and 64 keys a step.
+
+- The scorer computes Q K^T and the softmax, and leaves the weights in the stage (see `stages`).
+- Two accumulators each hold 256 columns of the output: together, half of the SM's registers.
+- The producer fills the stages (see `feeds`).
+
+Keeping Q in the scorer's registers halves the shared-memory reads of the scores and makes room for a
+third stage. The scorer hands over a block's weights only once it has issued the next block's scores, so
+the tensor cores work on the values while it runs the softmax.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, GridConstant, Int32
+
+from ..common import hopper, memory, mma, ptx, wgmma
+from ..common.pipeline import Cursor, arrive_as_warp
+from ..common.softmax import Softmax, row_values
+from .accumulators import Direct, Transposed
+from .feeds import Feed
+from .rows import Queries, Results
+from .schedule import BLOCK, TUNE, Balanced, Piece
+from .stages import PANEL_BYTES, ROWS
+
+_LAUNCH_REGISTERS = 128
+_SCORER_BARRIER = 1
+
+
+def _set_registers(count: int) -> None:
+    grow = count > _LAUNCH_REGISTERS
+    (cute.arch.setmaxregister_increase if grow else cute.arch.setmaxregister_decrease)(count)
+
+
+def _sync_scorer() -> None:
+    cute.arch.barrier(barrier_id=_SCORER_BARRIER, number_of_threads=128)
+
+
+class Hopper:
+    def __init__(self, feed: Feed, schedule: Any, out_dtype: str) -> None:
+        self.feed = feed
+        self.stages = feed.stages
+        self.schedule = schedule
+        self.accumulator: Any = Transposed() if feed.dtype == "fp8" else Direct(out_dtype)
+
+    @cute.jit
+    def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
+        self.kernel(self.feed.describe(source), source, queries, results).launch(
+            grid=(queries.tiles(ROWS), parts, 1),
+            block=(512, 1, 1),
+            smem=self.stages.bytes,
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(
+        self, panels: GridConstant[hopper.TensorMap], source: Any, queries: Queries, results: Results
+    ) -> None:
+        cute.arch.griddepcontrol_launch_dependents()
+        warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
+        schedule = self.schedule.start(source, queries.requests)
+        self.stages.initialise()
+        if warp < 4:
+            _set_registers(self.feed.registers[0])
+            self.score(schedule, source, queries, results, warp)
+        elif warp < 12:
+            _set_registers(self.feed.registers[1])
+            self.accumulate(schedule, source, queries, results, warp - 4)
+        else:
+            _set_registers(self.feed.registers[2])
+            cursor = Cursor.start()
+            while schedule.has_more():
+                piece = schedule.take(source)
+                self.feed.send(
+                    cursor, panels, source.keys(piece.request, queries.tile(ROWS)[0]), piece, queries
+                )
+
+    def _take_queries(self, cursor: Cursor, warp: Int32) -> list[Int32]:
+        """Wait for a piece's Q, and return the fragments that stay in registers."""
+        hopper.wait(self.stages.barriers("queries_full"), cursor.next_piece())
+        return mma.load_a(self.stages.queries() + warp * 16 * 128, PANEL_BYTES, self.feed.register_steps)
+
+    @cute.jit
+    def score(self, schedule: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
+        cursor, lane = Cursor.start(), cute.arch.lane_idx()
+        rS = ptx.registers(BLOCK // 2, Float32)
+        if cutlass.const_expr(self.schedule is Balanced):
+            results.record_cut(None)
+        while schedule.has_more():
+            piece = schedule.take(source)
+            if cutlass.const_expr(self.schedule is Balanced):
+                results.record_cut(piece)
+            keys = source.keys(piece.request, queries.tile(ROWS)[0])
+            scale = ptx.uniform(source.scales(piece.request)[0])
+            q = wgmma.in_registers(self._take_queries(cursor, warp))
+            softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
+
+            owed = Int32(0)  # the `scored` barrier of weights that are not yet handed over
+            for block in cutlass.range(piece.first, piece.stop, unroll=1):
+                stage = cursor.stage()
+                if owed != 0:
+                    if not cursor.has_passed(self.stages.barriers("full")):
+                        arrive_as_warp(owed)
+                        owed = Int32(0)
+                cursor.wait(self.stages.barriers("full"))
+                self._start_scores(rS, q, stage)
+                hopper.arrive(owed, when=(owed != 0) & (lane == 0))
+                wgmma.finish(rS)
+                _sync_scorer()  # every warp has read the panel that the weights replace
+                hopper.arrive(
+                    self.stages.barriers("queries_empty"), when=(block == piece.stop - 1) & (lane == 0)
+                )
+
+                self.feed.mask(rS, scale, stage, keys, block, queries)
+                if cutlass.const_expr(results.gMaxLogits is not None):
+                    ptx.write(
+                        rTop, [ptx.fmax(rTop[half], ptx.fmax(*row_values(rS, half))) for half in (0, 1)]
+                    )
+                rFactors = ptx.registers(4, Float32, 1.0)
+                softmax.step(rS, Float32(1), rFactors)
+                mma.store_a(
+                    self.stages.weights(stage) + warp * 16 * 128,
+                    ptx.pack(ptx.read(rS), self.accumulator.dtype),
+                )
+                self._note("rescale", stage, [rFactors[0], rFactors[2]], warp)
+                if block == piece.stop - 1:
+                    self._note(
+                        "normalise", stage, _settle(softmax, rTop, source, queries, results, piece), warp
+                    )
+                hopper.fence_async()
+                cute.arch.sync_warp()
+                owed = cursor.barrier(self.stages.barriers("scored"))
+                if cutlass.const_expr(not TUNE["delay"]):
+                    arrive_as_warp(owed)
+                    owed = Int32(0)
+                cursor.advance(self.stages.count)
+            hopper.arrive(owed, when=(owed != 0) & (lane == 0))
+
+    def _start_scores(self, rS: cute.Tensor, q: list[Any], stage: Int32) -> None:
+        hopper.fence_async()  # cp.async may have written the operands
+        q = q + wgmma.along_rows(self.stages.queries(), PANEL_BYTES, self.feed.row_bytes // 32)[len(q) :]
+        wgmma.start(
+            rS, q, wgmma.along_rows(self.stages.tile(stage), PANEL_BYTES, len(q)), self.feed.dtype, fresh=True
+        )
+
+    def _note(self, name: str, stage: Int32, factors: list[Float32], warp: Int32) -> None:
+        lane = cute.arch.lane_idx()
+        at = self.stages.note(name, stage) + (warp * 16 + (lane >> 2) + (lane & 1) * 8) * 4
+        memory.store(at, [ptx.select((lane & 1) == 0, *factors)], when=(lane & 2) == 0)
+
+    @cute.jit
+    def accumulate(self, schedule: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
+        cursor = Cursor.start()
+        while schedule.has_more():
+            piece = schedule.take(source)
+            acc = self.accumulator.zeros()
+            for left in cutlass.range(piece.stop - piece.first, 0, -1, unroll=1):
+                stage = cursor.stage()
+                cursor.wait(self.stages.barriers("scored"))
+                self.accumulator.scale(acc, self.stages.note("rescale", stage), warp)
+                self.accumulator.add(acc, self.stages.weights(stage), self.stages.tile(stage), warp)
+                if left == 1:
+                    self.accumulator.scale(acc, self.stages.note("normalise", stage), warp)
+                arrive_as_warp(cursor.barrier(self.stages.barriers("empty")))
+                cursor.advance(self.stages.count)
+            self.accumulator.store(acc, queries, results, piece, warp)
+
+
+def _settle(
+    softmax: Softmax, rTop: cute.Tensor, source: Any, queries: Queries, results: Results, piece: Piece
+) -> list[Float32]:
+    """Store the statistics of this thread's two rows, and return what multiplies their outputs."""
+    thread = cute.arch.thread_idx()[0]
+    kv_head, first_row = queries.tile(ROWS)
+    rFactors = ptx.registers(4, Float32, source.scales(piece.request)[1])
+    factors = []
+    for half, lse in enumerate(softmax.finish(rFactors)):
+        row = queries.row(
+            piece.request, kv_head, first_row + (thread >> 5) * 16 + ((thread & 31) >> 2) + 8 * half
+        )
+        slot = piece.slot(cute.arch.block_idx()[1])
+        factors.append(
+            rFactors[2 * half] * results.settle(row, lse, piece.is_whole(), slot, writes=(thread & 3) == 0)
+        )
+        results.store_max_logit(row, rTop[half])
+    return factors

@@ -1,0 +1,218 @@
+"""Where a request's keys are.
+
+A source gives each request's `length`, and opens its `keys`. Finding a key takes two steps, so that
+loops can run the first well ahead: `entry` reads the table or the index, and `token` turns that into an
+address. Nothing invalid is ever followed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common import memory, ptx
+from .formats import Token
+from .rows import Row
+from .schedule import BLOCK
+
+
+def _entry(entries: Int64, step: Int64, position: Int32, live: Any) -> Int32:
+    return memory.load(entries + Int64(position) * step, when=live, otherwise=-1)[0]
+
+
+def _is_below(index: Int32, count: Int32) -> Boolean:
+    return (index >= 0) & (index < count)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """An optional vector of 32-bit values: its address, or 0, and the bytes between its elements."""
+
+    at: Int64
+    step: Int64
+
+    def get(self, index: Int32, default: Any, when: Any = True) -> Any:
+        at = self.at + Int64(index) * self.step
+        return memory.load(at, kind=type(default), when=(self.at != 0) & when, otherwise=default)[0]
+
+
+@dataclass(frozen=True)
+class Paged:
+    """Dense attention over a paged cache [page, row, KV head, column]."""
+
+    gCache: cute.Tensor
+    gTable: cute.Tensor
+    gLengths: cute.Tensor
+    page_log2: Int32
+    last_token: Int32  # s_q - 1 under a causal mask, or else 0
+    scale: Float32
+    descale_q: Vector
+    descale_k: Vector
+
+    def length(self, request: Int32, when: Any) -> Int32:
+        return cutlass.max(memory.load(memory.address(self.gLengths, request), when=when)[0], 0)
+
+    def scales(self, request: Int32) -> tuple[Float32, Float32]:
+        """What multiplies the scores, in base 2, and the output."""
+        q, k = (descale.get(request, Float32(1)) for descale in (self.descale_q, self.descale_k))
+        return self.scale * ptx.LOG2_E * q * k, k
+
+    def keys(self, request: Int32, kv_head: Int32) -> "PagedKeys":
+        return PagedKeys(self, ptx.uniform(self.length(request, True)), request, kv_head)
+
+
+@dataclass(frozen=True)
+class PagedKeys:
+    source: Paged
+    length: Int32
+    request: Int32
+    kv_head: Int32
+
+    def entry(self, position: Int32, when: Any = True) -> Int32:
+        # The table may be a narrow view of a wider one, so its own width is no bound.
+        table = self.source.gTable
+        page = position >> self.source.page_log2
+        return _entry(
+            memory.address(table, self.request),
+            memory.stride_bytes(table, 1),
+            page,
+            (position < self.length) & when,
+        )
+
+    def token(self, position: Int32, entry: Int32) -> Token:
+        cache = self.source.gCache
+        at = memory.address(cache, entry, position & (cache.shape[1] - 1), self.kv_head)
+        return Token(_is_below(entry, cache.shape[0]), at, at)
+
+    def limit(self, row: Row) -> Int32:
+        """The row sees the keys below this position."""
+        return self.length - cutlass.max(self.source.last_token - row.token, 0)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A cache that is reached by index, with the indices [batch, token, topk] into it."""
+
+    at: Int64
+    page_bytes: Int64
+    page_size: Int32
+    tokens: Int32
+    indices: Int64
+    batch_step: Int64
+    token_step: Int64
+    index_step: Int64
+    topk: Int32
+    lengths: Vector  # by batch
+
+    @staticmethod
+    def of(cache: cute.Tensor, indices: cute.Tensor, topk: Int32, lengths: Vector) -> "Pool":
+        pages, page_size = cache.shape[0], Int32(cache.shape[1])
+        steps = (memory.stride_bytes(indices, dim) for dim in range(3))
+        return Pool(
+            memory.address(cache),
+            memory.stride_bytes(cache, 0),
+            page_size,
+            pages * page_size,
+            memory.address(indices),
+            *steps,
+            topk,
+            lengths,
+        )
+
+    def length(self, batch: Int32, when: Any) -> Int32:
+        return cutlass.max(cutlass.min(self.lengths.get(batch, self.topk, when), self.topk), 0)
+
+    def entries(self, batch: Int32, token: Int32) -> Int64:
+        return self.indices + Int64(batch) * self.batch_step + Int64(token) * self.token_step
+
+
+@dataclass(frozen=True)
+class Selected:
+    """Sparse prefill: each request picks rows of one 16-bit matrix."""
+
+    pool: Pool
+    scale: Float32
+
+    def length(self, request: Int32, when: Any) -> Int32:
+        return self.pool.length(request, when)
+
+    def scales(self, request: Int32) -> tuple[Float32, Float32]:
+        return self.scale * ptx.LOG2_E, Float32(1)
+
+    def keys(self, request: Int32, kv_head: Int32) -> "SelectedKeys":
+        return SelectedKeys(
+            self.pool, ptx.uniform(self.length(request, True)), self.pool.entries(request, Int32(0))
+        )
+
+
+@dataclass(frozen=True)
+class SelectedKeys:
+    pool: Pool
+    length: Int32
+    entries: Int64
+
+    def entry(self, position: Int32, when: Any = True) -> Int32:
+        return _entry(self.entries, self.pool.index_step, position, (position < self.length) & when)
+
+    def token(self, position: Int32, entry: Int32) -> Token:
+        at = self.pool.at + Int64(entry) * self.pool.page_bytes
+        return Token(_is_below(entry, self.pool.tokens), at, at)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Sparse decode: two FP8 pools in one softmax. The extra pool's keys start at a whole block."""
+
+    main: Pool
+    extra: Pool
+    tokens: Int32  # s_q
+    token_bytes: Int32  # between the data of a page's tokens
+    scale: Float32
+
+    def _lengths(self, batch: Int32, when: Any) -> tuple[Int32, Int32, Int32]:
+        """The main pool's length, where the extra pool starts, and where it stops."""
+        main = self.main.length(batch, when)
+        start = (main + BLOCK - 1) & -BLOCK
+        return main, start, start + self.extra.length(batch, when)
+
+    def length(self, request: Int32, when: Any) -> Int32:
+        return self._lengths(ptx.divide(request, self.tokens)[0], when)[2]
+
+    def scales(self, request: Int32) -> tuple[Float32, Float32]:
+        return self.scale * ptx.LOG2_E, Float32(1)
+
+    def keys(self, request: Int32, kv_head: Int32) -> "QuantisedKeys":
+        batch, token = (ptx.uniform(x) for x in ptx.divide(request, self.tokens))
+        main, start, stop = (ptx.uniform(x) for x in self._lengths(batch, True))
+        extra_entries = self.extra.entries(batch, token) - Int64(start) * self.extra.index_step
+        return QuantisedKeys(self, stop, main, start, self.main.entries(batch, token), extra_entries)
+
+
+@dataclass(frozen=True)
+class QuantisedKeys:
+    source: Quantised
+    length: Int32
+    main_length: Int32
+    extra_start: Int32
+    main_entries: Int64
+    extra_entries: Int64
+
+    def _of_pool(self, position: Int32, field: str) -> Any:
+        return ptx.select(
+            position < self.extra_start, getattr(self.source.main, field), getattr(self.source.extra, field)
+        )
+
+    def entry(self, position: Int32, when: Any = True) -> Int32:
+        in_main = position < self.extra_start
+        live = (position < ptx.select(in_main, self.main_length, self.length)) & when
+        entries = ptx.select(in_main, self.main_entries, self.extra_entries)
+        return _entry(entries, self._of_pool(position, "index_step"), position, live)
+
+    def token(self, position: Int32, entry: Int32) -> Token:
+        page_size, token_bytes = self._of_pool(position, "page_size"), self.source.token_bytes
+        page, slot = ptx.divide(entry, page_size)
+        at = self._of_pool(position, "at") + Int64(page) * self._of_pool(position, "page_bytes")
+        valid = _is_below(entry, self._of_pool(position, "tokens"))
+        return Token(valid, at + Int64(slot * token_bytes), at + Int64(page_size * token_bytes + slot * 8))
