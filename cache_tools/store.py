@@ -162,7 +162,10 @@ class Store:
     def set_aside(self, name: str) -> None:
         """Move a damaged entry out of the way, and keep it for a post-mortem until gc."""
         with suppress(FileNotFoundError):
-            os.rename(os.path.join(self.base, name), self.scratch(DAMAGED, digest_of(name)[:12] + "-"))
+            aside = self.scratch(DAMAGED, digest_of(name)[:12] + "-")
+            os.rename(os.path.join(self.base, name), aside)
+            with suppress(OSError):
+                os.utime(aside)  # gc counts its stay from now
 
     def discard(self, path: str) -> None:
         """Delete a file or folder of the store, all at once as others see it."""

@@ -89,6 +89,8 @@ class Misses:
         try:
             found = self._fetch(artifact) if self._policy == "error" else self._fill(artifact)
             self._adopt(artifact, found)
+            if found.tier in ("built", "remote") and self._cache.store:
+                gc.trim(self._cache.store, self._max_size, {artifact.name})
         except Exception as error:
             with self._mutex:
                 # Under `fallback` nobody sees the error, and every call would start another compile.
@@ -102,8 +104,6 @@ class Misses:
         with self._mutex:
             del self._work[slot]
         future.set_result(None)
-        if found.tier in ("built", "remote") and self._cache.store:
-            gc.trim(self._cache.store, self._max_size, {artifact.name})
 
     def _fill(self, artifact: Artifact) -> Found:
         action = "using PyTorch while it compiles" if self._policy == "fallback" else "compiling"

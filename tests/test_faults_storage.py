@@ -202,7 +202,7 @@ def test_modes_follow_the_umask(store, compiles, umask):
         os.umask(previous)
     paths = [Path(store.root), *Path(store.root).rglob("*")]
     assert any(path.suffix == ".lock" for path in paths)
-    for path in filter(Path.exists, paths):
+    for path in paths:
         assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask, path
 
 

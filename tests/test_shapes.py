@@ -126,7 +126,7 @@ def test_a_file_name_cannot_drive_the_terminal(cli):
 def test_omitted_fields_mean_every_size_or_the_default():
     assert planned({"arch": 90, "kernels": [{"op": "toy"}]}) == [("sm90", value) for value in (1, 10, 11, 12)]
     assert len(plan({"arch": 90, "kernels": [{"op": "trouble"}]})) == 5
-    assert len(plan({"arch": 90, "kernels": [{"op": "fill", "value": "auto"}]})) == 63
+    assert len(plan({"arch": 90, "kernels": [{"op": "fill", "value": "auto"}]})) == 64
 
 
 def test_an_entrys_arch_replaces_the_files_and_narrows_the_command_lines(monkeypatch):

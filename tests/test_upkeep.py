@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import support
-from support import entry, fill_key, wait_until
+from support import entry, fill_key
 
 from jitattn import CompileManager, driver, settings
 from jitattn.cache_tools import gc
@@ -82,6 +82,7 @@ def test_a_hit_counts_as_a_use(store, compiles):
 
 
 def test_leftovers_go_when_their_time_comes(store, aged):
+    os.utime(os.path.dirname(store.path(aged[0])), (0, 0))
     store.set_aside(aged[0])
     Path(store.folder(LOCKS), "old.0.lock").touch()
     Path(store.folder("tests.build"), ".gone-1").mkdir()
@@ -98,7 +99,7 @@ def test_the_size_cap_holds_by_itself_and_spares_what_was_just_built(
         cli("warmup", "--shapes", shapes)
     else:
         CompileManager().load(fill_key(1))
-    wait_until(lambda: set(store.names()).isdisjoint(aged))
+    assert set(store.names()).isdisjoint(aged)
     assert len(list(store.names())) == len(compiles.done)
 
 

@@ -50,6 +50,15 @@ def test_operators_that_name_one_variant_share_its_artifact():
     assert [row["op"] for row in report["artifacts"]] == ["fill", "toy"]
 
 
+def test_planning_the_built_in_operators_imports_neither_torch_nor_the_dsl():
+    code = f"""if True:
+        import sys, jitattn
+        rows = jitattn.warmup({str(support.ROOT / "examples/shapes.yaml")!r}, dry_run=True)["artifacts"]
+        heavy = {{"torch", "cutlass", "tvm_ffi"}} & set(sys.modules)
+        print(sorted({{row["arch"] for row in rows}}), heavy)"""
+    assert support.python(code) == "['sm100', 'sm120', 'sm90'] set()"
+
+
 def test_the_python_call_raises_after_building_the_rest(shapes, compiles, store):
     def fail_some(artifact):
         if artifact.variant.params["value"] == 10:

@@ -69,7 +69,7 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
 
 
 def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False) -> None:
-    """List the entries, and whether today's sources and toolchain would use them."""
+    """List the entries. A stale one has other sources or another toolchain than today's."""
     common.import_modules(module)
     store, current = open_store(cache_dir), dict[str, Any]()
     rows = [_listing(store, name, current) for name in store.names()]
@@ -129,7 +129,7 @@ def gc(
     module: Modules = None,
     as_json: Json = False,
 ) -> None:
-    """Remove abandoned files, old entries, and the least recently used over a size."""
+    """Evict entries by age and size. Abandoned files go too."""
     from jitattn import settings
     from jitattn.cache_tools.gc import collect
     from jitattn.shapes.plan import plan
@@ -179,7 +179,7 @@ def soak(
     cache_dir: CacheDir = None,
     as_json: Json = False,
 ) -> None:
-    """Stress the cache's mount, in a scratch folder: processes look up, publish, collect and get killed."""
+    """Stress the cache's mount. In a scratch folder, processes look up, publish, collect and get killed."""
     from jitattn import settings
     from jitattn.cache_tools.soak import run
 

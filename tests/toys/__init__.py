@@ -24,12 +24,12 @@ TOY = Operator(
 FILL = Operator(
     "fill",
     lambda key: [Variant("toys.fill:build", value=key["value"])],
-    {"value": Size(max=64, edges=tuple(range(64)), auto=True)},
+    {"value": Size(max=64, edges=tuple(range(65)), auto=True)},
 )
 ON_HOST = Operator(
     "on_host",
     lambda key: [Variant("toys.fill:build_for_host", value=key["value"])],
-    {"value": Size(max=64, edges=tuple(range(64)))},
+    {"value": Size(max=64, edges=tuple(range(65)))},
 )
 TROUBLE = Operator(
     "trouble",
