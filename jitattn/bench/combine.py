@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from jitattn.bench.peers import optional
-from jitattn.bench.timing import Result, device_time, host_time
+from jitattn.bench.timing import Call, Result, beside, host_time
 from jitattn.ops.combine import combine_splits
 
 CASES = [(32, 64, 32, 128), (16, 128, 16, 256), (8, 4096, 32, 128)]  # splits, tokens, heads, head dim
@@ -20,13 +20,12 @@ def _measure(splits: int, tokens: int, heads: int, width: int) -> Result:
     def call() -> None:
         combine_splits(out_partial, lse_partial, out=out, lse=lse)
 
-    ours = device_time(call, graph=True)
-    peers = {}
+    theirs: dict[str, Call] = {}
     if fa3 := optional("flash_attn_interface"):
-        theirs = partial(
+        theirs["FlashAttention-3"] = partial(
             fa3.flash_attn_combine, out_partial[:, None], lse_partial.mT[:, None], out[None], out.dtype
         )
-        peers["FlashAttention-3"] = device_time(theirs, graph=True)
+    ours, peers = beside(call, theirs, graph=True)
     moved = sum(x.nbytes for x in (out_partial, lse_partial, out, lse))
     figures = {"GB/s": moved / ours / 1e3, "host µs": host_time(call)}
     return Result("combine", f"S={splits} T={tokens} H={heads} D={width}", ours, peers, figures)

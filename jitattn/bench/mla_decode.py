@@ -8,8 +8,9 @@ import torch
 
 from jitattn import mla
 from jitattn.bench.peers import optional
-from jitattn.bench.timing import Result, device_time, host_time
+from jitattn.bench.timing import Call, Result, beside, host_time
 
+_PEER = "sgl_kernel.flash_mla"
 CASES = [  # requests, query tokens, heads, mean length
     (128, 1, 16, 4096),
     (1, 1, 16, 32768),
@@ -45,17 +46,20 @@ def prepare(batch: int, tokens: int, heads: int, length: int, fp8: bool) -> tupl
     return bind, int(lengths.sum())
 
 
+def beside_flash_mla(bind: Callable[[Any], Call]) -> tuple[float, dict[str, float]]:
+    peer = optional(_PEER)
+    return beside(bind(mla), {"FlashMLA": bind(peer)} if peer else {}, graph=True)
+
+
 def _measure(batch: int, tokens: int, heads: int, length: int, fp8: bool) -> Result:
     bind, keys = prepare(batch, tokens, heads, length, fp8)
-    ours = device_time(bind(mla), graph=True)
+    ours, peers = beside_flash_mla(bind)
     figures = {
         "GB/s": keys * 576 * (1 if fp8 else 2) / ours / 1e3,
         "TFLOP/s": 2 * tokens * heads * keys * (576 + 512) / ours / 1e6,
         "host µs": host_time(bind(mla)),
     }
-    peers = {}
-    if peer := optional("sgl_kernel.flash_mla"):
-        peers["FlashMLA"] = device_time(bind(peer), graph=True)
+    if peer := optional(_PEER):
         figures["FlashMLA host µs"] = host_time(bind(peer))
     case = f"b={batch} s_q={tokens} h_q={heads} L={length} {'fp8' if fp8 else 'bf16'}"
     return Result("mla_decode", case, ours, peers, figures)

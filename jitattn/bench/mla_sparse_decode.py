@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from jitattn import mla
-from jitattn.bench.peers import optional
-from jitattn.bench.timing import Result, device_time
+from jitattn.bench.mla_decode import beside_flash_mla
+from jitattn.bench.timing import Result
 
 CASES = [(64, 1, 64), (64, 1, 16), (2, 2, 128), (128, 2, 128)]  # requests, query tokens, heads
 CONTEXT, TOPK, WIDTH = 32768, 2048, 576
@@ -48,9 +48,6 @@ def prepare(batch: int, tokens: int, heads: int) -> Callable[[Any], Any]:
 
 def run(quick: bool) -> Iterator[Result]:
     for batch, tokens, heads in CASES[:1] if quick else CASES:
-        bind = prepare(batch, tokens, heads)
-        ours = device_time(bind(mla), graph=True)
-        peer = optional("sgl_kernel.flash_mla")
-        peers = {"FlashMLA": device_time(bind(peer), graph=True)} if peer else {}
+        ours, peers = beside_flash_mla(prepare(batch, tokens, heads))
         figures = {"TFLOP/s": 2 * batch * tokens * heads * TOPK * (WIDTH + 512) / ours / 1e6}
         yield Result("mla_sparse_decode", f"b={batch} s_q={tokens} h_q={heads}", ours, peers, figures)

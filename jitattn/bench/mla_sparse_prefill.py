@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from jitattn import mla
+from jitattn.bench.mla_decode import beside_flash_mla
 from jitattn.bench.mla_sparse_decode import CONTEXT, choose
-from jitattn.bench.peers import optional
-from jitattn.bench.timing import Result, device_time
+from jitattn.bench.timing import Result
 
 CASES = [(512, 64, 512), (576, 128, 2048)]  # width, heads, topk
 TOKENS = 4096
@@ -27,9 +26,6 @@ def prepare(width: int, heads: int, topk: int) -> Callable[[Any], Any]:
 
 def run(quick: bool) -> Iterator[Result]:
     for width, heads, topk in CASES[:1] if quick else CASES:
-        bind = prepare(width, heads, topk)
-        ours = device_time(bind(mla), graph=True)
-        peer = optional("sgl_kernel.flash_mla")
-        peers = {"FlashMLA": device_time(bind(peer), graph=True)} if peer else {}
+        ours, peers = beside_flash_mla(prepare(width, heads, topk))
         figures = {"TFLOP/s": 2 * TOKENS * heads * topk * (width + 512) / ours / 1e6}
         yield Result("mla_sparse_prefill", f"d={width} h_q={heads} topk={topk}", ours, peers, figures)

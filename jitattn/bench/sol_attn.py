@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from jitattn.bench.timing import Result, device_time
+from jitattn.bench.timing import Call, Result, beside
 from jitattn.ops.sol_attn import BLOCK, HEAD_DIM, sol_attn
 
 CASES = [(8192, 56), (32760, 12), (75600, 40)]  # tokens, heads
@@ -28,7 +28,7 @@ def inputs(batch: int, tokens: int, heads: int, smooth: float, seed: int, device
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)))
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
 
 
 def _measure(tokens: int, heads: int, smooth: float) -> Result:
@@ -38,10 +38,10 @@ def _measure(tokens: int, heads: int, smooth: float) -> Result:
     density = sol_attn(q, k, v, return_density=True)[1].mean().item()
     extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - q.nbytes
 
-    ours = device_time(partial(sol_attn, q, k, v), graph=False)
-    peers = {}
-    if torch.backends.cudnn.is_available():
-        peers["cuDNN dense"] = device_time(partial(_cudnn, q, k, v), graph=False)
+    dense: dict[str, Call] = {"cuDNN dense": partial(_cudnn, q, k, v)}
+    ours, peers = beside(
+        partial(sol_attn, q, k, v), dense if torch.backends.cudnn.is_available() else {}, graph=False
+    )
     useful_flop = (density + 1 / BLOCK) * 4 * tokens * q.numel()
     figures = {
         "density": density,

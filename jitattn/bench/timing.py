@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 _FLUSH_BYTES = 256 * 2**20  # several times any L2
+_ROUNDS = 4
+Call = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Result:
     figures: dict[str, float] = field(default_factory=dict)
 
 
-def _sample(call: Callable[[], object], count: int) -> list[float]:
+def _sample(call: Call, count: int) -> list[float]:
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
     for start, stop in events:
@@ -33,21 +35,45 @@ def _sample(call: Callable[[], object], count: int) -> list[float]:
     return [1000 * start.elapsed_time(stop) for start, stop in events]
 
 
-def device_time(call: Callable[[], object], *, graph: bool, budget_ms: float = 100) -> float:
-    """The median microseconds of all of a call's launches, with L2 flushed before each call."""
-    call()
+def _replayable(call: Call) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def device_times(calls: dict[str, Call], *, graph: bool, budget_ms: float = 100) -> dict[str, float]:
+    """The median microseconds of all of each call's launches, with L2 flushed before each call.
+
+    The calls take turns, because a card that runs into its power limit slows whichever comes last.
+    """
+    for call in calls.values():
+        call()
     if graph:
-        captured = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(captured):
-            call()
-        call = captured.replay
-    estimate = min(_sample(call, 2))
-    count = max(3, min(200, int(1000 * budget_ms / estimate)))
-    _sample(call, max(1, count // 4))
-    return statistics.median(_sample(call, count))
+        calls = {name: _replayable(call) for name, call in calls.items()}
+    counts = {
+        name: max(1, min(50, int(1000 * budget_ms / _ROUNDS / min(_sample(call, 2)))))
+        for name, call in calls.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            # A turn's first call starts on an idle card, at a clock that it could not sustain.
+            samples[name] += _sample(call, counts[name] + 1)[1:]
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def host_time(call: Callable[[], object]) -> float:
+def device_time(call: Call, *, graph: bool, budget_ms: float = 100) -> float:
+    return device_times({"": call}, graph=graph, budget_ms=budget_ms)[""]
+
+
+def beside(ours: Call, peers: dict[str, Call], *, graph: bool) -> tuple[float, dict[str, float]]:
+    """`device_times` of our call, and of the peers'."""
+    times = device_times({"": ours, **peers}, graph=graph)
+    return times.pop(""), times
+
+
+def host_time(call: Call) -> float:
     """The median microseconds of an eager call on the host, in bursts too short to fill the queue."""
     burst, samples = 100, []
     for _ in range(21):

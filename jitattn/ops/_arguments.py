@@ -37,6 +37,12 @@ def check_tensors(**tensors: Any) -> None:
             )
 
 
+def check_beside(name: str, tensor: Any, q: Tensor) -> None:
+    """`check_tensors` for one more argument, at less cost when all is well."""
+    if type(tensor) is not type(q) or tensor.requires_grad or tensor.device != q.device:
+        check_tensors(q=q, **{name: tensor})
+
+
 def check_dtype(name: str, dtype: Any, allowed: tuple[str, ...]) -> str:
     """The short name of `dtype`, which must be one of `allowed`."""
     short = short_name(dtype)
@@ -60,6 +66,13 @@ def integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
+
+
+def bounded(name: str, value: Any, low: int, high: int) -> int:
+    number = integer(name, value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+    return number
 
 
 def real(name: str, value: Any) -> float:
@@ -94,3 +107,18 @@ def check_aligned_rows(name: str, tensor: Tensor) -> None:
             f"{name} must have a contiguous last dimension whose rows start on 16-byte boundaries, "
             f"got strides {list(tensor.stride())} and storage offset {tensor.storage_offset()}"
         )
+
+
+def check_vector(name: str, tensor: Tensor | None, q: Tensor, dtype: str, size: int, axis: str) -> None:
+    """An optional vector on q's device."""
+    if tensor is not None:
+        check_beside(name, tensor, q)
+        check_dtype(name, tensor.dtype, (dtype,))
+        check_shape(name, tensor, (size,), f"[{axis}]")
+
+
+def vector(tensor: Tensor | None) -> tuple[int, int]:
+    """The address and the step in bytes of an optional 32-bit vector; one element serves every index."""
+    if tensor is None:
+        return 0, 0
+    return tensor.data_ptr(), 4 * tensor.stride(0) if tensor.numel() > 1 else 0

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from jitattn import arch
 from jitattn.keys import KernelKey, Variant
-from jitattn.ops import _arguments as arguments
 from jitattn.ops._families import LARGE_SHARED_MEMORY
 
 if TYPE_CHECKING:
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
 
 VALUE_DIM = 512
 WIDTHS = (576, 512)
-ABSENT = (0, 0)
 
 
 def variant(builder: str, key: KernelKey, **params: Any) -> list[Variant]:
@@ -42,20 +40,6 @@ def decode_buffers(q: Tensor, out_dtype: Any, rows: int, parts: int) -> tuple[Te
     out = q.new_empty((batch, tokens, heads, VALUE_DIM), dtype=out_dtype)
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
     return out, lse, lse.new_empty(parts * (2 * rows * (VALUE_DIM + 1) + 4) if parts > 1 else 4)
-
-
-def vector(tensor: Tensor | None) -> tuple[int, int]:
-    """The address and the step in bytes of an optional vector; one element serves every index."""
-    if tensor is None:
-        return ABSENT
-    return tensor.data_ptr(), 4 * tensor.stride(0) if tensor.numel() > 1 else 0
-
-
-def check_vector(name: str, tensor: Tensor | None, q: Tensor, dtype: str, size: int, axis: str) -> None:
-    if tensor is not None:
-        arguments.check_tensors(q=q, **{name: tensor})
-        arguments.check_dtype(name, tensor.dtype, (dtype,))
-        arguments.check_shape(name, tensor, (size,), f"[{axis}]")
 
 
 def check_value_dim(name: str, value: Any) -> None:

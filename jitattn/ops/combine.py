@@ -72,7 +72,7 @@ def combine_splits(
     if out_partial.is_cuda and tokens and heads and dtype in FLOATS and written in FLOATS:
         kernels = COMBINE.load(out_partial.get_device(), tokens, heads, splits, width, dtype, written)
         if kernels is not None:
-            live = (0, 0) if counts is None else (counts.data_ptr(), 4 * counts.expand(tokens).stride(0))
+            live = arguments.vector(counts)
             # The launcher checks shapes, dtypes and strides far faster than Python can, so the
             # checks below run only to word its refusal, or to find that a copy will do.
             try:

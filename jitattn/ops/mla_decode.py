@@ -76,7 +76,7 @@ def mla_decode(
     parts = _mla.parts(device, tokens * heads // kv_heads, kv_heads)
     buffers = _mla.decode_buffers(q, out_dtype, tokens * heads, parts)
     rest = (k_cache, block_table, cache_seqlens, *buffers, parts, scale, causal, page_size.bit_length() - 1)
-    descales = (*_mla.vector(descale_q), *_mla.vector(descale_k))
+    descales = (*arguments.vector(descale_q), *arguments.vector(descale_k))
     # The launcher checks shapes, dtypes and strides far faster than Python can.
     try:
         kernels[0](q, *rest, *descales)
@@ -104,4 +104,4 @@ def _check_layouts(q: Tensor, k_cache: Tensor, block_table: Tensor, cache_seqlen
     arguments.check_dtype("block_table", block_table.dtype, ("int32",))
     arguments.check_rank("block_table", block_table, "[b, pages]")
     arguments.check_shape("block_table", block_table, (len(q), block_table.shape[1]), "[b, pages]")
-    _mla.check_vector("cache_seqlens", cache_seqlens, q, "int32", len(q), "b")
+    arguments.check_vector("cache_seqlens", cache_seqlens, q, "int32", len(q), "b")

@@ -27,7 +27,7 @@ def _prefill_variants(key: KernelKey) -> list[Variant]:
     return _mla.variant("sparse_prefill", key, width=key["head_dim"])
 
 
-_FIELDS = {
+_FIELDS: dict[str, Size | Choice] = {
     "tokens": Size(),
     "heads": Size(),
     "topk": Size(),
@@ -60,7 +60,8 @@ def check_cache(name: str, cache: Tensor, sizes: tuple[int, ...]) -> None:
     page_step, step, _, byte_step = cache.stride()
     if byte_step != 1 or (page_size > 1 and step != size) or (cache.data_ptr() | page_step) & 7:
         raise ValueError(
-            f"{name} must have contiguous pages that start on 8-byte boundaries, got strides {list(cache.stride())}"
+            f"{name} must have contiguous pages that start on 8-byte boundaries, "
+            f"got strides {list(cache.stride())}"
         )
 
 
@@ -75,7 +76,7 @@ def _check_indices(name: str, indices: Tensor, leading: tuple[int, ...], axes: s
 def _check_queries(q: Tensor, sink: Tensor | None) -> Tensor | None:
     arguments.check_dtype("q", q.dtype, ("bf16",))
     _mla.check_width("q", q, _mla.WIDTHS)
-    _mla.check_vector("attn_sink", sink, q, "fp32", q.shape[-2], "h_q")
+    arguments.check_vector("attn_sink", sink, q, "fp32", q.shape[-2], "h_q")
     return None if sink is None else sink.contiguous()
 
 
@@ -92,7 +93,7 @@ def mla_sparse_decode(
         arguments.check_tensors(q=q, **{cache: pool.cache, indices: pool.indices})
         check_cache(cache, pool.cache, (TOKEN_BYTES[width],))
         _check_indices(indices, pool.indices, (batch, tokens), "[b, s_q, topk]")
-        _mla.check_vector(lengths, pool.lengths, q, "int32", batch, "b")
+        arguments.check_vector(lengths, pool.lengths, q, "int32", batch, "b")
 
     main, extra = pools[0], pools[-1]
     device, kernels = q.get_device(), None
@@ -113,9 +114,9 @@ def mla_sparse_decode(
         parts,
         scale,
         extra.indices.shape[2] if len(pools) > 1 else 0,
-        _mla.vector(sink)[0],
-        *_mla.vector(main.lengths),
-        *_mla.vector(extra.lengths),
+        arguments.vector(sink)[0],
+        *arguments.vector(main.lengths),
+        *arguments.vector(extra.lengths),
     )
     return buffers[:2]
 
@@ -134,7 +135,7 @@ def mla_sparse_prefill(
     if kv.shape[1:] != (1, width) or not len(kv):
         raise ValueError(f"kv must have shape [s_kv > 0, 1, {width}], got {list(kv.shape)}")
     _check_indices("indices", indices, (tokens, 1), "[s_q, 1, topk]")
-    _mla.check_vector("topk_length", lengths, q, "int32", tokens, "s_q")
+    arguments.check_vector("topk_length", lengths, q, "int32", tokens, "s_q")
 
     device, kernels = q.get_device(), None
     if q.is_cuda and q.numel():
@@ -156,7 +157,7 @@ def mla_sparse_prefill(
         top[..., None],
         min(tokens, _mla.parts(device, heads)),
         scale,
-        _mla.vector(sink)[0],
-        *_mla.vector(lengths),
+        arguments.vector(sink)[0],
+        *arguments.vector(lengths),
     )
     return out, top, lse

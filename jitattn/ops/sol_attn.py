@@ -111,7 +111,8 @@ def sol_attn(
         out, exact_blocks = reference(q, k, v, *routing)
         out = out.to(q.dtype)
     else:
-        out, exact_blocks = _launch(kernels, *map(arguments.aligned_rows, (q, k, v)), routing, splits)
+        q, k, v = map(arguments.aligned_rows, (q, k, v))
+        out, exact_blocks = _launch(kernels, q, k, v, routing, splits)
     if return_density:
         return out, exact_blocks.view(batch, heads).float() / _blocks(tokens) ** 2
     return out

@@ -94,6 +94,7 @@ def _join_ways(state: cute.Tensor, way: Int32, ways_log2: Int32) -> None:
         if way == 0:
             for other in cutlass.range(1, ways, unroll=4):
                 _fold_record(state, record + other * (SHARED_BYTES >> ways_log2))
+        cute.arch.sync_threads()  # the block may merge again
 
 
 def locate(block: Int32, ways_log2: Any) -> tuple[Int32, Int32]:

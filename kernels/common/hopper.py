@@ -6,13 +6,13 @@ Tiles in shared memory are made of panels: up to 256 rows of 128 bytes, swizzled
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 from cutlass.experimental import cuda
+from cutlass.experimental.cuda import TensorMap
 
 from .memory import address, stride_bytes
 from .ptx import emit, guarded
 
-TensorMap = cuda.TensorMap
 BARRIER_BYTES = 8
 
 
@@ -46,12 +46,6 @@ def arrive_after_copies(barrier: Int32) -> None:
     arrive(barrier)
 
 
-def has_passed(barrier: Int32, parity: Any) -> Boolean:
-    """Whether `wait` would return at once, for every lane of the warp."""
-    text = "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [$1], $2; selp.b32 $0, 1, 0, p; }"
-    return cute.arch.vote_all_sync(emit(text, barrier, parity, returns=[Int32])[0] != 0)
-
-
 def wait(barrier: Int32, parity: Any) -> None:
     """Wait for the phase of this parity to end. On a fresh barrier, parity 1 has ended."""
     poll = "mbarrier.try_wait.parity.shared.b64 p, [$0], $1;"
@@ -80,13 +74,17 @@ def tile_map(tensor: cute.Tensor, row_dim: int, rows: int, panels: int) -> Tenso
     )
 
 
+def map_address(tensor_map: TensorMap) -> Int64:
+    return Int64(tensor_map.get_ptr().toint())
+
+
 def load_tile(to: Int32, tiles: TensorMap, barrier: Int32, row: Any, panel: Any, *others: Any) -> None:
     """Start the load of a tile; rows outside the tensor arrive as zeros. One thread calls this."""
     text = (
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {0, $3, $4, $5, $6}], [$2];"
     )
-    emit(text, to, Int64(tiles.get_ptr().toint()), barrier, row, panel, *others)
+    emit(text, to, map_address(tiles), barrier, row, panel, *others)
 
 
 def panel_map(tensor: cute.Tensor, rows: Any) -> TensorMap:
@@ -103,15 +101,10 @@ def panel_map(tensor: cute.Tensor, rows: Any) -> TensorMap:
     )
 
 
-def load_panel(to: Int32, panels: TensorMap, barrier: Int32, policy: Int64, *at: Any) -> None:
+def load_panel(to: Int32, panels: Int64, barrier: Int32, policy: Int64, *at: Any) -> None:
     """Start the load of the panel at column, row, head and page; zeros outside. One thread calls this."""
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [$0], [$1, {$4, $5, $6, $7}], [$2], $3;"
     )
-    emit(text, to, Int64(panels.get_ptr().toint()), barrier, policy, *at)
-
-
-def prefetch_panel(panels: TensorMap, *at: Any) -> None:
-    text = "cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {$1, $2, $3, $4}];"
-    emit(text, Int64(panels.get_ptr().toint()), *at)
+    emit(text, to, panels, barrier, policy, *at)

@@ -1,12 +1,13 @@
 """Loads, stores and copies by byte address: Int64 in global memory, Int32 in shared memory."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint8
 
-from .ptx import emit, guarded, operand_list
+from .ptx import emit, guarded, operand_list, uniform
 
 
 def stride_bytes(tensor: cute.Tensor, dim: int) -> Int64:
@@ -92,6 +93,15 @@ def copy_async(to: Int32, source: Int64, *, when: Any = None) -> None:
         emit(text, to, source, when)
 
 
+def copy_row(tile: Int32, row: Int32, panel_bytes: int, at: Int64, valid: Any, row_bytes: int) -> None:
+    """Start copying a row, or zeros, into a tile. Eight adjacent lanes share each panel of it."""
+    chunk = cute.arch.lane_idx() & 7
+    to, start = tile + swizzled(row, chunk), at + Int64(chunk * 16)
+    for panel, offset in enumerate(range(0, row_bytes, 128)):
+        inside = valid if offset + 128 <= row_bytes else valid & (chunk * 16 < row_bytes - offset)
+        copy_async(to + panel * panel_bytes, start + offset, when=inside)
+
+
 def commit_copies() -> None:
     emit("cp.async.commit_group;")
 
@@ -99,3 +109,27 @@ def commit_copies() -> None:
 def wait_copies(pending: int = 0) -> None:
     """Wait until at most `pending` of this thread's committed groups are in flight."""
     emit(f"cp.async.wait_group {pending};")
+
+
+def await_copies() -> None:
+    """Wait for the committed copies of the whole block."""
+    wait_copies()
+    cute.arch.sync_threads()
+
+
+def take_ticket(counter: Int64) -> Int32:
+    """Add one to a global counter, once for the warp, and return its previous value."""
+    text = guarded(2, "atom.global.add.u32 $0, [$1], 1;")
+    return uniform(emit(text, counter, cute.arch.lane_idx() == 0, updates=[Int32(0)])[0])
+
+
+@dataclass(frozen=True)
+class Vector:
+    """An optional vector of 32-bit values: its address, or 0, and the bytes between its elements."""
+
+    at: Int64
+    step: Int64
+
+    def get(self, index: Int32, default: Any, when: Any = True) -> Any:
+        at = self.at + Int64(index) * self.step
+        return load(at, kind=type(default), when=(self.at != 0) & when, otherwise=default)[0]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from . import hopper, ptx
 
@@ -43,9 +43,6 @@ class Cursor:
     def wait_free(self, barriers: Int32) -> None:
         """Wait for the previous lap's phase, if there was one."""
         hopper.wait(self.barrier(barriers), self.state[1] ^ 1)
-
-    def has_passed(self, barriers: Int32) -> Boolean:
-        return hopper.has_passed(self.barrier(barriers), self.state[1])
 
 
 def arrive_as_warp(barrier: Int32, count: int = 1) -> None:

@@ -4,7 +4,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from ..common import memory, ptx, wgmma
+from ..common import hopper, memory, ptx, wgmma
+from ..common.pipeline import arrive_as_warp
 from ..common.softmax import column_of, scale_rows
 from .rows import Queries, Results
 from .schedule import BLOCK, Piece
@@ -33,12 +34,14 @@ class Direct:
             scale_rows(acc[0], mine)
             scale_rows(acc[1], mine)
 
-    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32) -> None:
+    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32, first_half: Int32) -> None:
+        """Add a stage's values, and arrive at `first_half` once its first half has been read."""
         for i, rO in enumerate(acc):
-            values = wgmma.down_columns(sV + ((warp >> 2) * 4 + 2 * i) * PANEL_BYTES, PANEL_BYTES, _STEPS)
+            values = wgmma.down_columns(sV + (4 * i + (warp >> 2) * 2) * PANEL_BYTES, PANEL_BYTES, _STEPS)
             wgmma.start(rO, wgmma.along_rows(sP, PANEL_BYTES, _STEPS), values, self.dtype)
-        for rO in acc:
-            wgmma.finish(rO)
+        wgmma.finish(acc[0], pending=1)
+        hopper.arrive(first_half, when=cute.arch.lane_idx() == 0)
+        wgmma.finish(acc[1])
 
     def store(
         self, acc: list[cute.Tensor], queries: Queries, results: Results, piece: Piece, warp: Int32
@@ -48,7 +51,7 @@ class Direct:
             index = first_row + (warp & 3) * 16 + (cute.arch.lane_idx() >> 2) + 8 * half
             row = queries.row(piece.request, kv_head, index)
             for i, rO in enumerate(acc):
-                results.store_row(rO, half, row, (warp >> 2) * COLUMNS + i * 128, piece, self.dtype)
+                results.store_row(rO, half, row, i * 256 + (warp >> 2) * 128, piece, self.dtype)
 
 
 def _to_fp16(word: Int32) -> list[Int32]:
@@ -76,7 +79,7 @@ class Transposed:
         if cute.arch.vote_any_sync((some[0] != 1.0) | (some[1] != 1.0)):
             _scale_columns(acc, factors + (lane & 3) * 8)
 
-    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32) -> None:
+    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32, first_half: Int32) -> None:
         weights = wgmma.along_rows(sP, PANEL_BYTES, _STEPS)
         order = [(half, i) for half in (0, 1) for i in range(4)]
         for n, (half, i) in enumerate(order):
@@ -86,6 +89,7 @@ class Transposed:
                 wgmma.finish(acc[order[n - 2][1]], pending=1)  # there are registers for two sets of fragments
             values = wgmma.in_registers([x for word in words for x in _to_fp16(word)])
             wgmma.start(acc[i], values, weights[2 * half : 2 * half + 2], "fp16")
+        arrive_as_warp(first_half)
         for rO in acc[-2:]:
             wgmma.finish(rO)
 

@@ -3,6 +3,7 @@
 Each starts a piece by copying its Q, once the scorer has finished with the previous one.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import cutlass
@@ -13,7 +14,7 @@ from ..common import hopper, memory, ptx
 from ..common.pipeline import Cursor
 from ..common.signature import element_bytes
 from ..common.softmax import column_of, row_of
-from .formats import Fp8, copy_row
+from .formats import Fp8
 from .rows import Queries
 from .schedule import BLOCK, TUNE, Piece
 from .sources import Paged, PagedKeys
@@ -27,7 +28,7 @@ def _row_in_pass() -> Int32:
     return (cute.arch.thread_idx()[0] & 127) >> 3
 
 
-class Feed:
+class Feed(ABC):
     dtype: str  # of Q and the key tiles
     width: int
     stages: Stages
@@ -42,20 +43,25 @@ class Feed:
         """The tensor map, if the feed uses one."""
         return None
 
+    @abstractmethod
+    def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
+        """Load a piece's Q and all its blocks."""
+
     @cute.jit
     def send_queries(self, cursor: Cursor, queries: Queries, request: Int32) -> None:
         kv_head, first_row = queries.tile(ROWS)
         hopper.wait(self.stages.barriers("queries_empty"), cursor.next_piece() ^ 1)
         for index in cutlass.range(_row_in_pass(), ROWS, _PASS, unroll=1):
             row = queries.row(request, kv_head, first_row + index)
-            copy_row(
+            memory.copy_row(
                 self.stages.queries(), index, PANEL_BYTES, queries.address(row), row.inside, self.row_bytes
             )
         hopper.arrive_after_copies(self.stages.barriers("queries_full"))
 
-    def claim(self, cursor: Cursor) -> Int32:
-        cursor.wait_free(self.stages.barriers("empty"))
-        return self.stages.tile(cursor.stage())
+    def claim(self, cursor: Cursor, half: int) -> tuple[Int32, Int32]:
+        """Wait until half of the next stage is free. Returns the stage's tile and that half's barrier."""
+        cursor.wait_free(self.stages.barriers(f"empty{half}"))
+        return self.stages.tile(cursor.stage()), cursor.barrier(self.stages.barriers(f"full{half}"))
 
     def note_validity(self, stage: Int32, row: Int32, valid: Any) -> None:
         bias = ptx.select(valid, 0.0, -ptx.INF)
@@ -85,11 +91,7 @@ class PagedFeed(Feed):
         if dtype == "fp8":
             self.stages, self.register_steps, self.registers = Stages(4, 5), 18, (136, 176, 24)
         else:
-            self.stages, self.register_steps, self.registers = (
-                Stages(2, 9),
-                TUNE.get("steps", 24),
-                (168, 160, 24),
-            )
+            self.stages, self.register_steps, self.registers = Stages(2, 9), 24, (168, 160, 24)
 
     def describe(self, source: Paged) -> Any:
         return hopper.panel_map(source.gCache, cutlass.min(source.gCache.shape[1], BLOCK))
@@ -100,26 +102,34 @@ class PagedFeed(Feed):
         page_size = keys.source.gCache.shape[1]
         rows = cutlass.min(page_size, BLOCK)
         offset = ptx.uniform((cute.arch.thread_idx()[0] >> 5) & 3) * rows
-        policy = memory.l2_policy("evict_first")
-        columns = 128 // element_bytes(self.dtype)
+        # Keys stream by once, unless the blocks of other rows are about to read them too.
+        policy = ptx.select(
+            queries.rows > TUNE["shared"], memory.l2_policy("evict_normal"), memory.l2_policy("evict_first")
+        )
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
             position = block * BLOCK + offset
             page = ptx.uniform(keys.entry(position, offset < BLOCK))
             row = (position & (page_size - 1)) + cutlass.min(keys.length - position - rows, 0)
-            if cutlass.const_expr(TUNE["prefetch"]):
+            for half in cutlass.range_constexpr(2):
+                tile, full = self.claim(cursor, half)
                 if offset < BLOCK:
                     with cute.arch.elect_one():
-                        for panel in cutlass.range_constexpr(self.stages.panels):
-                            hopper.prefetch_panel(panels, panel * columns, row, keys.kv_head, page)
-            tile, full = self.claim(cursor), cursor.barrier(self.stages.barriers("full"))
-            if offset < BLOCK:
-                with cute.arch.elect_one():
-                    hopper.add_bytes(full, rows * 128 * self.stages.panels)
-                    for panel in cutlass.range_constexpr(self.stages.panels):
-                        to = tile + panel * PANEL_BYTES + offset * 128
-                        hopper.load_panel(to, panels, full, policy, panel * columns, row, keys.kv_head, page)
-            hopper.arrive(full)
+                        self._load_half(
+                            half,
+                            tile + offset * 128,
+                            rows,
+                            (hopper.map_address(panels), full, policy),
+                            (row, keys.kv_head, page),
+                        )
+                hopper.arrive(full)
             cursor.advance(self.stages.count)
+
+    def _load_half(
+        self, half: int, to: Int32, rows: Int32, how: tuple[Any, ...], at: tuple[Int32, ...]
+    ) -> None:
+        hopper.add_bytes(how[1], rows * 128 * len(self.stages.halves[half]))
+        for panel in self.stages.halves[half]:
+            hopper.load_panel(to + panel * PANEL_BYTES, *how, panel * 128 // element_bytes(self.dtype), *at)
 
     @cute.jit
     def mask(
@@ -174,15 +184,21 @@ class GatherFeed(Feed):
     def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
         self.send_queries(cursor, queries, piece.request)
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
-            entries = _entries(keys, block, piece)
-            tile = self.claim(cursor)
-            for i in cutlass.range_constexpr(_PASSES):
+            self._send_block(cursor, keys, block, _entries(keys, block, piece))
+
+    def _send_block(self, cursor: Cursor, keys: Any, block: Int32, entries: list[Int32]) -> None:
+        tokens = [keys.token(block * BLOCK, entry) for entry in entries]
+        for half, panels in enumerate(self.stages.halves):
+            tile, full = self.claim(cursor, half)
+            skip, count = panels.start * 128, min(panels.stop * 128, self.row_bytes)
+            for i, token in enumerate(tokens):
                 row = i * _PASS + _row_in_pass()
-                token = keys.token(block * BLOCK + row, entries[i])
-                copy_row(tile, row, PANEL_BYTES, token.data, token.valid, self.row_bytes)
-                self.note_validity(cursor.stage(), row, token.valid)
-            hopper.arrive_after_copies(cursor.barrier(self.stages.barriers("full")))
-            cursor.advance(self.stages.count)
+                to = tile + panels.start * PANEL_BYTES
+                memory.copy_row(to, row, PANEL_BYTES, token.data + skip, token.valid, count - skip)
+                if half:
+                    self.note_validity(cursor.stage(), row, token.valid)
+            hopper.arrive_after_copies(full)
+        cursor.advance(self.stages.count)
 
 
 class QuantisedFeed(Feed):
@@ -220,7 +236,7 @@ class QuantisedFeed(Feed):
             entries = ptx.read(rEntries) + _entries(keys, block + 1, piece)
             position = (block + 2) * BLOCK + (thread >> 1)
             entry = keys.entry(position, block + 2 < piece.stop)
-            tile = self.claim(cursor)
+            (tile, first), (_, second) = self.claim(cursor, 0), self.claim(cursor, 1)
             for i in cutlass.range_constexpr(_PASSES):
                 row = i * _PASS + _row_in_pass()
                 *words, valid = ptx.read(buffers[i % depth])
@@ -230,7 +246,8 @@ class QuantisedFeed(Feed):
                     buffers[i % depth], keys, (block + (i + depth) // _PASSES) * BLOCK, entries[i + depth]
                 )
             hopper.fence_async()
-            hopper.arrive(cursor.barrier(self.stages.barriers("full")))
+            hopper.arrive(first)
+            hopper.arrive(second)
             cursor.advance(self.stages.count)
             if cutlass.const_expr(TUNE["prefetch"]):
                 self.layout.prefetch(keys.token(position, entry), thread & 1)

@@ -28,18 +28,6 @@ def _chunk() -> Int32:
     return cute.arch.lane_idx() & 7
 
 
-def _place(tile: Int32, row: Int32) -> Int32:
-    return tile + memory.swizzled(row, _chunk())
-
-
-def copy_row(tile: Int32, row: Int32, panel_bytes: int, at: Int64, valid: Any, row_bytes: int) -> None:
-    """Start copying a row as it is."""
-    to, start = _place(tile, row), at + Int64(_chunk() * 16)
-    for panel, offset in enumerate(range(0, row_bytes, 128)):
-        inside = valid if offset + 128 <= row_bytes else valid & (_chunk() * 16 < row_bytes - offset)
-        memory.copy_async(to + panel * panel_bytes, start + offset, when=inside)
-
-
 def _times(pair: Int32, factor: Any) -> Int32:
     text = "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
     return ptx.emit(text, pair, factor, returns=[Int32], pure=True)[0]
@@ -68,7 +56,7 @@ class Fp8:
         return words + self._fetch_rest(token)
 
     def expand(self, words: list[Int32], tile: Int32, row: Int32, panel_bytes: int) -> None:
-        to, rest = _place(tile, row), words[2 * self.quantised :]
+        to, rest = tile + memory.swizzled(row, _chunk()), words[2 * self.quantised :]
         for panel in range(self.quantised):
             pairs = [widen(word, half) for word in words[2 * panel : 2 * panel + 2] for half in (0, 1)]
             if rest:

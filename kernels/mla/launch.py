@@ -12,6 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..combine import merge
 from ..common import ptx, signature
+from ..common.memory import Vector
 from . import feeds, schedule
 from .formats import SPARSE_FORMATS, Fp8
 from .merge import ROWS_PER_CUT, merge_pieces
@@ -19,7 +20,7 @@ from .portable import Portable
 from .rows import VALUE_DIM, Queries, Results
 from .schedule import Balanced, RoundRobin
 from .sm90 import Hopper
-from .sources import Paged, Pool, Quantised, Selected, Vector
+from .sources import Paged, Pool, Quantised, Selected
 
 _DENSE_DIM = 576
 _VECTOR = (Int64(0), Int64(0))
@@ -143,7 +144,7 @@ def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]
 
 
 def dense_decode(dtype: str, wgmma: bool, early: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
-    schedule.TUNE.update({"gap": 3, "quota": 2, "prefetch": False, "delay": False, "steps": 24, **tune})
+    schedule.TUNE.update({"gap": 3, "quota": 1, "shared": 64, "batches": 3, **tune})
     out_dtype = "bf16" if dtype == "fp8" else dtype
     if wgmma:
         attention: Any = Hopper(feeds.PagedFeed(dtype), Balanced, out_dtype)
@@ -163,7 +164,7 @@ def dense_decode(dtype: str, wgmma: bool, early: bool, **tune: Any) -> tuple[Any
 
 
 def sparse_decode(width: int, wgmma: bool, early: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
-    schedule.TUNE.update({"gap": 3, "quota": 2, "prefetch": True, "delay": False, "depth": 2, **tune})
+    schedule.TUNE.update({"gap": 3, "quota": 1, "prefetch": True, "batches": 3, "depth": 2, **tune})
     layout = SPARSE_FORMATS[width]()
     if wgmma:
         attention: Any = Hopper(feeds.QuantisedFeed(layout), Balanced, "bf16")

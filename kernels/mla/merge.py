@@ -1,8 +1,8 @@
 """The second launch of a decode: merging the pieces of the requests that were split.
 
-Every cut between two parts brings one thread block for each 8 rows to the request that crosses it.
+Every cut between two parts brings one thread block for each 32 rows to the request that crosses it.
 A request in n pieces thus has n - 1 times the blocks for n times the bytes, however skewed the batch,
-and each thread has all its loads in flight at once.
+and the whole grid is resident at once.
 """
 
 import cutlass
@@ -12,17 +12,18 @@ from cutlass import Int32, Int64
 from ..combine import merge
 from ..common import memory, ptx
 from .rows import CUT_BYTES, PARTIAL_BYTES, Queries, Results
-from .schedule import Piece
+from .schedule import TUNE, Piece
 
-ROWS_PER_CUT = 8
+ROWS_PER_CUT = 32
 
 
 @cute.jit
 def _merge_rows(
-    queries: Queries, results: Results, piece: Piece, block: Int32, ways_log2: Int32, vectors: int, dtype: str
+    queries: Queries, results: Results, piece: Piece, first: Int32, ways_log2: Int32, vectors: int, dtype: str
 ) -> None:
     row_threads = PARTIAL_BYTES // 16 // vectors
-    if block * (merge.THREADS >> ways_log2) < results.rows * row_threads:
+    needed = (results.rows * row_threads - 1) // (merge.THREADS >> ways_log2) + 1
+    for block in cutlass.range(first, needed, (piece.parts - 1) * cute.arch.grid_dim()[0], unroll=1):
         item, way = merge.locate(block, ways_log2)
         index, thread = ptx.divide(item, row_threads)
         kv_head, within = ptx.divide(index, queries.rows)
@@ -58,7 +59,7 @@ def merge_pieces(
     if parts > 4:
         ways_log2 = Int32(0)
         for step in cutlass.range_constexpr(merge.MAX_WAYS_LOG2):
-            ways_log2 += Int32(parts > merge.BATCH << step)
+            ways_log2 += Int32(parts > TUNE["batches"] * merge.BATCH << step)
         _merge_rows(queries, results, piece, block, ways_log2, 1, dtype)
     elif parts > 2:
         _merge_rows(queries, results, piece, block, Int32(0), 2, dtype)

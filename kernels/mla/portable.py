@@ -15,7 +15,7 @@ from cutlass import Float32, Int32, Int64
 
 from ..common import memory, mma, ptx
 from ..common.softmax import Softmax, column_of, row_of, row_values, scale_rows
-from .formats import Fp8, copy_row, widen
+from .formats import Fp8, widen
 from .rows import VALUE_DIM, Queries, Results, Row
 from .schedule import BLOCK, Balanced, Piece
 from .sources import PagedKeys
@@ -113,9 +113,8 @@ class Portable:
             ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
             mma.values(rO, rP, tile + warp * 2 * _PANEL_BYTES, _PANEL_BYTES, self.dtype)
             stage = ptx.select(stage == lead, 0, stage + 1)
-            if cutlass.const_expr(self.layout):
-                if (position & (BLOCK - 1)) == 0:
-                    self.layout.prefetch(keys.token(far, far_entry), thread & 1)
+            if (position & (BLOCK - 1)) == 0:
+                self._prefetch(keys, far, far_entry)
         memory.wait_copies()
 
         slot = piece.slot(cute.arch.block_idx()[1])
@@ -135,7 +134,7 @@ class Portable:
             ptx.write(rWords, [*self.layout.fetch(token), Int32(token.valid)])
         else:
             tile = memory.shared_base() + stage * self.tile_bytes
-            copy_row(tile, row, _PANEL_BYTES, token.data, token.valid, self.panels * 128)
+            memory.copy_row(tile, row, _PANEL_BYTES, token.data, token.valid, self.panels * 128)
             memory.commit_copies()
             self._note_validity(stage, token.valid)
 
@@ -147,6 +146,10 @@ class Portable:
             self._note_validity(stage, valid != 0)
         else:
             memory.wait_copies(self.stages - 2)
+
+    def _prefetch(self, keys: Any, position: Int32, entry: Int32) -> None:
+        if self.layout:
+            self.layout.prefetch(keys.token(position, entry), cute.arch.thread_idx()[0] & 1)
 
     def _bias(self, stage: Any, key: Int32) -> Int32:
         return memory.shared_base() + self.biases + (stage * _KEYS + key) * 4

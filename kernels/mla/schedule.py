@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32
 from ..common import ptx
 
 BLOCK = 64
-TUNE = {"gap": 3, "quota": 2}
+TUNE = {"gap": 3, "quota": 1}
 
 
 def count_blocks(length: Int32) -> Int32:
@@ -41,9 +41,9 @@ class Piece:
         return self.first_part + part
 
 
-def _cost(source: Any, request: Int32, requests: Int32) -> Int32:
+def _cost(source: Any, request: Int32, requests: Int32, gap: Any) -> Int32:
     inside = request < requests
-    return ptx.select(inside, count_blocks(source.length(request, inside)) + TUNE["gap"], 0)
+    return ptx.select(inside, count_blocks(source.length(request, inside)) + gap, 0)
 
 
 def _running_sum(value: Int32) -> Int32:
@@ -56,7 +56,8 @@ def _running_sum(value: Int32) -> Int32:
 @dataclass(frozen=True)
 class Balanced:
     requests: Int32
-    quota: Int32
+    quota: Int32  # the length of a part
+    gap: Int32
     state: cute.Tensor  # the next request, and where its blocks start on the line
 
     @staticmethod
@@ -66,22 +67,23 @@ class Balanced:
         total = Int32(0)
         for chunk in cutlass.range(0, requests, 128, unroll=1):
             for i in cutlass.range_constexpr(0, 128, 32):
-                total += _cost(source, chunk + i + lane, requests)
-        quota = cutlass.max(
-            ptx.divide(ptx.warp_sum(total) - TUNE["gap"] + parts - 1, parts)[0], TUNE["quota"]
-        )
+                total += _cost(source, chunk + i + lane, requests, 0)
+        total = ptx.warp_sum(total)
+        # Short parts take a narrower gap: just enough that none of them starts two requests.
+        gap = ptx.uniform(cutlass.min(ptx.divide(total - 1, parts)[0], TUNE["gap"]))
+        quota = cutlass.max(ptx.divide(total + (requests - 1) * gap + parts - 1, parts)[0], TUNE["quota"])
 
         # Skip, 32 at a time, the requests that end before this part.
         request, position, skipped = Int32(0), Int32(0), Int32(32)
         while skipped == 32:
-            cost = _cost(source, request + lane, requests)
-            before = (cost > 0) & (position + _running_sum(cost) - TUNE["gap"] <= part * quota)
+            cost = _cost(source, request + lane, requests, gap)
+            before = (cost > 0) & (position + _running_sum(cost) - gap <= part * quota)
             skipped = ptx.count_bits(ptx.ballot(before))
             request += skipped
             position += ptx.warp_sum(ptx.select(before, cost, 0))
         state = ptx.registers(2, Int32)
         ptx.write(state, [request, position])
-        return Balanced(requests, ptx.uniform(quota), state)
+        return Balanced(requests, ptx.uniform(quota), gap, state)
 
     def has_more(self) -> Boolean:
         return (self.state[0] < self.requests) & (self.state[1] < (cute.arch.block_idx()[1] + 1) * self.quota)
@@ -89,7 +91,7 @@ class Balanced:
     def take(self, source: Any) -> Piece:
         request, position = ptx.read(self.state)
         blocks = ptx.uniform(count_blocks(source.length(request, True)))
-        ptx.write(self.state, [request + 1, position + blocks + TUNE["gap"]])
+        ptx.write(self.state, [request + 1, position + blocks + self.gap])
         first = cute.arch.block_idx()[1] * self.quota - position
         first_part, last_part = (ptx.divide(at, self.quota)[0] for at in (position, position + blocks - 1))
         return Piece(

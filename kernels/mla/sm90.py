@@ -4,9 +4,9 @@
 - Two accumulators each hold 256 columns of the output: together, half of the SM's registers.
 - The producer fills the stages (see `feeds`).
 
-Keeping Q in the scorer's registers halves the shared-memory reads of the scores and makes room for a
-third stage. The scorer hands over a block's weights only once it has issued the next block's scores, so
-the tensor cores work on the values while it runs the softmax.
+The scorer keeps as much of Q in registers as fits, which spares shared-memory bandwidth. It works one
+block ahead of the accumulators, so the tensor cores are on the values while it runs the softmax.
+Shared memory is Q and two stages of 72 KiB, or for FP8 Q and four stages of 40 KiB.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ from ..common.softmax import Softmax, row_values
 from .accumulators import Direct, Transposed
 from .feeds import Feed
 from .rows import Queries, Results
-from .schedule import BLOCK, TUNE, Balanced, Piece
+from .schedule import BLOCK, Balanced, Piece
 from .stages import PANEL_BYTES, ROWS
 
 _LAUNCH_REGISTERS = 128
@@ -98,16 +98,9 @@ class Hopper:
             q = wgmma.in_registers(self._take_queries(cursor, warp))
             softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
 
-            owed = Int32(0)  # the `scored` barrier of weights that are not yet handed over
             for block in cutlass.range(piece.first, piece.stop, unroll=1):
                 stage = cursor.stage()
-                if owed != 0:
-                    if not cursor.has_passed(self.stages.barriers("full")):
-                        arrive_as_warp(owed)
-                        owed = Int32(0)
-                cursor.wait(self.stages.barriers("full"))
-                self._start_scores(rS, q, stage)
-                hopper.arrive(owed, when=(owed != 0) & (lane == 0))
+                self._start_scores(rS, q, cursor)
                 wgmma.finish(rS)
                 _sync_scorer()  # every warp has read the panel that the weights replace
                 hopper.arrive(
@@ -131,20 +124,18 @@ class Hopper:
                         "normalise", stage, _settle(softmax, rTop, source, queries, results, piece), warp
                     )
                 hopper.fence_async()
-                cute.arch.sync_warp()
-                owed = cursor.barrier(self.stages.barriers("scored"))
-                if cutlass.const_expr(not TUNE["delay"]):
-                    arrive_as_warp(owed)
-                    owed = Int32(0)
+                arrive_as_warp(cursor.barrier(self.stages.barriers("scored")))
                 cursor.advance(self.stages.count)
-            hopper.arrive(owed, when=(owed != 0) & (lane == 0))
 
-    def _start_scores(self, rS: cute.Tensor, q: list[Any], stage: Int32) -> None:
-        hopper.fence_async()  # cp.async may have written the operands
-        q = q + wgmma.along_rows(self.stages.queries(), PANEL_BYTES, self.feed.row_bytes // 32)[len(q) :]
-        wgmma.start(
-            rS, q, wgmma.along_rows(self.stages.tile(stage), PANEL_BYTES, len(q)), self.feed.dtype, fresh=True
-        )
+    def _start_scores(self, rS: cute.Tensor, q: list[Any], cursor: Cursor) -> None:
+        steps = self.feed.row_bytes // 32
+        q = q + wgmma.along_rows(self.stages.queries(), PANEL_BYTES, steps)[len(q) :]
+        k = wgmma.along_rows(self.stages.tile(cursor.stage()), PANEL_BYTES, steps)
+        for half, panels in enumerate(self.stages.halves):
+            cursor.wait(self.stages.barriers(f"full{half}"))
+            hopper.fence_async()  # cp.async may have written the operands
+            part = slice(4 * panels.start, 4 * panels.stop)
+            wgmma.start(rS, q[part], k[part], self.feed.dtype, fresh=half == 0)
 
     def _note(self, name: str, stage: Int32, factors: list[Float32], warp: Int32) -> None:
         lane = cute.arch.lane_idx()
@@ -161,10 +152,13 @@ class Hopper:
                 stage = cursor.stage()
                 cursor.wait(self.stages.barriers("scored"))
                 self.accumulator.scale(acc, self.stages.note("rescale", stage), warp)
-                self.accumulator.add(acc, self.stages.weights(stage), self.stages.tile(stage), warp)
+                first_half = cursor.barrier(self.stages.barriers("empty0"))
+                self.accumulator.add(
+                    acc, self.stages.weights(stage), self.stages.tile(stage), warp, first_half
+                )
                 if left == 1:
                     self.accumulator.scale(acc, self.stages.note("normalise", stage), warp)
-                arrive_as_warp(cursor.barrier(self.stages.barriers("empty")))
+                arrive_as_warp(cursor.barrier(self.stages.barriers("empty1")))
                 cursor.advance(self.stages.count)
             self.accumulator.store(acc, queries, results, piece, warp)
 

@@ -13,6 +13,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import memory, ptx
+from ..common.memory import Vector
 from .formats import Token
 from .rows import Row
 from .schedule import BLOCK
@@ -24,18 +25,6 @@ def _entry(entries: Int64, step: Int64, position: Int32, live: Any) -> Int32:
 
 def _is_below(index: Int32, count: Int32) -> Boolean:
     return (index >= 0) & (index < count)
-
-
-@dataclass(frozen=True)
-class Vector:
-    """An optional vector of 32-bit values: its address, or 0, and the bytes between its elements."""
-
-    at: Int64
-    step: Int64
-
-    def get(self, index: Int32, default: Any, when: Any = True) -> Any:
-        at = self.at + Int64(index) * self.step
-        return memory.load(at, kind=type(default), when=(self.at != 0) & when, otherwise=default)[0]
 
 
 @dataclass(frozen=True)
@@ -109,14 +98,15 @@ class Pool:
     @staticmethod
     def of(cache: cute.Tensor, indices: cute.Tensor, topk: Int32, lengths: Vector) -> "Pool":
         pages, page_size = cache.shape[0], Int32(cache.shape[1])
-        steps = (memory.stride_bytes(indices, dim) for dim in range(3))
         return Pool(
             memory.address(cache),
             memory.stride_bytes(cache, 0),
             page_size,
             pages * page_size,
             memory.address(indices),
-            *steps,
+            memory.stride_bytes(indices, 0),
+            memory.stride_bytes(indices, 1),
+            memory.stride_bytes(indices, 2),
             topk,
             lengths,
         )

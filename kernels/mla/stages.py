@@ -2,6 +2,8 @@
 
 A stage holds 64 keys. Its last panel is not part of the values, so the scorer overwrites it with the
 weights. A stage goes round three barriers: `full` (producer), `scored` (scorer), `empty` (accumulators).
+With only two stages a refill is on the critical path, so each stage fills and empties in two halves:
+the first is refilled while the second is still being read, and scored while the second lands.
 """
 
 import cutlass.cute as cute
@@ -13,7 +15,15 @@ from .schedule import BLOCK
 
 ROWS = 64
 PANEL_BYTES = BLOCK * 128
-_ARRIVALS = {"full": 128, "scored": 4, "empty": 8, "queries_full": 128, "queries_empty": 4}
+_ARRIVALS = {
+    "full0": 128,
+    "full1": 128,
+    "scored": 4,
+    "empty0": 8,
+    "empty1": 8,
+    "queries_full": 128,
+    "queries_empty": 4,
+}
 _NOTES = ("rescale", "normalise", "bias")  # 64 floats each: two by query row, one by key
 
 
@@ -21,6 +31,7 @@ class Stages:
     def __init__(self, count: int, panels: int) -> None:
         self.count = count
         self.panels = panels
+        self.halves = (range(panels // 2), range(panels // 2, panels))
         self._queries = count * panels * PANEL_BYTES
         self._notes = self._queries + panels * PANEL_BYTES
         self._barriers = self._notes + count * len(_NOTES) * 256

@@ -88,11 +88,6 @@ def _copy_tile(sTile: Int32, tile: Int32, walk: Walk, gX: cute.Tensor, gMean: cu
     memory.commit_copies()
 
 
-def _await_tiles() -> None:
-    memory.wait_copies()
-    cute.arch.sync_threads()
-
-
 class Attention:
     def __init__(self, dtype: str, stages: int) -> None:
         self.dtype = dtype
@@ -154,14 +149,14 @@ class Attention:
         _copy_tile(sBase, tile, walk, gK, gKMean, at)
         if cutlass.const_expr(self.stages == 2):
             _copy_tile(sBase + TILE_BYTES, tile, walk, gV, gVMean, at)
-        _await_tiles()
+        memory.await_copies()
         blocks.load_queries(rQ, sQ, warp, problem)
 
         stage = Int32(0)
         while tile != _DONE:
             sK = sBase + stage
             stage ^= (self.stages - 1) * 2 * TILE_BYTES
-            _await_tiles()
+            memory.await_copies()
             if cutlass.const_expr(self.stages == 1):
                 _copy_tile(sK + TILE_BYTES, tile, walk, gV, gVMean, at)
             group, live = walk.state[0], walk.live_means()
@@ -172,7 +167,7 @@ class Attention:
 
             mma.scores(rS, rQ, sK, PANEL_BYTES, self.dtype)
             if cutlass.const_expr(self.stages == 1):
-                _await_tiles()
+                memory.await_copies()
                 _copy_tile(sK, following, walk, gK, gKMean, at)
 
             scale = problem.scale

@@ -124,12 +124,6 @@ def _send_exact(
                     _load(slot, maps, first, work.batch, work.head)
 
 
-def _next_tile(gCounters: cute.Tensor) -> Int32:
-    text = ptx.guarded(2, "atom.global.add.u32 $0, [$1], 1;")
-    (taken,) = ptx.emit(text, memory.address(gCounters), cute.arch.lane_idx() == 0, updates=[Int32(0)])
-    return cute.arch.grid_dim()[0] + ptx.uniform(taken)
-
-
 @cute.jit
 def _produce(
     maps: tuple[TensorMap, ...], gRoute: cute.Tensor, gCounters: cute.Tensor, problem: Problem
@@ -145,7 +139,7 @@ def _produce(
         _send_means(sender, maps[3:], gRoute, work, problem)
         for chunk in cutlass.range(work.start & -32, work.stop, _CHUNK, unroll=1):
             _send_exact(sender, maps[1:3], gRoute, work, chunk, problem)
-        index = _next_tile(gCounters)
+        index = cute.arch.grid_dim()[0] + memory.take_ticket(memory.address(gCounters))
     sender.post((1 << CONSUMERS) - 1, [ring.STOP])
 
 

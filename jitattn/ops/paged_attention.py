@@ -1,0 +1,242 @@
+"""`paged_attention`: variable-length batches over a paged KV cache, and over keys that are not in it yet."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from jitattn import arch
+from jitattn.keys import KernelKey
+from jitattn.operator import ALL, Choice, Operator, Size, Variant
+from jitattn.ops import _arguments as arguments
+from jitattn.ops._arguments import HALVES
+from jitattn.ops._families import LARGE_SHARED_MEMORY
+from jitattn.ops._tracing import traceable
+from jitattn.ops.combine import MAX_ELEMENTS, MAX_SPLITS, combine_variant
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+HEAD_DIMS = (64, 128, 256)
+_INT32_MAX = 2**31 - 1
+_MAX_ROWS = 2**30  # tokens times heads, which the kernels count in 32 bits
+_TYPICAL_CONTEXT = 8192  # the host never knows the lengths, and a table's width says little about them
+
+
+def _variants(key: KernelKey) -> list[Variant]:
+    attention = Variant(
+        "jitattn.kernels.paged.launch:build", dtype=key.dtype, width=key["head_dim"], wgmma=key.arch == "sm90"
+    )
+    return [attention, combine_variant("fp32", key.dtype)]
+
+
+PAGED_ATTENTION = Operator(
+    "paged_attention",
+    _variants,
+    fields={
+        "batch": Size(),
+        "tokens": Size(),
+        "heads": Size(),
+        "splits": Size(min=0, max=MAX_SPLITS, auto=True),
+        "dtype": Choice(*HALVES),
+        "head_dim": Choice(*HEAD_DIMS, default=ALL),
+        "page_size": Size(),
+    },
+)
+
+
+@traceable
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    *,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: int,
+    cache_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    causal_block_size: int = 1,
+    prefix_lens: Tensor | None = None,
+    num_splits: int = 0,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention of R packed requests: `out` [T, Hq, D], and with `return_lse` the natural-log LSE [Hq, T].
+
+    q: [T, Hq, D], bf16 or fp16; D is 64, 128 or 256. Request r owns rows cu_seqlens_q[r] to [r + 1].
+    k_cache, v_cache: [pages, page size, Hkv, D], or None. They are only read.
+    k_new, v_new: [T, Hkv, D], packed like q; they follow the request's `cache_seqlens` cached keys.
+    max_seqlen_q: an upper bound of the requests' query tokens.
+    page_table: int32 [R, pages]; with None, request r owns page r.
+    seqused_q: int32 [R], the live rows of each request. Dead rows and rows with no keys give 0 and -inf.
+    causal: queries are the last positions of their request, and see up to the end of their own block of
+        `causal_block_size` positions; those within `prefix_lens` see all of that prefix.
+    num_splits: how many pieces the keys are cut into, at most 256; 0 chooses.
+    """
+    import torch
+
+    arguments.check_tensors(q=q, cu_seqlens_q=cu_seqlens_q)
+    arguments.check_rank("q", q, "[T, Hq, D]")
+    dtype = arguments.check_dtype("q", q.dtype, HALVES)
+    tokens, heads, width = q.shape
+    if width not in HEAD_DIMS:
+        raise ValueError(f"q must have a head dimension of 64, 128 or 256, got {width}")
+    if tokens * heads > _MAX_ROWS:
+        raise ValueError(f"q must have at most 2**30 tokens times heads, got {list(q.shape)}")
+    kv_heads = _check_keys(q, dtype, k_cache, v_cache, k_new, v_new)
+    requests = _check_metadata(q, k_cache, cu_seqlens_q, cache_seqlens, page_table, seqused_q, prefix_lens)
+    longest = arguments.bounded("max_seqlen_q", max_seqlen_q, 0, _INT32_MAX)
+    block = arguments.bounded("causal_block_size", causal_block_size, 1, _MAX_ROWS)
+    splits = arguments.bounded("num_splits", num_splits, 0, MAX_SPLITS)
+    scale = width**-0.5 if softmax_scale is None else arguments.real("softmax_scale", softmax_scale)
+    if not causal and (block > 1 or prefix_lens is not None):
+        raise ValueError(f"{'causal_block_size' if block > 1 else 'prefix_lens'} needs causal=True")
+    if out is None:
+        out = q.new_empty(q.shape)
+    else:
+        _check_like("out", out, q, dtype, q.shape, "[T, Hq, D]")
+        arguments.check_aligned_rows("out", out)
+    lse = q.new_empty((heads, tokens), dtype=torch.float32)
+    if k_cache is None or not k_cache.numel():
+        k_cache = v_cache = cache_seqlens = page_table = None
+
+    device, kernels = q.get_device(), None
+    page_size = 1 if k_cache is None else k_cache.shape[1]
+    if q.is_cuda and q.numel():
+        kernels = PAGED_ATTENTION.load(
+            device, max(requests, 1), tokens, heads, splits, dtype, width, page_size
+        )
+    if kernels is None:
+        from jitattn.reference.paged import paged_attention as reference
+
+        keys = (k_cache, v_cache, k_new, v_new)
+        lengths = (cu_seqlens_q, cache_seqlens, page_table, seqused_q)
+        result, lse = reference(q, *keys, *lengths, scale, bool(causal), block, prefix_lens)
+        out.copy_(result)
+        return (out, lse) if return_lse else out
+
+    sm_count = arch.sm_count(device)
+    if q.numel() > MAX_ELEMENTS:
+        splits = 1
+    elif not splits:
+        context = longest if k_cache is None else _TYPICAL_CONTEXT
+        splits = _choose_splits(
+            arch.device_arch(device), sm_count, requests, tokens, heads, kv_heads, context
+        )
+    partials = splits * q.numel() if splits > 1 else 0
+    workspace = lse.new_empty(4 + partials + partials // width)
+    q = arguments.aligned_rows(-q if scale < 0 else q)
+    table, pages = (0, 0, 0), 0 if k_cache is None else 1
+    if page_table is not None:
+        table = (page_table.data_ptr(), 4 * page_table.stride(0), 4 * page_table.stride(1))
+        pages = page_table.shape[1]
+    kernels[0](
+        q,
+        *((q[None],) * 2 if k_cache is None else (k_cache, v_cache)),
+        *((q, q) if k_new is None or v_new is None else map(arguments.aligned_rows, (k_new, v_new))),
+        cu_seqlens_q,
+        out,
+        lse,
+        workspace,
+        *table,
+        *arguments.vector(seqused_q),
+        *arguments.vector(cache_seqlens),
+        *arguments.vector(prefix_lens),
+        min(pages * page_size, _MAX_ROWS),
+        k_new is not None,
+        block if causal else 0,
+        kv_heads,
+        splits,
+        abs(scale),
+        sm_count,
+    )
+    if splits > 1:
+        partial = workspace.as_strided((splits, *q.shape), (q.numel(), heads * width, width, 1), 4)
+        partial_lse = workspace.as_strided((splits, heads, tokens), (heads * tokens, tokens, 1), 4 + partials)
+        kernels[1](partial, partial_lse, out, lse, splits, 0, 0)
+    return (out, lse) if return_lse else out
+
+
+@lru_cache(maxsize=4096)
+def _choose_splits(
+    family: str, sm_count: int, requests: int, tokens: int, heads: int, kv_heads: int, context: int
+) -> int:
+    """The count that finishes soonest, counted in keys, among those that keep to four waves of items."""
+    tile_rows = 128 if family == "sm90" else 64
+    resident = sm_count * (2 if family in LARGE_SHARED_MEMORY else 1)
+    items = kv_heads * max(min(requests, tokens), -(-tokens * (heads // kv_heads) // tile_rows))
+
+    def cost(splits: int) -> int:
+        waves = -(-items * splits // resident)
+        return waves * (-(-context // splits) + 256) + (512 if splits > 1 else 0)
+
+    return min(range(1, max(1, min(128, 4 * resident // items)) + 1), key=cost)
+
+
+def _check_like(name: str, tensor: Any, q: Tensor, dtype: str, shape: tuple[int, ...], axes: str) -> None:
+    arguments.check_beside(name, tensor, q)
+    arguments.check_dtype(name, tensor.dtype, (dtype,))
+    arguments.check_shape(name, tensor, shape, axes)
+
+
+def _check_keys(q: Tensor, dtype: str, k_cache: Any, v_cache: Any, k_new: Any, v_new: Any) -> int:
+    """Returns the number of KV heads."""
+    tokens, heads, width = q.shape
+    kv_heads = None
+    if k_cache is not None or v_cache is not None:
+        axes = "[pages, page size, Hkv, D]"
+        arguments.check_beside("k_cache", k_cache, q)
+        arguments.check_rank("k_cache", k_cache, axes)
+        pages, page_size, kv_heads, _ = k_cache.shape
+        for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+            _check_like(name, cache, q, dtype, (pages, page_size, kv_heads, width), axes)
+            arguments.check_aligned_rows(name, cache)
+    if k_new is not None or v_new is not None:
+        arguments.check_beside("k_new", k_new, q)
+        arguments.check_rank("k_new", k_new, "[T, Hkv, D]")
+        kv_heads = k_new.shape[1] if kv_heads is None else kv_heads
+        for name, new in (("k_new", k_new), ("v_new", v_new)):
+            _check_like(name, new, q, dtype, (tokens, kv_heads, width), "[T, Hkv, D]")
+    if kv_heads is None:
+        raise ValueError("there are no keys: pass k_cache and v_cache, k_new and v_new, or both")
+    if not kv_heads or heads % kv_heads:
+        name = "k_new" if k_cache is None else "k_cache"
+        raise ValueError(f"q's {heads} heads are not a multiple of {name}'s {kv_heads}")
+    return int(kv_heads)
+
+
+def _check_metadata(
+    q: Tensor,
+    k_cache: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cache_seqlens: Tensor | None,
+    page_table: Tensor | None,
+    seqused_q: Tensor | None,
+    prefix_lens: Tensor | None,
+) -> int:
+    """Returns the number of requests."""
+    arguments.check_dtype("cu_seqlens_q", cu_seqlens_q.dtype, ("int32",))
+    if cu_seqlens_q.dim() != 1 or not cu_seqlens_q.numel():
+        raise ValueError(f"cu_seqlens_q must have shape [R + 1], got {list(cu_seqlens_q.shape)}")
+    requests = cu_seqlens_q.numel() - 1
+    for name, vector in (
+        ("cache_seqlens", cache_seqlens),
+        ("seqused_q", seqused_q),
+        ("prefix_lens", prefix_lens),
+    ):
+        arguments.check_vector(name, vector, q, "int32", requests, "R")
+    if page_table is not None:
+        arguments.check_beside("page_table", page_table, q)
+        arguments.check_rank("page_table", page_table, "[R, pages]")
+        _check_like("page_table", page_table, q, "int32", (requests, page_table.shape[1]), "[R, pages]")
+    if k_cache is not None:
+        if cache_seqlens is None:
+            raise ValueError("cache_seqlens is required with a cache")
+        if page_table is None and len(k_cache) < requests:
+            raise ValueError(f"with no page_table, k_cache needs a page for each of {requests} requests")
+    return requests

@@ -1,0 +1,102 @@
+"""The launcher of paged attention, and its signature.
+
+Optional metadata arrives as an address, or 0, and steps in bytes. An absent cache or absent new keys
+are stood in for by any tensor of their rank, with `capacity` 0 or `has_new` false.
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common import memory, ptx, signature
+from ..common.memory import Vector
+from . import sm90
+from .keys import Keys
+from .portable import Portable
+from .sm90 import Hopper
+from .work import Batch
+
+
+def _as_one_page(tensor: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tensor.iterator, cute.make_layout((1, *tensor.shape), stride=(0, *tensor.stride)))
+
+
+class PagedAttention:
+    def __init__(self, attention: Hopper | Portable) -> None:
+        self.attention = attention
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k_cache: cute.Tensor,
+        v_cache: cute.Tensor,
+        k_new: cute.Tensor,
+        v_new: cute.Tensor,
+        cu_seqlens_q: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
+        table: Int64,
+        request_step: Int64,
+        entry_step: Int64,
+        used: Int64,
+        used_step: Int64,
+        cached: Int64,
+        cached_step: Int64,
+        prefixes: Int64,
+        prefix_step: Int64,
+        capacity: Int32,
+        has_new: Boolean,
+        causal_block: Int32,
+        kv_heads: Int32,
+        splits: Int32,
+        scale: Float32,
+        sm_count: Int32,
+        stream: CUstream,
+    ) -> None:
+        """The workspace holds a counter in 16 bytes, then the partial results and their LSE."""
+        tokens, heads, width = q.shape
+        counter = memory.address(workspace)
+        partials = counter + 16
+        batch = Batch(
+            q,
+            cu_seqlens_q,
+            Vector(used, used_step),
+            Vector(cached, cached_step),
+            Vector(prefixes, prefix_step),
+            capacity,
+            has_new,
+            causal_block,
+            kv_heads,
+            heads // kv_heads,
+            splits,
+            scale * ptx.LOG2_E,
+            out,
+            lse,
+            partials,
+            partials + Int64(splits) * Int64(tokens * heads) * (4 * width),
+        )
+        keys = Keys(
+            k_cache, v_cache, _as_one_page(k_new), _as_one_page(v_new), table, request_step, entry_step
+        )
+        self.attention.launch(batch, keys, counter, sm_count, stream)
+
+
+def build(dtype: str, width: int, wgmma: bool, **tune: Any) -> tuple[PagedAttention, tuple[Any, ...]]:
+    sm90.TUNE.update({"turns": True, "box": 16, "fence": True, **tune})
+    tokens, heads = signature.sizes(2)
+    cache, new = signature.sizes(3), (tokens, *signature.sizes(1))
+    return PagedAttention((Hopper if wgmma else Portable)(dtype, width)), (
+        signature.rows(dtype, tokens, heads, width),
+        *(signature.rows(dtype, *shape, width) for shape in (cache, cache, new, new)),
+        signature.strided("int32", *signature.sizes(1)),
+        signature.rows(dtype, tokens, heads, width),
+        signature.strided("fp32", heads, tokens),
+        signature.compact("fp32", cute.sym_int64()),
+        *(Int64(0) for _ in range(9)),
+        *(Int32(0), Boolean(False), Int32(0), Int32(0), Int32(0), Float32(0), Int32(0)),
+        signature.stream(),
+    )

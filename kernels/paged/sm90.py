@@ -1,0 +1,272 @@
+"""Paged attention on SM90: one persistent block on each SM, for tiles of 128 rows.
+
+- Warpgroups 0 and 1 (232 registers) own 64 rows each, against 128 keys a step, or 64 at head dim 256.
+  Each issues the next scores together with the previous values, and runs its softmax under the latter.
+  They take turns at the tensor cores. Where a tile has 64 rows or fewer, as in decode, the second idles.
+- Warpgroup 2 (40 registers) takes items from a global counter and loads. Full tiles come by TMA, a page
+  at a time, if pages hold a multiple of 16 keys. All others are gathered, which zeroes what lies beyond.
+- Shared memory: Q, and a ring that K and V tiles take in turn: 8, 6 or 5 of them, in up to 224 KiB.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, GridConstant, Int32, Int64
+
+from ..common import hopper, memory, ptx, wgmma
+from ..common.hopper import BARRIER_BYTES, TensorMap
+from ..common.pipeline import Cursor, arrive_as_warp
+from ..common.softmax import Softmax, scale_rows
+from .keys import Keys, Place, tile_row
+from .work import Batch, Work, copy_queries, mask, store_result
+
+ROWS = 128
+TUNE = {}
+_TURN_BARRIER = 1  # and 2
+_PRODUCER_BARRIER = 3
+
+
+@cute.kernel
+def _clear(counter: Int64) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    memory.store(counter, [0])
+
+
+class Hopper:
+    def __init__(self, dtype: str, width: int) -> None:
+        self.dtype = dtype
+        self.width = width
+        self.keys = 64 if width == 256 else 128
+        self.stages = {64: 8, 128: 6, 256: 5}[width]
+        self.tile_bytes = self.keys * width * 2
+        self.offsets, self.bytes = {}, 0
+        ring = self.stages * BARRIER_BYTES
+        sizes = {
+            "tiles": self.stages * self.tile_bytes,
+            "queries": ROWS * width * 2,
+            "full": ring,
+            "empty": ring,
+        }
+        for name, size in {**sizes, "queries_full": 8, "queries_empty": 8, "item": 8, "ticket": 8}.items():
+            self.offsets[name], self.bytes = self.bytes, self.bytes + size
+        assert self.bytes <= 227 * 1024
+
+    def _at(self, name: str) -> Int32:
+        return memory.shared_base() + self.offsets[name]
+
+    def _tile(self, cursor: Cursor) -> Int32:
+        return self._at("tiles") + cursor.stage() * self.tile_bytes
+
+    @cute.jit
+    def launch(self, batch: Batch, keys: Keys, counter: Int64, sm_count: Int32, stream: CUstream) -> None:
+        page_size = keys.gCachedK.shape[1]
+        box = ptx.select(keys.table == 0, self.keys, cutlass.min(page_size & -page_size, self.keys))
+        maps = [hopper.panel_map(x, box) for x in (keys.gCachedK, keys.gCachedV)]
+        maps += [hopper.panel_map(x, self.keys) for x in (keys.gNewK, keys.gNewV)]
+        _clear(counter).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+        self.kernel(*maps, batch, keys, box, counter).launch(
+            grid=(cutlass.min(sm_count, batch.items(ROWS)), 1, 1),
+            block=(384, 1, 1),
+            smem=self.bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        mCachedK: GridConstant[TensorMap],
+        mCachedV: GridConstant[TensorMap],
+        mNewK: GridConstant[TensorMap],
+        mNewV: GridConstant[TensorMap],
+        batch: Batch,
+        keys: Keys,
+        box: Int32,
+        counter: Int64,
+    ) -> None:
+        thread = cute.arch.thread_idx()[0]
+        warp = ptx.uniform(thread >> 5)
+        if thread < self.stages:
+            hopper.init_barrier(self._at("full") + thread * BARRIER_BYTES, 128)
+            hopper.init_barrier(self._at("empty") + thread * BARRIER_BYTES, 8)
+        if thread == 0:
+            hopper.init_barrier(self._at("queries_full"), 128)
+            hopper.init_barrier(self._at("queries_empty"), 8)
+        hopper.publish_barriers()
+        if warp >= 8:
+            cute.arch.setmaxregister_decrease(40)
+            self.produce(((mCachedK, mNewK), (mCachedV, mNewV)), batch, keys, box, counter, warp)
+        else:
+            cute.arch.setmaxregister_increase(232)
+            self.consume(batch, warp)
+
+    @cute.jit
+    def produce(self, maps: Any, batch: Batch, keys: Keys, box: Int32, counter: Int64, warp: Int32) -> None:
+        cursor = Cursor.start()
+        item = cute.arch.block_idx()[0]
+        while item < batch.items(ROWS):
+            work = batch.work(item, batch.find_request(item, ROWS), ROWS, self.keys)
+            if work.exists != 0:
+                place = keys.locate(work, work.first, self.keys)
+                self._announce(cursor, item, work.request)
+                copy_queries(self._at("queries"), batch, work, ROWS)
+                hopper.arrive_after_copies(self._at("queries_full"))
+                for tile in cutlass.range(work.first, work.stop, unroll=1):
+                    following = keys.locate(work, tile + 1, self.keys)
+                    self._send(cursor, maps[0], False, keys, box, work, tile, place)
+                    self._send(cursor, maps[1], True, keys, box, work, tile, place)
+                    place = following
+
+            cute.arch.griddepcontrol_wait()  # for the counter to be cleared
+            _sync(_PRODUCER_BARRIER, 128)
+            if warp == 8:
+                memory.store(
+                    self._at("ticket"), [memory.take_ticket(counter)], when=cute.arch.lane_idx() == 0
+                )
+            _sync(_PRODUCER_BARRIER, 128)
+            item = cute.arch.grid_dim()[0] + ptx.uniform(memory.load(self._at("ticket"))[0])
+        self._announce(cursor, -1, 0)
+        hopper.arrive(self._at("queries_full"))
+
+    def _announce(self, cursor: Cursor, item: Any, request: Any) -> None:
+        hopper.wait(self._at("queries_empty"), cursor.next_piece() ^ 1)
+        memory.store(self._at("item"), [item, request], when=cute.arch.thread_idx()[0] == 256)
+
+    @cute.jit
+    def _send(
+        self,
+        cursor: Cursor,
+        maps: Any,
+        values: bool,
+        keys: Keys,
+        box: Int32,
+        work: Work,
+        tile: Int32,
+        place: Place,
+    ) -> None:
+        position, stop = work.span(tile, self.keys)
+        rows = ptx.select(tile < work.cached_tiles, box, self.keys)
+        cursor.wait_free(self._at("empty"))
+        to, full = self._tile(cursor), cursor.barrier(self._at("full"))
+        if (position + self.keys <= stop) & (rows >= TUNE["box"]):
+            panels = ptx.select(tile < work.cached_tiles, *(hopper.map_address(x) for x in maps))
+            row, lane = tile_row(self.keys), cute.arch.lane_idx()
+            if ((row & (rows - 1)) == 0) & (lane < self.keys // 4):
+                hopper.add_bytes(full, rows * 2 * self.width)
+                policy = memory.l2_policy("evict_normal")
+                for panel in cutlass.range_constexpr(self.width // 64):
+                    at = to + (panel * self.keys + row) * 128
+                    hopper.load_panel(
+                        at, panels, full, policy, panel * 64, place.slot, work.kv_head, place.page
+                    )
+            hopper.arrive(full)
+        else:
+            keys.gather(to, values, work, tile, place, self.keys)
+            hopper.arrive_after_copies(full)
+        cursor.advance(self.stages)
+
+    def _receive(self, cursor: Cursor) -> list[Int32]:
+        hopper.wait(self._at("queries_full"), cursor.next_piece())
+        return [ptx.uniform(word) for word in memory.load(self._at("item"), 2)]
+
+    @cute.jit
+    def consume(self, batch: Batch, warp: Int32) -> None:
+        cursor = Cursor.start()
+        item, request = self._receive(cursor)
+        while item >= 0:
+            work = batch.work(item, request, ROWS, self.keys)
+            rows = work.tokens * batch.group - work.first_row
+            rO, softmax = ptx.registers(self.width // 2, Float32, 0.0), Softmax.start()
+            if (work.first < work.stop) & ((warp < 4) | (rows > 64)):
+                self.attend(rO, softmax, cursor, batch, work, warp, rows > 64)
+            else:
+                arrive_as_warp(self._at("queries_empty"))
+                for _ in cutlass.range(2 * (work.stop - work.first), unroll=1):
+                    self._release(self._take(cursor)[1])
+            if warp * 16 < rows:
+                store_result(rO, softmax, batch, work, warp, self.dtype)
+            item, request = self._receive(cursor)
+
+    def _take(self, cursor: Cursor) -> tuple[Int32, Int32]:
+        """Wait for the ring's next tile. Returns it, and the barrier that frees it."""
+        cursor.wait(self._at("full"))
+        taken = self._tile(cursor), cursor.barrier(self._at("empty"))
+        cursor.advance(self.stages)
+        return taken
+
+    def _release(self, barrier: Int32, when: Any = True) -> None:
+        hopper.arrive(barrier, when=(cute.arch.lane_idx() == 0) & when)
+
+    def _start_scores(self, rS: cute.Tensor, sK: Int32, warp: Int32) -> None:
+        steps = self.width // 16
+        q = wgmma.along_rows(self._at("queries") + (warp >> 2) * (64 * 128), ROWS * 128, steps)
+        wgmma.start(rS, q, wgmma.along_rows(sK, self.keys * 128, steps), self.dtype, fresh=True)
+
+    def _start_values(self, rO: cute.Tensor, rP: cute.Tensor, sV: Int32) -> None:
+        values = wgmma.down_columns(sV, self.keys * 128, self.keys // 16)
+        wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
+
+    @cute.jit
+    def attend(
+        self,
+        rO: cute.Tensor,
+        softmax: Softmax,
+        cursor: Cursor,
+        batch: Batch,
+        work: Work,
+        warp: Int32,
+        both: Any,
+    ) -> None:
+        rS, rP = ptx.registers(self.keys // 2, Float32), ptx.registers(self.keys // 4, Int32)
+        limits = work.limits(batch, warp)
+        mine, other = _TURN_BARRIER + (warp >> 2), _TURN_BARRIER + 1 - (warp >> 2)
+        turns = both & TUNE["turns"]
+
+        sK, k_barrier = self._take(cursor)
+        hopper.fence_async()  # cp.async may have written the operands
+        self._start_scores(rS, sK, warp)
+        wgmma.finish(rS)
+        self._release(k_barrier)
+        self._release(self._at("queries_empty"), work.first + 1 == work.stop)
+        softmax.step(rS, mask(rS, batch, work, work.first, limits), ptx.registers(4, Float32, 1.0))
+        ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
+        _signal(other, turns & (warp >= 4) & (work.first + 1 < work.stop))
+
+        for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
+            sV, v_barrier = self._take(cursor)
+            sK, k_barrier = self._take(cursor)
+            if cutlass.const_expr(TUNE["fence"]):
+                hopper.fence_async()
+            _sync(mine, 256, turns)
+            self._start_scores(rS, sK, warp)
+            self._start_values(rO, rP, sV)
+            _signal(other, turns & ((warp < 4) | (tile + 1 < work.stop)))
+            wgmma.finish(rS, pending=1)
+            self._release(k_barrier)
+            self._release(self._at("queries_empty"), tile + 1 == work.stop)
+
+            rFactors = ptx.registers(4, Float32, 1.0)
+            softmax.step(rS, mask(rS, batch, work, tile, limits), rFactors)
+            wgmma.finish(rO)
+            self._release(v_barrier)
+            if cute.arch.vote_any_sync((rFactors[0] != 1.0) | (rFactors[2] != 1.0)):
+                scale_rows(rO, [rFactors[0], rFactors[2]])
+            ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
+
+        sV, v_barrier = self._take(cursor)
+        hopper.fence_async()
+        self._start_values(rO, rP, sV)
+        wgmma.finish(rO)
+        self._release(v_barrier)
+
+
+def _sync(barrier: Any, threads: int, when: Any = True) -> None:
+    ptx.emit(ptx.guarded(1, f"bar.sync $0, {threads};"), barrier, when)
+
+
+def _signal(barrier: Int32, when: Any) -> None:
+    """Give the other warpgroup its turn."""
+    ptx.emit(ptx.guarded(1, "bar.arrive $0, 256;"), barrier, when)
