@@ -71,10 +71,24 @@ def paged_attention(
         for row in range(0, len(i), step):
             part = slice(row, row + step)
             visible = positions[:, None] < limits[:, part, None]
-            out[targets[:, part]], lse[targets[:, part]] = attend(
+            out[targets[:, part]], lse[targets[:, part]] = _attend(
                 q[rows[:, part]].float(), keys, values, visible, scale
             )
     return out[:tokens], lse[:tokens].T.contiguous()
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
+    """[b, s, Hq, D] in q's dtype, over keys [b, t, Hkv, D], with causality aligned bottom-right."""
+    (batch, rows, heads, _), length = q.shape, k.shape[1]
+    precise = torch.float64 if q.dtype == torch.float64 else torch.float32
+    k, v, out = k.to(precise), v.to(precise), q.new_empty(q.shape)
+    positions = torch.arange(length, device=q.device)
+    last = torch.arange(rows, device=q.device)[None, :, None] + (length - rows if causal else length)
+    step = max(1, _BUDGET // max(1, batch * heads * length))
+    for row in range(0, rows, step):
+        part = slice(row, row + step)
+        out[:, part] = _attend(q[:, part].to(precise), k, v, positions <= last[:, part], scale)[0]
+    return out
 
 
 def _indices(counts: Tensor, bound: int) -> Tensor:
@@ -82,7 +96,7 @@ def _indices(counts: Tensor, bound: int) -> Tensor:
     return torch.arange(min(bound, int(counts.max())) if counts.is_cpu else bound, device=counts.device)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Output [b, s, Hq, D] and LSE [b, s, Hq] over keys [b, t, Hkv, D], of which [b, s, t] are visible."""
     scores = torch.einsum("bshgd,bthd->bshgt", q.unflatten(2, (k.shape[2], -1)), k).to(q.dtype) * scale
     scores = scores.masked_fill(~visible[:, :, None, None], -torch.inf)

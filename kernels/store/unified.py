@@ -1,0 +1,83 @@
+"""The store into K and V of [pages, S, H, D].
+
+A thread moves the same 16 bytes of two neighbouring tokens, for K and for V, and a warp's threads take
+consecutive pieces of those tokens. No shared memory.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, Int64
+
+from ..common import memory, ptx, signature
+from . import slots
+
+THREADS = 256
+TOKENS = 2  # of a thread
+
+
+@cute.jit
+def launch(
+    k: cute.Tensor,
+    v: cute.Tensor,
+    k_cache: cute.Tensor,
+    v_cache: cute.Tensor,
+    mapping: Int64,
+    step: Int64,
+    wide: Int32,
+    stream: CUstream,
+) -> None:
+    """`mapping` is the address of the slots, `step` bytes apart, which are int64 if `wide`."""
+    tokens, heads, width = k.shape
+    items = ((tokens - 1) // TOKENS + 1) * heads * (width // 8)
+    store_unified(k, v, k_cache, v_cache, mapping, step, wide).launch(
+        grid=((items - 1) // THREADS + 1, 1, 1), block=(THREADS, 1, 1), stream=stream
+    )
+
+
+@cute.kernel
+def store_unified(
+    gK: cute.Tensor,
+    gV: cute.Tensor,
+    gKCache: cute.Tensor,
+    gVCache: cute.Tensor,
+    mapping: Int64,
+    step: Int64,
+    wide: Int32,
+) -> None:
+    tokens, heads, width = gK.shape
+    pages, page_size, _, _ = gKCache.shape
+    row, chunk = ptx.divide(cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0], width // 8)
+    group, head = ptx.divide(row, heads)
+    column = chunk * 8
+
+    # The rows do not wait for their slots: a skipped token costs its read, and none costs two latencies.
+    loaded = []
+    for i in cutlass.range_constexpr(TOKENS):
+        token = group * TOKENS + i
+        inside = token < tokens
+        slot = slots.fetch(mapping, step, wide, token, inside)
+        key = memory.load(memory.address(gK, token, head, column), 4, when=inside)
+        value = memory.load(memory.address(gV, token, head, column), 4, when=inside)
+        loaded.append((slot, key, value))
+
+    for i in cutlass.range_constexpr(TOKENS):
+        slot, key, value = loaded[i]
+        page, offset, stored = slots.locate(slot, pages, page_size)
+        memory.store(memory.address(gKCache, page, offset, head, column), key, when=stored)
+        memory.store(memory.address(gVCache, page, offset, head, column), value, when=stored)
+
+
+def build(dtype: str) -> tuple[Any, tuple[Any, ...]]:
+    tokens, heads, pages, page_size = signature.sizes(4)
+    width = cute.sym_int(divisibility=8)
+    return launch, (
+        *(signature.rows(dtype, tokens, heads, width) for _ in "kv"),
+        *(signature.rows(dtype, pages, page_size, heads, width) for _ in "kv"),
+        Int64(0),
+        Int64(0),
+        Int32(0),
+        signature.stream(),
+    )
