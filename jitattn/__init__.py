@@ -20,15 +20,20 @@ _EXPORTS = {
     "ShapesError": "jitattn.errors",
     "Size": "jitattn.fields",
     "Variant": "jitattn.keys",
+    "attention": "jitattn.ops.attention",
     "combine_splits": "jitattn.ops.combine",
+    "paged_attention": "jitattn.ops.paged_attention",
     "preload": "jitattn.prebuild",
     "sol_attn": "jitattn.ops.sol_attn",
     "stats": "jitattn.manager",
+    "store_kv_cache": "jitattn.ops.store_kv_cache",
     "warmup": "jitattn.prebuild",
 }
 __all__ = list(_EXPORTS)
 
 if TYPE_CHECKING:
+    from jitattn import mla as mla
+    from jitattn import nn as nn
     from jitattn.errors import CacheMissError as CacheMissError
     from jitattn.errors import CompileError as CompileError
     from jitattn.errors import JitAttnError as JitAttnError
@@ -41,8 +46,11 @@ if TYPE_CHECKING:
     from jitattn.manager import CompileManager as CompileManager
     from jitattn.manager import stats as stats
     from jitattn.operator import Operator as Operator
+    from jitattn.ops.attention import attention as attention
     from jitattn.ops.combine import combine_splits as combine_splits
+    from jitattn.ops.paged_attention import paged_attention as paged_attention
     from jitattn.ops.sol_attn import sol_attn as sol_attn
+    from jitattn.ops.store_kv_cache import store_kv_cache as store_kv_cache
     from jitattn.prebuild import preload as preload
     from jitattn.prebuild import warmup as warmup
 

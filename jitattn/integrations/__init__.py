@@ -1,0 +1,1 @@
+"""jitattn inside other libraries. Each module imports its library."""
