@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from jitattn import arch
 from jitattn.ops import _arguments as arguments
 from jitattn.ops import _mla
+from jitattn.ops._mla_metadata import mla_metadata
 from jitattn.ops.mla_decode import mla_decode
 from jitattn.ops.mla_sparse import TOKEN_BYTES, Pool, check_cache, mla_sparse_decode, mla_sparse_prefill
 
@@ -50,13 +50,6 @@ class FlashMLASchedMeta:
     num_splits: Tensor | None = None
 
 
-def _metadata(like: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
-    """Tensors of the shapes that FlashMLA gives, which engines copy into their own buffers."""
-    parts = max(1, arch.sm_count(like.get_device()) // max(1, tiles)) if like.is_cuda else 1
-    splits = torch.arange(len(like) + 1, dtype=torch.int32, device=like.device)
-    return splits.new_empty((parts, 8)), splits
-
-
 def get_mla_metadata(
     cache_seqlens: Tensor | None = None,
     num_q_tokens_per_head_k: int | None = None,
@@ -72,10 +65,13 @@ def get_mla_metadata(
     if cache_seqlens is None:
         return FlashMLASchedMeta(), None
     arguments.check_tensors(cache_seqlens=cache_seqlens)
-    arguments.check_dtype("cache_seqlens", cache_seqlens.dtype, ("int32",))
-    arguments.check_rank("cache_seqlens", cache_seqlens, "[b]")
-    rows = arguments.integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k)
-    return _metadata(cache_seqlens, arguments.integer("num_heads_k", num_heads_k) * -(-rows // 64))
+    if cache_seqlens.dtype != torch.int32 or cache_seqlens.dim() != 1:
+        arguments.check_dtype("cache_seqlens", cache_seqlens.dtype, ("int32",))
+        arguments.check_rank("cache_seqlens", cache_seqlens, "[b]")
+    rows = num_q_tokens_per_head_k
+    if not isinstance(rows, int):  # under torch.compile, converting would make a constant of a length
+        rows = arguments.integer("num_q_tokens_per_head_k", rows)
+    return mla_metadata(cache_seqlens, arguments.integer("num_heads_k", num_heads_k) * -(-rows // 64))
 
 
 def flash_mla_with_kvcache(
@@ -135,9 +131,13 @@ def flash_mla_with_kvcache(
     if isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         if num_splits is not None:
             raise ValueError("num_splits must be None with a FlashMLASchedMeta")
+        (batch, tokens, heads, _), (_, page_size, kv_heads, _) = q.shape, k_cache.shape
         config = FlashMLASchedMeta.Config(
-            *q.shape[:3],
-            *k_cache.shape[1:3],
+            batch,
+            tokens,
+            heads,
+            page_size,
+            kv_heads,
             causal,
             is_fp8_kvcache,
             None if indices is None else indices.shape[-1],
@@ -156,15 +156,16 @@ _SPARSE_ONLY = ("attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_
 def _hold_to(meta: FlashMLASchedMeta, config: FlashMLASchedMeta.Config, q: Tensor) -> None:
     if not meta.have_initialized:
         tiles = config.h_k * -(-config.s_q * config.h_q // (64 * config.h_k))
-        meta.tile_scheduler_metadata, meta.num_splits = _metadata(q, tiles)
+        meta.tile_scheduler_metadata, meta.num_splits = mla_metadata(q, tiles)
         meta.have_initialized, meta.config = True, config
-    elif meta.config != config:
-        for name, value in vars(config).items():
-            if (first := getattr(meta.config, name, None)) != value:
-                raise ValueError(
-                    f"tile_scheduler_metadata was first used with {name}={first}, and this call has {value}: "
-                    "get a new FlashMLASchedMeta from get_mla_metadata()"
-                )
+    if meta.config is config or meta.config == config:  # Dynamo cannot trace != on symbolic sizes
+        return
+    for name, value in vars(config).items():
+        if (first := getattr(meta.config, name, None)) != value:
+            raise ValueError(
+                f"tile_scheduler_metadata was first used with {name}={first}, and this call has {value}: "
+                "get a new FlashMLASchedMeta from get_mla_metadata()"
+            )
 
 
 def flash_mla_sparse_fwd(
@@ -178,7 +179,7 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: `(out [s_q, h_q, 512], max_logits, lse)`, the last two [s_q, h_q] and in base 2.
 
-    q is [s_q, h_q, d] and kv [s_kv, 1, d], in bf16. Entries of `indices` [s_q, 1, topk] outside kv are masked.
+    q is [s_q, h_q, d] and kv [s_kv, 1, d], in bf16. `indices` [s_q, 1, topk] outside kv are masked.
     """
     _mla.check_value_dim("d_v", d_v)
     return mla_sparse_prefill(q, kv, indices, arguments.real("sm_scale", sm_scale), attn_sink, topk_length)
