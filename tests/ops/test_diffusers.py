@@ -1,0 +1,274 @@
+"""Small Wan and HunyuanVideo transformers with seeded weights."""
+
+from collections import Counter
+
+import pytest
+import support
+import torch
+import torch._dynamo.testing
+import torch.nn.functional as F
+
+diffusers = pytest.importorskip("diffusers")
+
+from jitattn.integrations import diffusers as integration  # noqa: E402
+from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn  # noqa: E402
+
+LAYERS, VIDEO, TEXT = 3, 5 * 10 * 11, 80
+ALL_EXACT = -1e9  # a threshold that every block passes, which makes Sol-Attn dense attention
+ROUNDING = 0.01  # relative L2, through three bf16 layers
+
+
+class Wan:
+    def __init__(self, device="cpu", dtype=torch.bfloat16, head_dim=128):
+        torch.manual_seed(0)
+        sizes = {
+            "num_attention_heads": 2,
+            "attention_head_dim": head_dim,
+            "in_channels": 4,
+            "out_channels": 4,
+        }
+        self.model = self.build(sizes).eval().to(device, dtype)
+        self.inputs = {
+            "hidden_states": torch.randn(2, 4, 5, 20, 22).to(device, dtype),
+            "encoder_hidden_states": torch.randn(2, TEXT, 16).to(device, dtype),
+        }
+        # Attention has to be sharp and weigh much in the output, or no mistake in it would show.
+        for layer in integration._self_attention(self.model):
+            layer.norm_q.weight.data *= 2
+            layer.to_v.weight.data *= 8
+
+    def build(self, sizes):
+        return diffusers.WanTransformer3DModel(text_dim=16, ffn_dim=32, num_layers=LAYERS, **sizes)
+
+    def __call__(self, timestep=500, grad=False):
+        timesteps = torch.tensor([timestep] * 2, device=self.model.device)
+        with torch.set_grad_enabled(grad):
+            return self.model(timestep=timesteps, **self.inputs).sample.float()
+
+
+class Hunyuan(Wan):
+    def __init__(self, device="cpu", lengths=(7, 70)):
+        super().__init__(device)
+        self.inputs["pooled_projections"] = torch.randn(2, 8).to(device, torch.bfloat16)
+        mask = torch.arange(TEXT) < torch.tensor(lengths)[:, None]
+        self.inputs["encoder_attention_mask"] = mask.to(device, torch.bfloat16)
+
+    def build(self, sizes):
+        layers = {"num_layers": 1, "num_single_layers": LAYERS - 1, "num_refiner_layers": 1}
+        return diffusers.HunyuanVideoTransformer3DModel(
+            text_embed_dim=16,
+            pooled_projection_dim=8,
+            mlp_ratio=0.25,
+            guidance_embeds=False,
+            **layers,
+            **sizes,
+        )
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def card(request):
+    return request.param
+
+
+def error(out, expected):
+    return ((out - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("kind", [Wan, Hunyuan])
+def test_the_switch_changes_only_the_routing_and_can_be_undone(kind, card):
+    run = kind(card)
+    dense = run()
+    calls = enable_sol_attn(run.model, dense_steps=0, dense_layers=0, tau=ALL_EXACT)
+    assert error(run(), dense) < ROUNDING
+    assert calls == {"sparse": LAYERS}
+
+    calls = enable_sol_attn(run.model, dense_steps=0)
+    assert 3 * ROUNDING < error(run(), dense) < 1
+    assert calls == {"dense_layers": 1, "sparse": LAYERS - 1}
+
+    disable_sol_attn(run.model)
+    assert torch.equal(run(), dense)
+    assert calls.total() == LAYERS
+
+
+@pytest.mark.parametrize("lengths", [(7, 70), (30, 30), (TEXT, 1)])
+def test_text_is_a_sink_and_its_padding_is_not_attended(lengths, monkeypatch):
+    seen, sol_attn = Counter(), integration.sol_attn
+
+    def spy(q, k, v, **options):
+        out = sol_attn(q, k, v, **options)
+        text = options["sink_tokens"]
+        seen[q.shape[1] - VIDEO, text] += len(q)
+        dense = F.scaled_dot_product_attention(*(x.transpose(1, 2).float() for x in (q[:, -text:], k, v)))
+        assert error(out[:, -text:].float(), dense.transpose(1, 2)) < 0.004
+        return out
+
+    monkeypatch.setattr(integration, "sol_attn", spy)
+    run = Hunyuan(lengths=lengths)
+    enable_sol_attn(run.model, dense_steps=0, dense_layers=0)
+    before = run()
+    assert seen == Counter((length, length) for length in lengths * LAYERS)
+    run.inputs["encoder_hidden_states"][run.inputs["encoder_attention_mask"] == 0] = 50
+    assert torch.equal(run(), before)
+
+
+def test_each_video_starts_with_dense_steps():
+    run = Wan()
+    run.inputs["hidden_states"] = run.inputs["hidden_states"][:, :, :1]
+    calls = enable_sol_attn(run.model, dense_steps=2, dense_layers=0)
+
+    def dense_at(*timesteps):
+        outcomes = []
+        for timestep in timesteps:
+            calls.clear()
+            run(timestep)
+            outcomes.append(calls == {"dense_steps": LAYERS})
+        return outcomes
+
+    assert dense_at(900, 900, 800, 800, 700, 700) == [True] * 4 + [False] * 2
+    assert dense_at(900, 800, 700) == [True, True, False]
+
+
+def test_the_manuals_example_runs_and_a_finished_pipeline_starts_the_count_again():
+    run = Wan()
+    pipeline = diffusers.WanPipeline(
+        tokenizer=None,
+        text_encoder=None,
+        vae=None,
+        transformer=run.model,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    )
+    text, negative = run.inputs["encoder_hidden_states"].chunk(2)
+    request = {"prompt_embeds": text, "negative_prompt_embeds": negative, "output_type": "latent"}
+    request.update(height=64, width=64, num_frames=5, num_inference_steps=3)
+    example = (support.ROOT / "docs/integrations.md").read_text().split("```python")[2]
+    scope = {"pipeline": pipeline, "request": request}
+    exec(example.partition("```")[0], scope)
+    assert scope["calls"] == {"dense_steps": 4 * LAYERS, "dense_layers": 2, "sparse": 2 * (LAYERS - 1)}
+
+    calls = enable_sol_attn(pipeline.transformer, dense_steps=2)
+    pipeline(**request)
+    run(0)  # lower than the pipeline's last timestep
+    assert calls["dense_steps"] == 5 * LAYERS
+
+
+def _masked(run):
+    def add_mask(module, args):
+        return args[0], args[1], torch.ones(VIDEO, VIDEO, dtype=torch.bool).tril(), args[3]
+
+    for block in run.model.blocks:
+        block.attn1.register_forward_pre_hook(add_mask)
+    return run
+
+
+def _with_processor(run, parallel_config):
+    class Identity:
+        _parallel_config = parallel_config
+
+        def __call__(self, attn, hidden_states, *rest):
+            return hidden_states
+
+    run.model.set_attn_processor(Identity())
+    return run
+
+
+OBSTACLES = {
+    "dtype": lambda: Wan(dtype=torch.float32),
+    "head_dim": lambda: Wan(head_dim=64),
+    "gradient": Wan,
+    "mask": lambda: _masked(Wan()),
+    "context_parallel": lambda: _with_processor(Wan(), diffusers.ParallelConfig()),
+    "processor": lambda: _with_processor(Wan(), None),
+}
+
+
+@pytest.mark.parametrize("reason", integration._OBSTACLES)
+def test_a_call_that_stays_dense_is_unchanged_and_says_why_once(reason, caplog):
+    run, grad = OBSTACLES[reason](), reason == "gradient"
+    dense = run(grad=grad)
+    calls = enable_sol_attn(run.model, dense_steps=0, dense_layers=0)
+    assert torch.equal(run(grad=grad), dense)
+    assert calls == {reason: LAYERS}
+    assert sum(f"stays dense ({reason})" in line for line in support.warnings_in(caplog)) == 1
+
+
+def test_autocast_fused_projections_and_a_chosen_backend_all_work():
+    run = Wan(dtype=torch.float32)
+    calls = enable_sol_attn(run.model, dense_steps=0, dense_layers=0, tau=ALL_EXACT)
+    dense = run()
+    run.model.fuse_qkv_projections()
+    layer = run.model.blocks[0].attn1
+    layer.processor._attention_backend = "flash"  # which would fail on the CPU
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error(run(), dense) < 2 * ROUNDING
+    assert calls == {"dtype": LAYERS, "sparse": LAYERS}
+    disable_sol_attn(run.model)
+    assert layer.processor._attention_backend == "flash"
+
+
+def compile_blocks(model):
+    torch.compiler.reset()
+    backend = torch._dynamo.testing.CompileCounter()
+    for name, block in model.named_modules():
+        if name.rpartition(".")[0] in ("blocks", "transformer_blocks", "single_transformer_blocks"):
+            block.compile(fullgraph=True, backend=backend)
+    return backend
+
+
+def test_blocks_compile_whole_and_share_their_graphs():
+    run = Wan()
+    calls = enable_sol_attn(run.model, dense_steps=1)
+    expected, counted = [run(timestep) for timestep in (900, 800, 700)], calls.copy()
+    backend = compile_blocks(run.model)
+    torch.testing.assert_close([run(timestep) for timestep in (900, 800, 700)], expected)
+    assert calls == counted + counted
+    assert backend.frame_count == 3  # a dense step, a dense layer and a sparse one
+
+
+def test_compiled_blocks_serve_prompts_of_any_length():
+    run = Hunyuan()
+    enable_sol_attn(run.model, dense_steps=0)
+    compile_blocks(run.model)
+    for length, stance in ((7, "default"), (33, "fail_on_recompile")):
+        run.inputs["encoder_attention_mask"][:] = torch.arange(TEXT) < length
+        with torch.compiler.set_stance("force_eager"):
+            expected = run()
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(run(), expected)
+
+
+def test_a_model_that_is_already_compiled_can_be_switched_both_ways():
+    torch.compiler.reset()
+    run = Wan()
+    run.model = torch.compile(run.model, backend="eager")
+    dense = run()
+    calls = enable_sol_attn(run.model, dense_steps=0)
+    assert error(run(), dense) > 3 * ROUNDING
+    assert calls == {"dense_layers": 1, "sparse": LAYERS - 1}
+    disable_sol_attn(run.model)
+    assert torch.equal(run(), dense)
+
+
+def test_processors_that_are_replaced_later_are_reported_and_kept():
+    run = Wan()
+    calls = enable_sol_attn(run.model, dense_steps=0)
+    processors = _with_processor(run, None).model.attn_processors
+    run()
+    disable_sol_attn(run.model)
+    assert calls == {"processor": LAYERS}
+    assert run.model.attn_processors == processors
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"transformer": torch.nn.Linear(1, 1)}, TypeError),
+        ({"dense_steps": -1}, ValueError),
+        ({"dense_layers": 0.5}, TypeError),
+        ({"tau": "high"}, TypeError),
+        ({"thresh_type": "full"}, ValueError),
+    ],
+)
+def test_bad_input_is_named(options, kind):
+    with pytest.raises(kind, match=f"^{next(iter(options))} must"):
+        enable_sol_attn(**{"transformer": Wan().model, **options})
