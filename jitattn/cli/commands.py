@@ -122,17 +122,3 @@ def doctor(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     failed = sum(row["status"] == "failed" for row in rows)
     lines = table([(row["status"], row["check"], row["detail"]) for row in rows])
     finish({"failed": failed, "checks": rows}, lines, as_json, failed=failed > 0)
-
-
-def bench(
-    ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")] = None,
-    kernels_of: Annotated[
-        str | None, typer.Option(metavar="ARCH", help="Time another architecture's kernels on this GPU.")
-    ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="A shorter run.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Time the operators on this GPU."""
-    from jitattn.bench import run
-
-    raise typer.Exit(run(ops or [], kernels_of=kernels_of, quick=quick, as_json=as_json))

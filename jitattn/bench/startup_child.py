@@ -1,0 +1,38 @@
+"""The process that the start-up benchmark times. It imports no more than a user's program would."""
+
+import json
+import time
+from typing import Any
+
+import torch
+import tvm_ffi  # noqa: F401  # the first call would import it, and its time is counted with torch's
+
+import jitattn
+from jitattn import arch
+
+HEADS = 12
+
+
+def main(job_text: str) -> None:
+    """Print each call's end, its seconds, its result's norm, and the compiles up to then."""
+    job = json.loads(job_text)
+    torch.cuda.set_device(job["device"])
+    torch.manual_seed(0)
+    record: dict[str, list[Any]] = {"ends": [], "calls": [], "norms": [], "compiles": []}
+    attend = jitattn.sol_attn
+    if job["per_shape"]:
+        from jitattn.bench import per_shape
+
+        per_shape.install()
+    with arch.emulate(job["kernels_of"]):
+        for tokens in job["lengths"]:
+            q, k, v = torch.randn(3, 1, tokens, HEADS, 128, dtype=torch.bfloat16, device="cuda")
+            torch.cuda.synchronize()
+            started = time.monotonic()
+            out = attend(q, k, v)
+            torch.cuda.synchronize()
+            record["ends"].append(time.monotonic())
+            record["calls"].append(record["ends"][-1] - started)
+            record["norms"].append(out.float().norm().item())
+            record["compiles"].append(jitattn.stats()["compiles"])
+    print(json.dumps(record))

@@ -1,0 +1,45 @@
+"""One pass of a transformer of Wan 2.1 1.3B's size, with random weights, over 81 frames of 832 x 480.
+
+The weights decide the routes, so a trained model has its own density. Nothing here measures quality.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from jitattn.bench.peers import optional
+from jitattn.bench.timing import Result, device_time
+from jitattn.errors import JitAttnError
+
+LAYERS = 30
+LATENT = (1, 16, 21, 60, 104)  # 32,760 tokens
+TEXT = (1, 512, 4096)
+
+
+def run(quick: bool) -> Iterator[Result]:
+    if not (diffusers := optional("diffusers")):
+        raise JitAttnError("the benchmark wan needs diffusers: pip install 'jitattn[diffusers]'")
+    from jitattn.integrations.diffusers import enable_sol_attn
+
+    torch.manual_seed(0)
+    layers = 3 if quick else LAYERS
+    with torch.device("cuda"):
+        model = diffusers.WanTransformer3DModel(
+            num_attention_heads=12, ffn_dim=8960, num_layers=layers
+        ).eval()
+        latent, text = (torch.randn(shape, dtype=torch.bfloat16) for shape in (LATENT, TEXT))
+        step = torch.no_grad()(partial(model, latent, torch.tensor([500.0]), text))
+    for name, parameter in model.named_parameters():  # the dtypes that `from_pretrained` gives
+        if set(name.split(".")).isdisjoint(model._keep_in_fp32_modules):
+            parameter.data = parameter.data.bfloat16()
+
+    peers = {"dense": device_time(step, graph=False)}
+    if torch.backends.cudnn.is_available():
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            peers["cuDNN dense"] = device_time(step, graph=False)
+    calls = enable_sol_attn(model, dense_steps=0)
+    ours = device_time(step, graph=False)
+    figures = {"sparse layers": layers * calls["sparse"] / calls.total()}
+    yield Result("wan", f"1.3B step, {layers} layers, T=32760", ours, peers, figures)

@@ -1,0 +1,80 @@
+"""The commands that run kernels on this host's GPU."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from jitattn.cli.common import Json, finish, say, table
+
+Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")]
+KernelsOf = Annotated[
+    str | None, typer.Option(metavar="ARCH", help="Run another architecture's kernels on this GPU.")
+]
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    if "measure" not in row:
+        return row["op"], row["case"], "", "", "", row["status"]
+    error = "not finite" if row["error"] is None else f"{row['error']:.2g}"
+    return row["op"], row["case"], row["measure"], error, f"{row['limit']:g}", row["status"]
+
+
+def selftest(
+    ops: Ops = None,
+    kernels_of: KernelsOf = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For each operator, compiles included.")
+    ] = 600,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Operators at once. Default: half the cores.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check the operators against their references on this GPU."""
+    from jitattn.selftest import runner
+
+    report = runner.run(ops or [], kernels_of=kernels_of, timeout=timeout, jobs=jobs)
+    heading = ("operator", "case", "worst measure", "error", "limit", "status")
+    lines = [*table(list(report["host"].items())), "", *table([heading, *map(_cells, report["cases"])]), ""]
+    causes: dict[str, str] = {}  # once each: a missing compiler, say, fails every case alike
+    for row in report["cases"]:
+        if "detail" in row:
+            causes.setdefault(row["detail"], f"{row['op']}, {row['case']}")
+    lines += [f"{where}: {detail}" for detail, where in causes.items()]
+    lines.append(f"{report['passed']} passed, {report['failed']} failed")
+    finish(report, lines, as_json, failed=report["failed"] > 0)
+
+
+def bench(
+    ops: Ops = None,
+    kernels_of: KernelsOf = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A shorter run.")] = False,
+    output: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write bench.json and the plot bench.svg there.")
+    ] = None,
+    saved: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="FILE", help="Merge saved results, and measure nothing. Repeatable."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time the operators, and start-up, on this GPU."""
+    from jitattn import bench
+    from jitattn.bench import reports
+
+    show = (lambda line: None) if as_json else say
+    if saved:
+        if ops or kernels_of or quick:
+            raise ValueError("--from measures nothing, so it takes no OP, --kernels-of or --quick")
+        report = reports.merge(saved)
+        for line in (reports.describe_host(report), *map(reports.describe, report["results"])):
+            show(line)
+    else:
+        report = bench.run(ops or [], kernels_of=kernels_of, quick=quick, output=output, show=show)
+    if output:
+        reports.save(report, output)
+        reports.plot(report, output)
+    if as_json:
+        finish(report, [], as_json)

@@ -1,0 +1,125 @@
+"""Starts a process for each operator, and turns whatever becomes of it into rows of a report."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jitattn
+from jitattn import arch, driver, settings, toolchain
+from jitattn.errors import JitAttnError, brief, suggest
+
+FORMAT = 1
+# Each names a function that returns the operator's cases.
+SUITES = {
+    "sol_attn": "jitattn.selftest.sol_attn:cases",
+    "combine": "jitattn.selftest.combine:cases",
+    "mla_decode": "jitattn.selftest.mla:dense_cases",
+    "mla_sparse_decode": "jitattn.selftest.mla:sparse_cases",
+    "mla_sparse_prefill": "jitattn.selftest.mla:prefill_cases",
+    "paged_attention": "jitattn.selftest.paged:attention_cases",
+    "store_kv_cache": "jitattn.selftest.paged:store_cases",
+}
+DEVICE = "cuda"
+_CORES_PER_PROCESS = 2  # one for torch and one for its compiler; each process also takes a CUDA context
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; import jitattn.selftest.child as c; c.main(sys.argv[1])"
+
+Row = dict[str, Any]
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name != "JITATTN_RECORD"}
+    if settings.on_miss() == "fallback":  # which would compare the reference with itself
+        environment["JITATTN_ON_MISS"] = "compile"
+    return environment
+
+
+def _ending(code: int, log: str) -> str:
+    cause = f"exit code {code}"
+    with suppress(ValueError):
+        cause = signal.Signals(-code).name
+    last_line = log.strip().rpartition("\n")[2]
+    return f"{cause}: {last_line}" if last_line else cause
+
+
+def _run_suite(op: str, *, kernels_of: str | None, timeout: float) -> tuple[Row, list[Row]]:
+    """What the process learnt of the GPU, and a row for each case."""
+    with tempfile.TemporaryDirectory(prefix="jitattn-") as folder:
+        # Files, not pipes: they keep what was written before a kill, and no grandchild can hold them open.
+        results, log = Path(folder, "results"), Path(folder, "log")
+        results.touch()
+        job = {"suite": SUITES[op], "device": DEVICE, "kernels_of": kernels_of, "results": str(results)}
+        command = [sys.executable, "-c", _BOOT, json.dumps(job), *map(str, sys.path)]
+        try:
+            with log.open("wb") as sink:
+                done = subprocess.run(command, stdout=sink, stderr=sink, env=_environment(), timeout=timeout)
+            code = done.returncode
+            ending = {"status": "crashed", "detail": _ending(code, log.read_text(errors="replace"))}
+        except subprocess.TimeoutExpired:
+            code, ending = -1, {"status": "timed out", "detail": f"stopped after {timeout:g} s"}
+        records = [json.loads(line) for line in results.read_text().split("\n")[:-1]]
+
+    header, *rows = records or [{"host": {}, "cases": ["start"]}]
+    unfinished = header["cases"][len(rows) :]
+    if code or unfinished:
+        rows.append({"case": unfinished[0] if unfinished else "exit", **ending})
+        rows += [{"case": case, "status": "not run"} for case in unfinished[1:]]
+    return header["host"], [{"op": op, **row} for row in rows]
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _driver_version(cuda: int) -> str:
+    supported = f"CUDA {cuda // 1000}.{cuda % 1000 // 10}"
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        return f"{answer.stdout.split()[0]} ({supported})"
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return supported
+
+
+def run(ops: list[str], *, kernels_of: str | None, timeout: float, jobs: int | None) -> dict[str, Any]:
+    """The report: the host, the counts of cases `passed` and `failed`, and the `cases`."""
+    for name in ops:
+        if name not in SUITES:
+            raise ValueError(f"there is no operator {brief(name)}; {suggest(name, list(SUITES))}")
+    if not 0 < timeout < float("inf"):
+        raise ValueError(f"--timeout must be a positive number of seconds, got {timeout:g}")
+    if kernels_of is not None:
+        with arch.emulate(kernels_of):  # refuses a wrong name before any process starts
+            pass
+    gpus = driver.probe()
+    if not gpus["capabilities"]:
+        raise JitAttnError("selftest needs a CUDA GPU, and the driver shows none; see `jitattn doctor`")
+
+    jobs = jobs or max(1, len(os.sched_getaffinity(0)) // _CORES_PER_PROCESS)
+    with ThreadPoolExecutor(jobs) as pool:
+        run_suite = partial(_run_suite, kernels_of=kernels_of, timeout=timeout)
+        outcomes = list(pool.map(run_suite, dict.fromkeys(ops or SUITES)))
+    host = {
+        **{name: value for seen, _ in outcomes for name, value in seen.items()},
+        "driver": _driver_version(gpus["cuda"]),
+        "jitattn": jitattn.__version__,
+        "kernels built by": f"CuTe DSL {toolchain.DSL_VERSION}",
+        "tvm-ffi": _version("apache-tvm-ffi"),
+        "python": f"{sys.version.split()[0]} on {os.uname().machine}",
+    }
+    cases = [row for _, rows in outcomes for row in rows]
+    passed = sum(row["status"] == "ok" for row in cases)
+    return {"format": FORMAT, "host": host, "passed": passed, "failed": len(cases) - passed, "cases": cases}

@@ -1,0 +1,137 @@
+"""Reports, plots and the start-up benchmark's parts. The times here are made up; nothing is measured."""
+
+import json
+import re
+import sys
+import types
+from xml.etree import ElementTree
+
+import pytest
+import support
+
+from jitattn import bench
+from jitattn.bench import startup
+from jitattn.bench.timing import Result
+from jitattn.errors import JitAttnError
+
+HOST = {"gpu": "Toy GPU", "kernels": "sm90", "torch": "2"}
+
+
+def row(op, case, microseconds, **peers):
+    return {"op": op, "case": case, "microseconds": microseconds, "peers": peers, "figures": {}}
+
+
+def saved(write, name, *results, **changes):
+    return write(name, json.dumps({"format": 1, **HOST, "results": results, **changes}))
+
+
+def texts(path):
+    return {element.text for element in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")}
+
+
+def test_the_manuals_example_merges_reports_and_plots_them(cli, write, tmp_path, monkeypatch):
+    first = [
+        row("startup", "wait", 1500, Slow=4e6),
+        row("toy", "a", 10, Peer=90),
+        row("toy", "b", 10, Peer=5),
+    ]
+    second = [row("toy", "a", 10, Peer=20, Worse=70), row("lone", "c", 30)]
+    saved(write, "first/bench.json", *first)
+    saved(write, "second/bench.json", *second)
+    monkeypatch.chdir(tmp_path)
+    command = re.search(r"^jitattn (bench --from .*)", (support.ROOT / "docs/reference.md").read_text(), re.M)
+    result = cli(*command[1].split())
+    assert result.code == 0 and "toy b: 10.0 µs, 0.50x Peer (5.0 µs)" in result.out
+    merged = json.loads((tmp_path / "merged/bench.json").read_bytes())
+    assert merged["results"] == [first[0], second[0], first[2], second[1]]
+    assert texts("merged/bench.svg") >= {"1.5 ms", "4 s", "toy / Peer", "0.50x to 2.00x", "lone c", "30 µs"}
+    assert cli("bench", "--from", "merged/bench.json", "--json").json == merged
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": 2}, "its format is 2"),
+        ({"gpu": "Other"}, "was measured with gpu: Other"),
+        ({"results": [{"op": "toy"}]}, "it has no 'case'"),
+        ({"results": [row("toy", "a", 0)]}, "not a positive number"),
+        ({"results": 3}, "is not a report"),
+    ],
+)
+def test_a_report_that_does_not_fit_is_refused(cli, write, changes, message):
+    result = cli("bench", "--from", saved(write, "a"), "--from", saved(write, "b", **changes))
+    assert result.code == 2 and message in result.err
+
+
+def test_bad_arguments_are_named(cli, write):
+    for arguments, message in (
+        (["starup"], "did you mean 'startup'"),
+        (["--from", "absent.json"], "--from absent.json"),
+        (["combine", "--from", saved(write, "a")], "takes no OP"),
+    ):
+        result = cli("bench", *arguments)
+        assert result.code == 2 and message in result.err
+
+
+def test_a_run_saves_each_result_even_if_a_later_one_fails(cli, tmp_path, monkeypatch):
+    def run(quick):
+        yield Result("combine", "a", 10, {"Peer": 20})
+        if not quick:
+            raise JitAttnError("out of luck")
+
+    monkeypatch.setattr(bench, "_host", HOST.copy)
+    monkeypatch.setitem(sys.modules, "jitattn.bench.combine", types.SimpleNamespace(run=run))
+    assert cli("bench", "combine", "--output", tmp_path / "failed").code == 1
+    result = cli("bench", "combine", "--quick", "--json", "--output", tmp_path / "whole")
+    assert result.json == {"format": 1, **HOST, "results": [row("combine", "a", 10, Peer=20)]}
+    assert result.json == json.loads((tmp_path / "failed/bench.json").read_bytes())
+    assert "2.00x" in texts(tmp_path / "whole/bench.svg")
+
+
+@pytest.mark.parametrize("name", bench.BENCHMARKS + bench.BY_NAME_ONLY)
+def test_each_name_is_a_benchmark(name):
+    assert callable(__import__(f"jitattn.bench.{name}", fromlist=["run"]).run)
+
+
+@pytest.mark.parametrize("has_dsl", [True, False])
+def test_startup_pairs_each_wait_with_the_peers(has_dsl, monkeypatch):
+    runs = []
+
+    def process(lengths, per_shape, **variables):
+        runs.append(variables)
+        seconds = 100 if per_shape else 1 if variables.get("JITATTN_ON_MISS") == "error" else 10
+        calls = [2 * seconds, seconds, seconds]
+        return {
+            "first": 3 * seconds,
+            "calls": calls,
+            "norms": [1, 2, 3],
+            "compiles": [2 * (seconds == 10)] * 3,
+        }
+
+    monkeypatch.setattr(startup, "_process", process)
+    monkeypatch.setattr(startup.importlib.util, "find_spec", lambda name: has_dsl)
+    results = {x.case: (x.microseconds, *x.peers.values(), x.figures["compiles"]) for x in startup.run(False)}
+    if has_dsl:
+        assert runs[0]["JITATTN_CACHE_DIR"] == runs[1]["JITATTN_CACHE_DIR"]
+        assert results["process start to first result, cold cache"] == (30e6, 300e6, 2)
+        assert results["first call, after imports, warm cache"] == (2e6, 200e6, 0)
+        assert results["each new length, cold cache"] == (10e6, 100e6, 0)
+    else:
+        assert list(results.values()) == [(3e6, 0), (2e6, 0), (1e6, 0)]
+
+
+@pytest.mark.compiler
+def test_the_startup_peer_compiles_for_an_exact_shape():
+    code = """if True:
+        import torch
+        from jitattn import KernelKey, arch
+        from jitattn.bench.per_shape import compile_for
+        from jitattn.ops import sol_attn as op
+        arch.sm_count, built = lambda device: 132, []
+        key = KernelKey("sol_attn", "sm90", dtype="bf16")
+        variants = op.SOL_ATTN.rule(key)
+        kernels = [lambda *x, v=v: built.append(compile_for(v, key.target, *x)) for v in variants]
+        qkv = torch.empty(3, 1, 5000, 12, 128, dtype=torch.bfloat16)
+        op._launch(kernels, *qkv, op.Routing(0.1, 1.0, False, 0, 0, False), 1)
+        print(len(built))"""
+    assert support.python(code) == "2"
