@@ -3,6 +3,7 @@
 The weights decide the routes, so a trained model has its own density. Nothing here measures quality.
 """
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jitattn.bench.peers import optional
-from jitattn.bench.timing import Result, device_time
+from jitattn.bench.timing import Result, beside
 from jitattn.errors import JitAttnError
 
 LAYERS = 30
@@ -30,16 +31,15 @@ def run(quick: bool) -> Iterator[Result]:
             num_attention_heads=12, ffn_dim=8960, num_layers=layers
         ).eval()
         latent, text = (torch.randn(shape, dtype=torch.bfloat16) for shape in (LATENT, TEXT))
-        step = torch.no_grad()(partial(model, latent, torch.tensor([500.0]), text))
+        timestep = torch.tensor([500.0])
     for name, parameter in model.named_parameters():  # the dtypes that `from_pretrained` gives
         if set(name.split(".")).isdisjoint(model._keep_in_fp32_modules):
             parameter.data = parameter.data.bfloat16()
+    switched = copy.deepcopy(model)
+    calls = enable_sol_attn(switched, dense_steps=0)
 
-    peers = {"dense": device_time(step, graph=False)}
-    if torch.backends.cudnn.is_available():
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            peers["cuDNN dense"] = device_time(step, graph=False)
-    calls = enable_sol_attn(model, dense_steps=0)
-    ours = device_time(step, graph=False)
+    after, before = (partial(each, latent, timestep, text) for each in (switched, model))
+    with torch.no_grad(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):  # for all that is dense in either
+        ours, peers = beside(after, {"cuDNN dense": before}, graph=False)
     figures = {"sparse layers": layers * calls["sparse"] / calls.total()}
     yield Result("wan", f"1.3B step, {layers} layers, T=32760", ours, peers, figures)
