@@ -116,7 +116,7 @@ def paged_attention(
 
         keys = (k_cache, v_cache, k_new, v_new)
         lengths = (cu_seqlens_q, cache_seqlens, page_table, seqused_q)
-        result, lse = reference(q, *keys, *lengths, scale, bool(causal), block, prefix_lens)
+        result, lse = reference(q, *keys, *lengths, scale, bool(causal), block, prefix_lens, longest)
         out.copy_(result)
         return (out, lse) if return_lse else out
 

@@ -56,17 +56,18 @@ def _fold_splits(
     state: cute.Tensor, splits: Splits, first: Int32, ways: Int32, dtype: str, vectors: int
 ) -> None:
     lses, partials = [], []
+    lse, partial = (
+        splits.lse + Int64(first) * splits.lse_step,
+        splits.partial + Int64(first) * splits.partial_step,
+    )
     for i in range(BATCH // vectors):
-        split = first + i * ways
-        live = split < splits.count
-        lse, partial = (
-            splits.lse + Int64(split) * splits.lse_step,
-            splits.partial + Int64(split) * splits.partial_step,
-        )
+        live = first + i * ways < splits.count
         lses += memory.load(lse, kind=Float32, when=live, otherwise=-ptx.INF)
         partials.append(
             [x for v in range(vectors) for x in memory.load_once(partial + v * VECTOR_STEP, when=live)]
         )
+        lse = memory.advance(lse, Int64(ways) * splits.lse_step)
+        partial = memory.advance(partial, Int64(ways) * splits.partial_step)
     # An empty split's partial may hold NaN, which a zero weight would not remove.
     sums = [
         ptx.unpack([ptx.select(lse == -ptx.INF, 0, word) for word in words], dtype)

@@ -39,7 +39,7 @@ class Combine:
             grid=((items - 1) // (merge.THREADS >> ways_log2) + 1, 1, 1),
             block=(merge.THREADS, 1, 1),
             smem=merge.SHARED_BYTES,
-            min_blocks_per_mp=2,
+            min_blocks_per_mp=3,
             preferred_smem_carveout=25,
             stream=stream,
         )

@@ -78,6 +78,11 @@ def map_address(tensor_map: TensorMap) -> Int64:
     return Int64(tensor_map.get_ptr().toint())
 
 
+def prefetch_map(tensor_map: TensorMap) -> None:
+    """Spare the first load a trip to memory for its map."""
+    emit("prefetch.tensormap [$0];", map_address(tensor_map))
+
+
 def load_tile(to: Int32, tiles: TensorMap, barrier: Int32, row: Any, panel: Any, *others: Any) -> None:
     """Start the load of a tile; rows outside the tensor arrive as zeros. One thread calls this."""
     text = (

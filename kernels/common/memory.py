@@ -7,7 +7,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint8
 
-from .ptx import emit, guarded, operand_list, uniform
+from .ptx import emit, guarded, operand_list, select, uniform
 
 
 def stride_bytes(tensor: cute.Tensor, dim: int) -> Int64:
@@ -20,6 +20,11 @@ def address(tensor: cute.Tensor, *index: Any) -> Int64:
     for dim, i in enumerate(index):
         result += Int64(i) * stride_bytes(tensor, dim)
     return result
+
+
+def advance(at: Int64, step: Int64) -> Int64:
+    """at + step, in a form that the compiler cannot turn into a table of offsets held in registers."""
+    return emit("add.s64 $0, $1, $2;", at, step, returns=[Int64])[0]
 
 
 def shared_base() -> Int32:
@@ -40,15 +45,19 @@ def load(at: Any, count: int = 1, kind: Any = Int32, *, when: Any = None, otherw
     return emit(guarded(count + 1, text), at, when, updates=[kind(otherwise)] * count)
 
 
-def l2_policy(priority: str) -> Int64:
-    """A cache hint: "evict_first" for data that streams by once, or "evict_normal"."""
-    return emit(f"createpolicy.fractional.L2::{priority}.b64 $0;", returns=[Int64], pure=True)[0]
+def l2_policy(*, streams: Any) -> Int64:
+    """A cache hint. Data that `streams` by once is evicted first, and leaves the rest of L2 alone."""
+    first, normal = (
+        emit(f"createpolicy.fractional.L2::{priority}.b64 $0;", returns=[Int64], pure=True)[0]
+        for priority in ("evict_first", "evict_normal")
+    )
+    return select(streams, first, normal)
 
 
 def load_once(at: Int64, *, when: Any) -> list[Int32]:
     """Load 16 bytes that will not be read again, sparing the caches. Zeros where `when` is false."""
     text = "ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], $6;"
-    return emit(guarded(5, text), at, when, l2_policy("evict_first"), updates=[Int32(0)] * 4)
+    return emit(guarded(5, text), at, when, l2_policy(streams=True), updates=[Int32(0)] * 4)
 
 
 def prefetch(at: Int64, *, when: Any) -> None:

@@ -16,12 +16,13 @@ from ..common.signature import element_bytes
 from ..common.softmax import column_of, row_of
 from .formats import Fp8
 from .rows import Queries
-from .schedule import BLOCK, TUNE, Piece
+from .schedule import BLOCK, Piece
 from .sources import Paged, PagedKeys
 from .stages import PANEL_BYTES, ROWS, Stages
 
 _PASS = 16  # rows that the warpgroup moves at once, eight lanes to a row
 _PASSES = BLOCK // _PASS
+_LEAD = 2  # passes of FP8 rows that wait in registers
 
 
 def _row_in_pass() -> Int32:
@@ -98,17 +99,17 @@ class PagedFeed(Feed):
 
     @cute.jit
     def send(self, cursor: Cursor, panels: Any, keys: PagedKeys, piece: Piece, queries: Queries) -> None:
-        self.send_queries(cursor, queries, piece.request)
         page_size = keys.source.gCache.shape[1]
         rows = cutlass.min(page_size, BLOCK)
         offset = ptx.uniform((cute.arch.thread_idx()[0] >> 5) & 3) * rows
         # Keys stream by once, unless the blocks of other rows are about to read them too.
-        policy = ptx.select(
-            queries.rows > TUNE["shared"], memory.l2_policy("evict_normal"), memory.l2_policy("evict_first")
-        )
+        policy = memory.l2_policy(streams=queries.rows <= ROWS)
+        entry = keys.entry(piece.first * BLOCK + offset, offset < BLOCK)
+        self.send_queries(cursor, queries, piece.request)
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
             position = block * BLOCK + offset
-            page = ptx.uniform(keys.entry(position, offset < BLOCK))
+            page = ptx.uniform(entry)
+            entry = keys.entry(position + BLOCK, offset < BLOCK)
             row = (position & (page_size - 1)) + cutlass.min(keys.length - position - rows, 0)
             for half in cutlass.range_constexpr(2):
                 tile, full = self.claim(cursor, half)
@@ -219,7 +220,7 @@ class QuantisedFeed(Feed):
 
     @cute.jit
     def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
-        thread, depth = cute.arch.thread_idx()[0] & 127, TUNE["depth"]
+        thread = cute.arch.thread_idx()[0] & 127
         rEntries = ptx.registers(_PASSES, Int32)
         ptx.write(rEntries, _entries(keys, piece.first, piece))
         ahead = piece.first * BLOCK + (thread >> 1)
@@ -228,8 +229,8 @@ class QuantisedFeed(Feed):
         self.send_queries(cursor, queries, piece.request)
         for i in cutlass.range_constexpr(2):
             self.layout.prefetch(keys.token(ahead + i * BLOCK, early[i]), thread & 1)
-        buffers = [ptx.registers(self.layout.words + 1, Int32) for _ in range(depth)]
-        for i in cutlass.range_constexpr(depth):
+        buffers = [ptx.registers(self.layout.words + 1, Int32) for _ in range(_LEAD)]
+        for i in cutlass.range_constexpr(_LEAD):
             self._fetch(buffers[i], keys, piece.first * BLOCK, rEntries[i])
 
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
@@ -239,16 +240,15 @@ class QuantisedFeed(Feed):
             (tile, first), (_, second) = self.claim(cursor, 0), self.claim(cursor, 1)
             for i in cutlass.range_constexpr(_PASSES):
                 row = i * _PASS + _row_in_pass()
-                *words, valid = ptx.read(buffers[i % depth])
+                *words, valid = ptx.read(buffers[i % _LEAD])
                 self.layout.expand(words, tile, row, PANEL_BYTES)
                 self.note_validity(cursor.stage(), row, valid != 0)
                 self._fetch(
-                    buffers[i % depth], keys, (block + (i + depth) // _PASSES) * BLOCK, entries[i + depth]
+                    buffers[i % _LEAD], keys, (block + (i + _LEAD) // _PASSES) * BLOCK, entries[i + _LEAD]
                 )
             hopper.fence_async()
             hopper.arrive(first)
             hopper.arrive(second)
             cursor.advance(self.stages.count)
-            if cutlass.const_expr(TUNE["prefetch"]):
-                self.layout.prefetch(keys.token(position, entry), thread & 1)
+            self.layout.prefetch(keys.token(position, entry), thread & 1)
             ptx.write(rEntries, entries[_PASSES:])

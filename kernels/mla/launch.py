@@ -13,7 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..combine import merge
 from ..common import ptx, signature
 from ..common.memory import Vector
-from . import feeds, schedule
+from . import feeds
 from .formats import SPARSE_FORMATS, Fp8
 from .merge import ROWS_PER_CUT, merge_pieces
 from .portable import Portable
@@ -143,8 +143,7 @@ def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]
     )
 
 
-def dense_decode(dtype: str, wgmma: bool, early: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
-    schedule.TUNE.update({"gap": 3, "quota": 1, "shared": 64, "batches": 3, **tune})
+def dense_decode(dtype: str, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, ...]]:
     out_dtype = "bf16" if dtype == "fp8" else dtype
     if wgmma:
         attention: Any = Hopper(feeds.PagedFeed(dtype), Balanced, out_dtype)
@@ -163,8 +162,7 @@ def dense_decode(dtype: str, wgmma: bool, early: bool, **tune: Any) -> tuple[Any
     )
 
 
-def sparse_decode(width: int, wgmma: bool, early: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
-    schedule.TUNE.update({"gap": 3, "quota": 1, "prefetch": True, "batches": 3, "depth": 2, **tune})
+def sparse_decode(width: int, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, ...]]:
     layout = SPARSE_FORMATS[width]()
     if wgmma:
         attention: Any = Hopper(feeds.QuantisedFeed(layout), Balanced, "bf16")
@@ -187,8 +185,7 @@ def sparse_decode(width: int, wgmma: bool, early: bool, **tune: Any) -> tuple[An
     )
 
 
-def sparse_prefill(width: int, wgmma: bool, **tune: Any) -> tuple[Any, tuple[Any, ...]]:
-    schedule.TUNE.update({"delay": False, "steps": 24, **tune})
+def sparse_prefill(width: int, wgmma: bool) -> tuple[Any, tuple[Any, ...]]:
     if wgmma:
         attention: Any = Hopper(feeds.GatherFeed(width), RoundRobin, "bf16")
     else:

@@ -12,9 +12,10 @@ from cutlass import Int32, Int64
 from ..combine import merge
 from ..common import memory, ptx
 from .rows import CUT_BYTES, PARTIAL_BYTES, Queries, Results
-from .schedule import TUNE, Piece
+from .schedule import Piece
 
 ROWS_PER_CUT = 32
+_SPLITS_PER_WAY = 3 * merge.BATCH  # the partials are in L2, where another batch costs less than more blocks
 
 
 @cute.jit
@@ -59,7 +60,7 @@ def merge_pieces(
     if parts > 4:
         ways_log2 = Int32(0)
         for step in cutlass.range_constexpr(merge.MAX_WAYS_LOG2):
-            ways_log2 += Int32(parts > TUNE["batches"] * merge.BATCH << step)
+            ways_log2 += Int32(parts > _SPLITS_PER_WAY << step)
         _merge_rows(queries, results, piece, block, ways_log2, 1, dtype)
     elif parts > 2:
         _merge_rows(queries, results, piece, block, Int32(0), 2, dtype)

@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32
 from ..common import ptx
 
 BLOCK = 64
-TUNE = {"gap": 3, "quota": 1}
+_GAP = 3  # blocks: about what loading Q and storing a result cost
 
 
 def count_blocks(length: Int32) -> Int32:
@@ -70,8 +70,8 @@ class Balanced:
                 total += _cost(source, chunk + i + lane, requests, 0)
         total = ptx.warp_sum(total)
         # Short parts take a narrower gap: just enough that none of them starts two requests.
-        gap = ptx.uniform(cutlass.min(ptx.divide(total - 1, parts)[0], TUNE["gap"]))
-        quota = cutlass.max(ptx.divide(total + (requests - 1) * gap + parts - 1, parts)[0], TUNE["quota"])
+        gap = ptx.uniform(cutlass.min(ptx.divide(total - 1, parts)[0], _GAP))
+        quota = ptx.divide(total + (requests - 1) * gap + parts - 1, parts)[0]
 
         # Skip, 32 at a time, the requests that end before this part.
         request, position, skipped = Int32(0), Int32(0), Int32(32)

@@ -61,6 +61,9 @@ class Hopper:
     ) -> None:
         cute.arch.griddepcontrol_launch_dependents()
         warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
+        if cutlass.const_expr(panels is not None):
+            if warp == 12:
+                hopper.prefetch_map(panels)
         schedule = self.schedule.start(source, queries.requests)
         self.stages.initialise()
         if warp < 4:

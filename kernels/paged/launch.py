@@ -12,7 +12,6 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import memory, ptx, signature
 from ..common.memory import Vector
-from . import sm90
 from .keys import Keys
 from .portable import Portable
 from .sm90 import Hopper
@@ -85,8 +84,7 @@ class PagedAttention:
         self.attention.launch(batch, keys, counter, sm_count, stream)
 
 
-def build(dtype: str, width: int, wgmma: bool, **tune: Any) -> tuple[PagedAttention, tuple[Any, ...]]:
-    sm90.TUNE.update({"turns": True, "box": 16, "fence": True, **tune})
+def build(dtype: str, width: int, wgmma: bool) -> tuple[PagedAttention, tuple[Any, ...]]:
     tokens, heads = signature.sizes(2)
     cache, new = signature.sizes(3), (tokens, *signature.sizes(1))
     return PagedAttention((Hopper if wgmma else Portable)(dtype, width)), (

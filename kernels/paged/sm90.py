@@ -23,7 +23,7 @@ from .keys import Keys, Place, tile_row
 from .work import Batch, Work, copy_queries, mask, store_result
 
 ROWS = 128
-TUNE = {}
+_SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
 _TURN_BARRIER = 1  # and 2
 _PRODUCER_BARRIER = 3
 
@@ -106,6 +106,8 @@ class Hopper:
     @cute.jit
     def produce(self, maps: Any, batch: Batch, keys: Keys, box: Int32, counter: Int64, warp: Int32) -> None:
         cursor = Cursor.start()
+        hopper.prefetch_map(maps[0][0])
+        hopper.prefetch_map(maps[1][0])
         item = cute.arch.block_idx()[0]
         while item < batch.items(ROWS):
             work = batch.work(item, batch.find_request(item, ROWS), ROWS, self.keys)
@@ -116,8 +118,8 @@ class Hopper:
                 hopper.arrive_after_copies(self._at("queries_full"))
                 for tile in cutlass.range(work.first, work.stop, unroll=1):
                     following = keys.locate(work, tile + 1, self.keys)
-                    self._send(cursor, maps[0], False, keys, box, work, tile, place)
-                    self._send(cursor, maps[1], True, keys, box, work, tile, place)
+                    self._send(cursor, maps[0], False, batch, keys, box, work, tile, place)
+                    self._send(cursor, maps[1], True, batch, keys, box, work, tile, place)
                     place = following
 
             cute.arch.griddepcontrol_wait()  # for the counter to be cleared
@@ -141,6 +143,7 @@ class Hopper:
         cursor: Cursor,
         maps: Any,
         values: bool,
+        batch: Batch,
         keys: Keys,
         box: Int32,
         work: Work,
@@ -151,12 +154,12 @@ class Hopper:
         rows = ptx.select(tile < work.cached_tiles, box, self.keys)
         cursor.wait_free(self._at("empty"))
         to, full = self._tile(cursor), cursor.barrier(self._at("full"))
-        if (position + self.keys <= stop) & (rows >= TUNE["box"]):
+        if (position + self.keys <= stop) & (rows >= _SMALLEST_BOX):
             panels = ptx.select(tile < work.cached_tiles, *(hopper.map_address(x) for x in maps))
             row, lane = tile_row(self.keys), cute.arch.lane_idx()
             if ((row & (rows - 1)) == 0) & (lane < self.keys // 4):
                 hopper.add_bytes(full, rows * 2 * self.width)
-                policy = memory.l2_policy("evict_normal")
+                policy = memory.l2_policy(streams=work.tokens * batch.group <= ROWS)
                 for panel in cutlass.range_constexpr(self.width // 64):
                     at = to + (panel * self.keys + row) * 128
                     hopper.load_panel(
@@ -223,7 +226,6 @@ class Hopper:
         rS, rP = ptx.registers(self.keys // 2, Float32), ptx.registers(self.keys // 4, Int32)
         limits = work.limits(batch, warp)
         mine, other = _TURN_BARRIER + (warp >> 2), _TURN_BARRIER + 1 - (warp >> 2)
-        turns = both & TUNE["turns"]
 
         sK, k_barrier = self._take(cursor)
         hopper.fence_async()  # cp.async may have written the operands
@@ -233,17 +235,16 @@ class Hopper:
         self._release(self._at("queries_empty"), work.first + 1 == work.stop)
         softmax.step(rS, mask(rS, batch, work, work.first, limits), ptx.registers(4, Float32, 1.0))
         ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-        _signal(other, turns & (warp >= 4) & (work.first + 1 < work.stop))
+        _signal(other, both & (warp >= 4) & (work.first + 1 < work.stop))
 
         for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
             sV, v_barrier = self._take(cursor)
             sK, k_barrier = self._take(cursor)
-            if cutlass.const_expr(TUNE["fence"]):
-                hopper.fence_async()
-            _sync(mine, 256, turns)
+            hopper.fence_async()
+            _sync(mine, 256, both)
             self._start_scores(rS, sK, warp)
             self._start_values(rO, rP, sV)
-            _signal(other, turns & ((warp < 4) | (tile + 1 < work.stop)))
+            _signal(other, both & ((warp < 4) | (tile + 1 < work.stop)))
             wgmma.finish(rS, pending=1)
             self._release(k_barrier)
             self._release(self._at("queries_empty"), tile + 1 == work.stop)

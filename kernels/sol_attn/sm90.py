@@ -25,7 +25,6 @@ from . import blocks, ring
 from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, TILE_BYTES, Problem
 from .ring import CONSUMERS
 
-MODE = [""]
 _THREADS = 128 * (CONSUMERS + 1)
 _CHUNK = 32 * 32  # key blocks whose route bits the producer warp holds at once
 
@@ -118,10 +117,7 @@ def _send_exact(
                 length = problem.tokens - first
                 kind = ptx.select(length < BLOCK, ring.MASKED_KEYS, ring.KEYS)
                 slot = sender.claim(readers, kind, [-1, ptx.bits_below(length), ptx.bits_below(length - 32)])
-                if cutlass.const_expr(MODE[0] == "noload"):
-                    hopper.arrive(slot[1], when=cute.arch.lane_idx() == 0)
-                else:
-                    _load(slot, maps, first, work.batch, work.head)
+                _load(slot, maps, first, work.batch, work.head)
 
 
 @cute.jit
@@ -144,9 +140,8 @@ def _produce(
 
 
 class Attention:
-    def __init__(self, dtype: str, mode: str) -> None:
+    def __init__(self, dtype: str) -> None:
         self.dtype = dtype
-        self.mode = mode
 
     @cute.jit
     def __call__(
@@ -218,20 +213,19 @@ class Attention:
             header = receiver.receive()
             while header < ring.QUERIES:
                 sK = ring.wait_for(header)
-                if cutlass.const_expr(self.mode != "loadonly"):
-                    keys = wgmma.along_rows(sK, PANEL_BYTES, HEAD_DIM // 16)
-                    wgmma.start(rS, wgmma.in_registers(rQ), keys, self.dtype, fresh=True)
-                    wgmma.finish(rS)
-                    scale = problem.scale
-                    if header >= ring.MASKED_KEYS:
-                        group, *live = receiver.payload()
-                        blocks.weigh(rS, live, group, problem)
-                        scale = Float32(1)
-                    softmax.step(rS, scale, rO)
-                    ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-                    values = wgmma.down_columns(sK + TILE_BYTES, PANEL_BYTES, BLOCK // 16)
-                    wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
-                    wgmma.finish(rO)
+                keys = wgmma.along_rows(sK, PANEL_BYTES, HEAD_DIM // 16)
+                wgmma.start(rS, wgmma.in_registers(rQ), keys, self.dtype, fresh=True)
+                wgmma.finish(rS)
+                scale = problem.scale
+                if header >= ring.MASKED_KEYS:
+                    group, *live = receiver.payload()
+                    blocks.weigh(rS, live, group, problem)
+                    scale = Float32(1)
+                softmax.step(rS, scale, rO)
+                ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
+                values = wgmma.down_columns(sK + TILE_BYTES, PANEL_BYTES, BLOCK // 16)
+                wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
+                wgmma.finish(rO)
                 ring.release(header)
                 header = receiver.receive()
 
@@ -240,6 +234,5 @@ class Attention:
             blocks.store_result(rO, softmax, gOut, gLse, place, self.dtype)
 
 
-def build(dtype: str, split: bool, mode: str = "") -> tuple[Attention, tuple[Any, ...]]:
-    MODE[0] = mode
-    return Attention(dtype, mode), blocks.arguments(dtype, split)
+def build(dtype: str, split: bool) -> tuple[Attention, tuple[Any, ...]]:
+    return Attention(dtype), blocks.arguments(dtype, split)
