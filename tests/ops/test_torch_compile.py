@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import support
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -48,7 +49,7 @@ def sol(qkv, text):
     q, k, v = qkv.unbind(2)
     options = {"tau": 0.5, "kv_splits": "auto", "sink_tokens": text.shape[0], "return_density": True}
     out, density = jitattn.sol_attn(q, k, v, **options)
-    return out * 2, density, jitattn.sol_attn(q, k, v, thresh_type="exact", sink_start=1, sink_tokens=3)
+    return out, density, jitattn.sol_attn(q, k, v, thresh_type="exact", sink_start=1, sink_tokens=3)
 
 
 def sol_inputs(device, n):
@@ -84,19 +85,26 @@ def dense_mla_inputs(device, n):
     )
 
 
-def fp8_mla(q, cache, table, lengths):
-    descale = torch.full((1,), 0.5, device=q.device)
-    q, cache = q.to(torch.float8_e4m3fn), cache.to(torch.float8_e4m3fn)
+def fp8_mla(q, cache, table, lengths, descale):
     return mla.flash_mla_with_kvcache(
         q, cache, table, lengths, 512, *mla.get_mla_metadata(), descale_q=descale, descale_k=descale
     )
+
+
+def fp8_mla_inputs(device, n):
+    q, cache, *rest = dense_mla_inputs(device, n)
+    return q.to(torch.float8_e4m3fn), cache.to(torch.float8_e4m3fn), *rest, torch.rand(1, device=device)
 
 
 def sparse_mla(q, cache, indices, sink, lengths):
     call = partial(
         mla.flash_mla_with_kvcache, q, cache, None, None, 512, is_fp8_kvcache=True, indices=indices
     )
-    extras = {"extra_k_cache": cache, "extra_indices_in_kvcache": indices // 2, "extra_topk_length": lengths}
+    extras = {
+        "extra_k_cache": cache,
+        "extra_indices_in_kvcache": indices[..., 1:],
+        "extra_topk_length": lengths,
+    }
     return call(*mla.get_mla_metadata()), call(*mla.get_mla_metadata(), attn_sink=sink, **extras)
 
 
@@ -140,7 +148,7 @@ MODELS = {
     sol: sol_inputs,
     combine: combine_inputs,
     dense_mla: dense_mla_inputs,
-    fp8_mla: dense_mla_inputs,
+    fp8_mla: fp8_mla_inputs,
     sparse_mla: sparse_mla_inputs,
     prefill_mla: prefill_mla_inputs,
     paged: paged_inputs,
@@ -200,9 +208,12 @@ def everything(inputs):
     return [model(*arguments) for model, arguments in zip(MODELS, inputs, strict=True)]
 
 
-def test_inductor_compiles_every_operator():
+def test_inductor_compiles_every_operator_and_writes_in_place():
     inputs = [make("cpu", 3) for make in MODELS.values()]
-    check_against_eager(torch.compile(everything, fullgraph=True), everything, [inputs])
+    compiled = torch.compile(everything, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    _, code = run_and_get_code(check_against_eager, compiled, everything, [inputs])
+    assert "jitattn.store_kv_cache" in code[0]
+    assert "cpp_fused" not in code[0], "Inductor copies a cache or an out="
 
 
 @pytest.mark.gpu
