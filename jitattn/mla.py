@@ -109,9 +109,10 @@ def flash_mla_with_kvcache(
 
     if indices is None:
         sparse_only = (attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length)
-        for name, value in zip(_SPARSE_ONLY, sparse_only, strict=True):
+        for value in sparse_only:
             if value is not None:
-                raise ValueError(f"{name} is for sparse attention, and needs indices")
+                given = [name for name, x in zip(_SPARSE_ONLY, sparse_only, strict=True) if x is not None]
+                raise ValueError(f"{given[0]} is for sparse attention, and needs indices")
         if block_table is None or cache_seqlens is None:
             raise ValueError("block_table and cache_seqlens are required without indices")
         result = mla_decode(q, k_cache, block_table, cache_seqlens, scale, causal, descale_q, descale_k)

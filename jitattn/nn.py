@@ -162,7 +162,8 @@ def _attention_options(metadata: Any, q: Tensor, has_cache: bool) -> dict[str, A
         raise ValueError("cu_seqlens_q must have shape [R + 1], got [0]")
     options = {
         "cu_seqlens_q": starts,
-        "max_seqlen_q": _field(metadata, "max_seqlen_q"),
+        # Dynamo would make the field a constant, and compile again whenever it changes.
+        "max_seqlen_q": q.shape[0] if torch.compiler.is_compiling() else _field(metadata, "max_seqlen_q"),
         "seqused_q": _integers(metadata, "valid_slices", q, "[R]", requests) - starts[:-1],
     }
     if has_cache:

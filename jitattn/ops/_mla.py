@@ -37,8 +37,12 @@ def decode_buffers(q: Tensor, out_dtype: Any, rows: int, parts: int) -> tuple[Te
     import torch
 
     batch, tokens, heads, _ = q.shape
-    out = q.new_empty((batch, tokens, heads, VALUE_DIM), dtype=out_dtype)
-    lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
+    # Sizes as separate arguments, and no keyword where it can be spared: torch parses those twice as fast.
+    lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
+    if out_dtype is q.dtype:
+        out = q.new_empty(batch, tokens, heads, VALUE_DIM)
+    else:
+        out = q.new_empty(batch, tokens, heads, VALUE_DIM, dtype=out_dtype)
     return out, lse, lse.new_empty(parts * (2 * rows * (VALUE_DIM + 1) + 4) if parts > 1 else 4)
 
 

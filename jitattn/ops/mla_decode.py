@@ -49,7 +49,8 @@ def mla_decode(
     """q and k_cache are tensors of rank 4 on one device; the rest is checked here."""
     import torch
 
-    arguments.check_tensors(q=q, block_table=block_table, cache_seqlens=cache_seqlens)
+    arguments.check_beside("block_table", block_table, q)
+    arguments.check_beside("cache_seqlens", cache_seqlens, q)
     batch, tokens, heads, _ = q.shape
     _, page_size, kv_heads, _ = k_cache.shape
     dtype = arguments.check_dtype("q", q.dtype, _DTYPES)
@@ -76,7 +77,7 @@ def mla_decode(
     parts = _mla.parts(device, tokens * heads // kv_heads, kv_heads)
     buffers = _mla.decode_buffers(q, out_dtype, tokens * heads, parts)
     rest = (k_cache, block_table, cache_seqlens, *buffers, parts, scale, causal, page_size.bit_length() - 1)
-    descales = (*arguments.vector(descale_q), *arguments.vector(descale_k))
+    descales = arguments.vector(descale_q) + arguments.vector(descale_k)
     # The launcher checks shapes, dtypes and strides far faster than Python can.
     try:
         kernels[0](q, *rest, *descales)
@@ -89,9 +90,9 @@ def mla_decode(
 def _descale(name: str, descale: Tensor | None, q: Tensor) -> Tensor:
     if descale is None:
         raise ValueError(f"{name} is required with an FP8 q")
-    arguments.check_tensors(q=q, **{name: descale})
+    arguments.check_beside(name, descale, q)
     arguments.check_dtype(name, descale.dtype, ("fp32",))
-    if descale.shape not in ((1,), (), q.shape[:1]):
+    if descale.numel() != 1 and descale.shape != q.shape[:1]:
         raise ValueError(f"{name} must have shape [1] or [b] = [{len(q)}], got {list(descale.shape)}")
     return descale
 

@@ -58,9 +58,10 @@ def check_cache(name: str, cache: Tensor, sizes: tuple[int, ...]) -> None:
     if kv_heads != 1 or not 0 < pages * page_size < 2**31:
         raise ValueError(f"{name} must have one KV head and 1 to 2**31 - 1 tokens, got {list(cache.shape)}")
     page_step, step, _, byte_step = cache.stride()
-    if byte_step != 1 or (page_size > 1 and step != size) or (cache.data_ptr() | page_step) & 7:
+    alignment = 16 if size == TOKEN_BYTES[576] else 8
+    if byte_step != 1 or (page_size > 1 and step != size) or (cache.data_ptr() | page_step) % alignment:
         raise ValueError(
-            f"{name} must have contiguous pages that start on 8-byte boundaries, "
+            f"{name} must have contiguous pages that start on {alignment}-byte boundaries, "
             f"got strides {list(cache.stride())}"
         )
 
@@ -90,7 +91,8 @@ def mla_sparse_decode(
     sink = _check_queries(q, sink)
     batch, tokens, heads, width = q.shape
     for (cache, indices, lengths), pool in zip(_POOL_NAMES, pools, strict=False):
-        arguments.check_tensors(q=q, **{cache: pool.cache, indices: pool.indices})
+        arguments.check_beside(cache, pool.cache, q)
+        arguments.check_beside(indices, pool.indices, q)
         check_cache(cache, pool.cache, (TOKEN_BYTES[width],))
         _check_indices(indices, pool.indices, (batch, tokens), "[b, s_q, topk]")
         arguments.check_vector(lengths, pool.lengths, q, "int32", batch, "b")

@@ -97,11 +97,11 @@ def paged_attention(
     if not causal and (block > 1 or prefix_lens is not None):
         raise ValueError(f"{'causal_block_size' if block > 1 else 'prefix_lens'} needs causal=True")
     if out is None:
-        out = q.new_empty(q.shape)
+        out = q.new_empty(tokens, heads, width)
     else:
         _check_like("out", out, q, dtype, q.shape, "[T, Hq, D]")
         arguments.check_aligned_rows("out", out)
-    lse = q.new_empty((heads, tokens), dtype=torch.float32)
+    lse = q.new_empty(heads, tokens, dtype=torch.float32)
     if k_cache is None or not k_cache.numel():
         k_cache = v_cache = cache_seqlens = page_table = None
 

@@ -1,28 +1,34 @@
 """Writing an accumulator's rows straight from registers to global memory."""
 
+from typing import Any
+
 import cutlass.cute as cute
 from cutlass import Boolean, Int64
 
 from . import memory, ptx
+from .softmax import row_values
+
+
+def _trade(left: list[Any], right: list[Any], distance: int) -> list[Any]:
+    """Between two lanes `distance` apart, the lower ends with both `left` and the upper with both `right`."""
+    upper = (cute.arch.lane_idx() & distance) != 0
+    got = [ptx.shuffle_xor(ptx.select(upper, a, b), distance) for a, b in zip(left, right, strict=True)]
+    return [ptx.select(upper, a, b) for a, b in zip(got + right, left + got, strict=True)]
 
 
 def store_row(rO: cute.Tensor, row: int, at: Int64, dtype: str, *, when: Boolean) -> None:
     """Store this thread's `row` (0 or 1) of an accumulator in the row that starts at `at`.
 
-    The whole warp calls this. Each instruction writes whole 32-byte sectors.
+    The whole warp calls this. A row's four lanes first trade columns, so that each stores 16 adjacent
+    bytes: L2 takes one request for each row of a store, however short.
     """
-    lane = cute.arch.lane_idx() & 3
-    pairs = [[rO[i + 2 * row], rO[i + 2 * row + 1]] for i in range(0, cute.size(rO), 4)]
+    lane, values = cute.arch.lane_idx() & 3, row_values(rO, row)
     if dtype == "fp32":
-        start = at + Int64(lane * 8)
-        for i, pair in enumerate(pairs):
-            memory.store(start + 32 * i, pair, when=when)
+        start = at + Int64((lane & 1) * 32 + (lane >> 1) * 16)
+        for i in range(0, len(values), 4):
+            memory.store(start + 16 * i, _trade(values[i : i + 2], values[i + 2 : i + 4], 1), when=when)
         return
-    # Neighbouring lanes trade a word, so that each holds four adjacent columns out of sixteen.
-    odd = (lane & 1) == 1
-    start = at + Int64((lane & 1) * 16 + (lane >> 1) * 8)
-    for i in range(0, len(pairs), 2):
-        left, right = ptx.pack(pairs[i] + pairs[i + 1], dtype)
-        traded = ptx.shuffle_xor(ptx.select(odd, left, right), 1)
-        words = [ptx.select(odd, traded, left), ptx.select(odd, right, traded)]
-        memory.store(start + 16 * i, words, when=when)
+    start = at + Int64(lane * 16)
+    for i in range(0, len(values), 8):
+        a, b, c, d = ptx.pack(values[i : i + 8], dtype)
+        memory.store(start + 8 * i, _trade(_trade([a], [b], 1), _trade([c], [d], 1), 2), when=when)

@@ -35,6 +35,9 @@ class Feed(ABC):
     stages: Stages
     register_steps: int  # of Q, that the scorer keeps
     registers: tuple[int, int, int]  # of the scorer, each accumulator, and the producer
+    # The halves after which the scorer needs a proxy fence, since threads wrote them. The fence waits for
+    # all of a thread's loads, so in the producer it would expose their latency.
+    fenced_halves: tuple[int, ...]
 
     @property
     def row_bytes(self) -> int:
@@ -86,6 +89,7 @@ class PagedFeed(Feed):
     """
 
     width = 576
+    fenced_halves = ()
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
@@ -174,6 +178,7 @@ class GatherFeed(Feed):
     """Selected 16-bit rows by cp.async."""
 
     dtype = "bf16"
+    fenced_halves = (0, 1)
     register_steps = 20
     registers = (152, 160, 40)
 
@@ -206,6 +211,7 @@ class QuantisedFeed(Feed):
     """Selected FP8 rows, through registers. Loads run two passes ahead, and L2 prefetches two blocks."""
 
     dtype = "bf16"
+    fenced_halves = (0,)  # the second is written by then
     register_steps = 0
     registers = (72, 160, 120)
 
@@ -246,7 +252,6 @@ class QuantisedFeed(Feed):
                 self._fetch(
                     buffers[i % _LEAD], keys, (block + (i + _LEAD) // _PASSES) * BLOCK, entries[i + _LEAD]
                 )
-            hopper.fence_async()
             hopper.arrive(first)
             hopper.arrive(second)
             cursor.advance(self.stages.count)

@@ -84,6 +84,7 @@ class Hopper:
     def _take_queries(self, cursor: Cursor, warp: Int32) -> list[Int32]:
         """Wait for a piece's Q, and return the fragments that stay in registers."""
         hopper.wait(self.stages.barriers("queries_full"), cursor.next_piece())
+        hopper.fence_async()
         return mma.load_a(self.stages.queries() + warp * 16 * 128, PANEL_BYTES, self.feed.register_steps)
 
     @cute.jit
@@ -136,7 +137,8 @@ class Hopper:
         k = wgmma.along_rows(self.stages.tile(cursor.stage()), PANEL_BYTES, steps)
         for half, panels in enumerate(self.stages.halves):
             cursor.wait(self.stages.barriers(f"full{half}"))
-            hopper.fence_async()  # cp.async may have written the operands
+            if half in self.feed.fenced_halves:
+                hopper.fence_async()
             part = slice(4 * panels.start, 4 * panels.stop)
             wgmma.start(rS, q[part], k[part], self.feed.dtype, fresh=half == 0)
 

@@ -33,7 +33,7 @@ def check(result, expected, tolerance):
         close(got, statistic, 1e-6, tolerance[3], 1e-7)
 
 
-def check_fp8(result, expected, distance=1e-4):
+def check_overall(result, expected, distance=1e-4):
     close(result[0], expected[0], math.inf, 0, distance)
     close(result[1], expected[1], math.inf, 0, 1e-5)
 
@@ -96,7 +96,9 @@ def test_dense(gpu, poisoned, among_nans, case, dtype):
     options = {"causal": causal, "descale_q": descale_q, "descale_k": descale_k}
     result = poisoned(decode, among_nans(q), among_nans(cache), *where, **options)
     if dtype == FP8:
-        check_fp8(result, reference.dense_decode(q, cache, *where, 576**-0.5, causal, descale_q, descale_k))
+        check_overall(
+            result, reference.dense_decode(q, cache, *where, 576**-0.5, causal, descale_q, descale_k)
+        )
     else:
         check(result, reference.dense_decode(q, cache, *where, 576**-0.5, causal), DENSE)
     assert result[0].dtype == (torch.bfloat16 if dtype == FP8 else dtype)
@@ -110,7 +112,8 @@ def test_dense_with_a_maximum_that_keeps_moving(gpu, scale, dtype):
     scale *= 0.3 if dtype == FP8 else 30
     result = decode(q, cache, table, lengths, softmax_scale=scale, descale_q=one, descale_k=one)
     expected = reference.dense_decode(q, cache, table, lengths, scale, False)
-    check_fp8(result, expected) if dtype == FP8 else check(result, expected, DENSE)
+    # The elementwise bounds are for weights that are nearly even; a few large ones are judged as a whole.
+    check_overall(result, expected, 1e-4 if dtype == FP8 else DENSE[2])
 
 
 def test_dense_cache_past_4_gib(gpu):
@@ -331,7 +334,7 @@ def test_dense_beside_flash_mla(flash_mla, seed):
     )
     if dtype == FP8:
         # FlashMLA rounds its weights to e4m3, by 2.7% on average: a distance of up to 0.027**2 / 2.
-        check_fp8(ours, theirs, distance=3.7e-4)
+        check_overall(ours, theirs, distance=3.7e-4)
     else:
         check(ours, theirs, doubled(DENSE))
 

@@ -191,7 +191,7 @@ def test_the_front_ends_trace_through(card, monkeypatch):
             context_lens=ints(card, [20, 4]),
             page_tables=ints(card, [[1, 2], [3, -1]]),
             slot_mapping=ints(card, range(64, 64 + tokens)),
-            max_seqlen_q=16,
+            max_seqlen_q=tokens - 3,
             block_size=4,
             is_block_causal=True,
             is_prefix_full=False,
