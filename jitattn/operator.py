@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -71,17 +72,37 @@ class Operator:
         return functions
 
     def complete(self, key: KernelKey) -> KernelKey:
-        """The key with its values checked, and defaults in place of the fields that it omits."""
+        """The key with its values checked, and defaults in place of the fields that it omits.
+
+        A field with no single default may be omitted where all its values need the same variants.
+        """
         given = key.fields
         for name in given.keys() - self.fields.keys():
             raise ValueError(f"{self.name} has no field {name!r}; {suggest(name, list(self.fields))}")
-        values = {}
+        values, undecided = {}, {}
         for name, field in self.fields.items():
             value = given.get(name, field.default)
-            if value is ALL and name not in STANDARD_SIZES:
-                raise ValueError(f"a key of {self.name} needs {name}")
-            values[name] = field.check(name, 1 if value is ALL else value)
-        return KernelKey._of_checked(self.name, arch.join(key.arch, key.target), values)
+            if value is ALL and name in STANDARD_SIZES:
+                value = 1
+            elif value is ALL:
+                undecided[name] = field.every()
+                value = undecided[name][0]
+            values[name] = field.check(name, value)
+        pairing = arch.join(key.arch, key.target)
+        first = KernelKey._of_checked(self.name, pairing, values)
+        for combination in itertools.islice(itertools.product(*undecided.values()), 1, None):
+            other = values | dict(zip(undecided, combination, strict=True))
+            if self._answer(KernelKey._of_checked(self.name, pairing, other)) != self._answer(first):
+                names = [name for name in undecided if other[name] != values[name]]
+                raise ValueError(f"a key of {self.name} needs {' and '.join(names)}")
+        return first
+
+    def _answer(self, key: KernelKey) -> tuple[Variant, ...] | None:
+        """The rule's variants, or None if it refuses the key."""
+        try:
+            return tuple(self.rule(key))
+        except ValueError:
+            return None
 
     def __repr__(self) -> str:
         return f"<Operator {self.name}({', '.join(self.fields)})>"

@@ -14,7 +14,19 @@ from support import values
 from toys import FILL, TOY
 
 import jitattn
-from jitattn import Choice, CompileManager, JitAttnError, KernelKey, Operator, Size, Variant, arch, operator
+from jitattn import (
+    Choice,
+    CompileManager,
+    JitAttnError,
+    KernelKey,
+    Operator,
+    Size,
+    Variant,
+    arch,
+    operator,
+    registry,
+)
+from jitattn.shapes.plan import plan
 
 pytestmark = pytest.mark.usefixtures("gpus", "compiles")
 
@@ -64,6 +76,7 @@ def test_a_key_normalises_and_prints_as_code():
             "did you mean 'causal'",
         ),
         (lambda: CompileManager().load(KernelKey("fill", "90")), ValueError, "needs value"),
+        (lambda: CompileManager().load(KernelKey("paged_attention", "90")), ValueError, "needs head_dim$"),
         (lambda: CompileManager(on_miss="eror"), ValueError, "did you mean 'error'"),
         (lambda: KernelKey("toy", "sm75"), ValueError, "unsupported architecture 'sm75'"),
         (lambda: Variant("m:f", tile=(64, 64)), TypeError, "tile must be a str"),
@@ -142,3 +155,20 @@ def test_a_cover_has_one_allowed_size_of_every_bucket_in_the_range(edges, step, 
     cover = Size(multiple_of=step, edges=edges).cover(*ends)
     assert set(cover) <= set(allowed)
     assert [bucket(size) for size in cover] == sorted({bucket(size) for size in allowed})
+
+
+@pytest.mark.parametrize(("op", "sizes"), [("sol_attn", {"splits": 1}), ("mla_decode", {})])
+def test_a_key_may_omit_fields_that_do_not_change_its_kernels(op, sizes):
+    built_in = registry.find(op)
+    key = KernelKey(op, "sm90", batch=2, tokens=4096, heads=12, dtype="bf16", **sizes)
+    needed = {item.variant for item in plan({"arch": "sm90", "kernels": [{"op": op, **sizes}]})}
+    assert set(built_in.rule(built_in.complete(key))) == needed
+
+
+def test_omitted_fields_that_matter_only_together_are_asked_for():
+    flag = Choice(0, 1, default=jitattn.ALL)
+    both = Operator(
+        "both", lambda key: [Variant("m:f", on=key["a"] & key["b"])], {"a": flag, "idle": flag, "b": flag}
+    )
+    with pytest.raises(ValueError, match=r"needs a and b$"):
+        both.complete(KernelKey("both", "sm90"))
