@@ -165,3 +165,10 @@ def test_workers_are_bounded_by_cores_and_memory(write, tmp_path, monkeypatch, f
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     write(file, text)
     assert default_jobs(tmp_path) == jobs
+
+
+@pytest.mark.parametrize("command", ["check", "warmup"])
+def test_an_arch_that_no_entry_names_is_an_error_and_never_a_pass(cli, write, command):
+    path = write("own.yaml", "kernels:\n  - {op: toy, arch: sm90}\n")
+    result = cli(command, "--shapes", path, "--arch", "sm100")
+    assert result == (2, "", f"error: {path}:1: no entry applies to sm100: each names another `arch`\n")

@@ -86,6 +86,8 @@ def plan(source: Source, arch: Archs = None, shard: str | None = None) -> list[A
         if total > MAX_COMBINATIONS:
             cause = f"the lists multiply to {total} combinations, over the limit of {MAX_COMBINATIONS}"
             raise request.node.error(f"{cause}; write sizes as ranges, such as {{min: 1, max: 64}}")
+    if not work:
+        raise shapes.node.error(f"no entry applies to {' or '.join(general)}: each names another `arch`")
     artifacts: dict[tuple[str, str], Artifact] = {}
     for request, name in sorted(work, key=lambda item: (item[0].operator.name, item[1])):
         for key, variant in _needs(request, name):
