@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import threading
 from collections.abc import Callable
@@ -20,8 +21,20 @@ def _redact(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
 
 
+class _Download(io.BytesIO):
+    """Ends a transfer at its limit. A web server is free to ignore a range, and to send without end."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > LIMITS[self._file]:
+            raise DamagedError(f"{self._file} is over the limit of {LIMITS[self._file]} bytes")
+        return super().write(data)
+
+
 class Remote:
-    """Each method ends within `timeout` seconds a step, and raises OSError for whatever went wrong."""
+    """Each method ends within `timeout` seconds a step, and raises OSError if the transfer fails."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self.timeout = url.rstrip("/"), timeout
@@ -40,13 +53,26 @@ class Remote:
                 # A bucket that may not be listed answers "forbidden" for an absent file.
                 absent = (FileNotFoundError, PermissionError) if file == SIGNATURES else (FileNotFoundError,)
                 with suppress(*absent):
-                    files[file] = system.cat_file(f"{base}/{name}/{file}", start=0, end=LIMITS[file] + 1)
+                    files[file] = self._get(system, f"{base}/{name}", file)
                 if MANIFEST not in files:
                     break
             return files
 
         files = self._bounded(download)
         return Entry(name, files) if files else None
+
+    def _get(self, system: Any, folder: str, file: str) -> bytes:
+        if not self.read_only:
+            return system.cat_file(f"{folder}/{file}", start=0, end=LIMITS[file] + 1)
+        import aiohttp
+
+        try:
+            system.get_file(f"{folder}/{file}", download := _Download(file))
+        except aiohttp.ClientResponseError as error:
+            if error.status == 403:
+                raise PermissionError(str(error)) from None
+            raise
+        return download.getvalue()
 
     def add(self, entry: Entry) -> bool:
         """Upload an entry unless the remote has it whole, and say whether anything changed."""
@@ -91,6 +117,8 @@ class Remote:
             try:
                 system, root = fsspec.core.url_to_fs(self.url)
                 future.set_result(step(system, f"{root}/v{FORMAT}"))
+            except DamagedError as error:
+                future.set_exception(error)
             except Exception as error:  # every driver has exceptions of its own
                 future.set_exception(OSError(_redact(f"{type(error).__name__}: {error}")))
 

@@ -3,9 +3,10 @@
 import functools
 import http.server
 import os
+import queue
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -30,9 +31,9 @@ class QuietHandler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def web_server(folder):
+def web_server(folder, handler=QuietHandler):
     pytest.importorskip("aiohttp")
-    handler = functools.partial(QuietHandler, directory=folder)
+    handler = functools.partial(handler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
@@ -135,3 +136,33 @@ def test_a_remote_that_is_unset_unknown_or_unwritable_fails_a_command(cli, store
     for url in ("carrier-pigeon://loft", f"{shapes}/remote"):
         result = cli("cache", "push", "--remote", url)
         assert result.code == 1 and f"the remote {url} failed" in result.err
+
+
+def test_a_download_stops_at_the_limit_even_if_the_server_ignores_ranges(tmp_path):
+    sent = queue.SimpleQueue()
+
+    class Flooding(QuietHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            megabytes = 0
+            with suppress(OSError):
+                while megabytes < 100:
+                    self.wfile.write(bytes(1 << 20))
+                    megabytes += 1
+            sent.put(megabytes)
+
+    with web_server(tmp_path, Flooding) as url:
+        with pytest.raises(CacheMissError, match="is over the limit"):
+            CompileManager(remote=url, on_miss="error").load(fill_key(1))
+        assert sent.get(timeout=30) < 50  # the limit of 1 MiB, and what sockets buffer
+
+
+def test_a_web_server_may_answer_forbidden_for_absent_signatures(tmp_path):
+    class Unlistable(QuietHandler):
+        def send_error(self, *_):
+            super().send_error(403)
+
+    CompileManager(tmp_path / "bucket").load(fill_key(1))
+    with web_server(tmp_path / "bucket", Unlistable) as url:
+        assert values(CompileManager(remote=url, on_miss="error").load(fill_key(1))) == [1]
