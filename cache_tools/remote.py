@@ -92,6 +92,10 @@ class Remote:
         self._bounded(upload)
         return True
 
+    def is_absent(self) -> bool:
+        """Whether nothing was ever pushed here. A web server cannot tell."""
+        return not self.read_only and not self._bounded(lambda system, base: system.exists(base))
+
     def names(self) -> list[str]:
         """The names of all entries, where the protocol can list them."""
 

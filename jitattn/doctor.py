@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from jitattn import arch, driver, loader, memfd, settings, toolchain
-from jitattn.cache_tools.entry import Entry
+from jitattn.cache_tools.entry import DamagedError, Entry
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache
 from jitattn.compiler import link
@@ -79,7 +79,11 @@ def _remote(cache: Cache) -> str:
     assert cache.remote
     try:
         cache.remote.read(Entry.seal(_PROBE, {}, b"").name)
-    except OSError as error:
+        if cache.remote.is_absent():
+            raise JitAttnError(
+                f"{cache.remote} holds no cache: check JITATTN_REMOTE, or run `jitattn cache push`"
+            )
+    except (DamagedError, OSError) as error:
         raise JitAttnError(f"{cache.remote}: {error}; check JITATTN_REMOTE and its credentials") from None
     return f"{cache.remote} answers"
 

@@ -13,7 +13,7 @@ import pytest
 import support
 from support import fill_key, values, warnings_in
 
-from jitattn import CacheMissError, CompileManager
+from jitattn import CacheMissError, CompileManager, doctor, settings
 from jitattn.cache_tools.store import Store
 
 pytestmark = pytest.mark.usefixtures("compiles")
@@ -72,8 +72,10 @@ def folder(tmp_path):
 def test_push_pull_and_read_through(request, cli, shapes, tmp_path, monkeypatch, compiles, kind):
     cli("warmup", "--shapes", shapes)
     monkeypatch.setenv("JITATTN_REMOTE", request.getfixturevalue(kind))
+    assert settings.open_cache().remote.is_absent()
     assert cli("cache", "push", "--shapes", shapes, "--arch", "sm90").out == "3 pushed, 0 already present\n"
     assert cli("cache", "push").out == "3 pushed, 3 already present\n"
+    assert not settings.open_cache().remote.is_absent()
 
     manager = CompileManager(tmp_path / "second", on_miss="error")
     assert values(manager.load(fill_key(10))) == [10] and manager.stats()["hits"]["remote"] == 1
@@ -166,3 +168,24 @@ def test_a_web_server_may_answer_forbidden_for_absent_signatures(tmp_path):
     CompileManager(tmp_path / "bucket").load(fill_key(1))
     with web_server(tmp_path / "bucket", Unlistable) as url:
         assert values(CompileManager(remote=url, on_miss="error").load(fill_key(1))) == [1]
+
+
+def test_doctor_fails_a_remote_that_is_mistyped_or_no_cache(tmp_path, monkeypatch):
+    class LoginPage(QuietHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<html>Sign in</html>")
+
+    def verdict(url):
+        rows = doctor.examine(settings.open_cache(remote=str(url)))
+        return next(f"{row['status']}: {row['detail']}" for row in rows if row["check"] == "remote")
+
+    monkeypatch.setattr(doctor, "_dsl", lambda: "")  # only to save time
+    CompileManager(tmp_path / "remote").load(fill_key(1))
+    assert verdict(tmp_path / "remote").startswith("ok")
+    assert verdict(tmp_path / "typo").startswith(f"failed: {tmp_path}/typo holds no cache")
+    with web_server(tmp_path / "remote") as url:
+        assert verdict(url).startswith("ok")
+    with web_server(tmp_path, LoginPage) as url:
+        assert verdict(url).startswith(f"failed: {url}: manifest.json is not a manifest")
