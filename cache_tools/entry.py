@@ -104,7 +104,7 @@ class Entry:
         """What to write where `stored` lies so that no signature is lost, or None if it serves as it is."""
         if stored is None:
             return self
-        if self.signatures <= stored.signatures:
-            return None
-        same = self.files[MANIFEST] == stored.files[MANIFEST]
-        return self.with_signatures(stored.signatures) if same else self
+        if self.files[MANIFEST] != stored.files[MANIFEST]:
+            # Our signatures are void beside another manifest, even if a copy of them lies there.
+            return self if self.signatures else None
+        return None if self.signatures <= stored.signatures else self.with_signatures(stored.signatures)

@@ -106,3 +106,13 @@ def test_the_missing_extra_is_named(source, monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography.exceptions", None)
     with pytest.raises(ValueError, match="pip install cryptography"):
         CompileManager()
+
+
+def test_a_push_replaces_an_entry_that_only_borrows_the_signature(cli, source):
+    sign(cli, "ours")
+    genuine = source.read(next(source.names()))
+    # What a push leaves if it is cut short over another host's build: our signature, and their manifest.
+    theirs = Entry.seal(genuine.manifest["inputs"], {"op": "another", "arch": "sm90"}, genuine.payload)
+    Store("remote").publish(theirs.with_signatures(genuine.signatures))
+    assert cli("cache", "push", "--remote", "remote", "--cache-dir", "source", "--json").json["pushed"] == 1
+    assert values(CompileManager(on_miss="error", remote="remote").load(fill_key(1))) == [1]
