@@ -116,3 +116,19 @@ def test_a_push_replaces_an_entry_that_only_borrows_the_signature(cli, source):
     Store("remote").publish(theirs.with_signatures(genuine.signatures))
     assert cli("cache", "push", "--remote", "remote", "--cache-dir", "source", "--json").json["pushed"] == 1
     assert values(CompileManager(on_miss="error", remote="remote").load(fill_key(1))) == [1]
+
+
+def test_signing_never_vouches_for_what_came_unchecked_from_the_remote(
+    cli, source, store, shapes, monkeypatch
+):
+    monkeypatch.delenv("JITATTN_TRUSTED_KEYS")
+    monkeypatch.setenv("JITATTN_REMOTE", "source")
+    assert cli("warmup", "--shapes", shapes, "--json").json["cached"] == 1
+    refused = cli("cache", "sign", "--key", "ours.pem")
+    assert refused.code == 2 and "JITATTN_TRUSTED_KEYS" in refused.err
+    assert not any(store.read(name).signatures for name in store.names())
+
+    shutil.rmtree(store.root)
+    monkeypatch.setenv("JITATTN_TRUSTED_KEYS", "ours.pub")
+    assert cli("warmup", "--shapes", shapes, "--json").json["built"] == 6
+    assert cli("cache", "sign", "--key", "ours.pem", "--json").json["signed"] == 6

@@ -164,8 +164,15 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Sign every entry. Signatures travel with `export`, `push` and copies of the folder."""
+    from jitattn import settings
     from jitattn.cache_tools.signing import Signer
 
+    cache = settings.open_cache(cache_dir)
+    if cache.remote and cache.trusted is None:
+        raise ValueError(
+            f"the cache may hold unchecked code from {cache.remote}, which signing would vouch for: "
+            "set JITATTN_TRUSTED_KEYS or unset JITATTN_REMOTE, and warm an empty cache"
+        )
     signer, store = Signer(key), open_store(cache_dir)
     added = [store.add(signer.sign(read_whole(store, name))) for name in store.names()]
     result = {"signed": sum(added), "present": len(added) - sum(added)}
