@@ -33,7 +33,9 @@ class BundleError(ValueError):
 
 def export(path: str, names: Iterable[str], read: Callable[[str], Entry]) -> int:
     """Write a bundle of the named entries, whole or not at all, and return their number."""
-    ordered = sorted(set(names))
+    if os.path.exists(path) and not os.path.isfile(path):  # the rename would put a file in place of /dev/null
+        raise BundleError(f"{path} is not a regular file")
+    path, ordered = os.path.realpath(path), sorted(set(names))
     staging = f"{path}.{os.urandom(4).hex()}.part"
     try:
         with tarfile.open(staging, "x", format=tarfile.GNU_FORMAT) as archive:

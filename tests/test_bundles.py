@@ -146,3 +146,12 @@ def test_a_mangled_bundle_imports_whole_or_not_at_all(good, tmp_path, position, 
         assert {name: store.read(name).payload for name in store.names()} == {
             name: item.payload for name, item in ENTRIES.items()
         }
+
+
+def test_an_export_replaces_neither_a_pipe_nor_a_link(cli, store, good, tmp_path):
+    cli("cache", "import", good)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert cli("cache", "export", pipe) == (2, "", f"error: {pipe} is not a regular file\n")
+    (link := tmp_path / "link").symlink_to("target.tar")
+    assert cli("cache", "export", link).code == 0
+    assert pipe.is_fifo() and link.is_symlink() and link.read_bytes() == good.read_bytes()
