@@ -20,7 +20,8 @@ def _flatten(inputs: Inputs) -> dict[str, str]:
             flat.update({f"{field}.{name}": json.dumps(item) for name, item in value.items()})
         else:
             flat[field] = json.dumps(value)
-    return flat
+    # Names may come from a layer that is not trusted, and they end up in logs.
+    return {json.dumps(field)[1:-1]: value for field, value in flat.items()}
 
 
 def differences(wanted: Inputs, stored: Inputs) -> dict[str, str]:

@@ -14,7 +14,7 @@ from toys import FILL, TOY
 
 import jitattn
 from jitattn import CacheMissError, CompileError, CompileManager, JitAttnError, loader, misses
-from jitattn.cache_tools.entry import MANIFEST
+from jitattn.cache_tools.entry import MANIFEST, Entry
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import BuildFailedError
 
@@ -176,3 +176,11 @@ def test_importing_touches_neither_torch_the_dsl_nor_the_cache(store):
             print(heavy, "libcuda" in maps, threading.active_count())"""
     assert support.python(code) == "set() False 1"
     assert not os.path.exists(store.root)
+
+
+def test_a_layers_manifest_cannot_put_control_characters_in_the_log(tmp_path, caplog):
+    inputs = {"builder": "toys.fill:build", "\x1b[2J": 1, "cuda": {"\nERROR": 1}}
+    Store(tmp_path / "layer").publish(Entry.seal(inputs, {}, b""))
+    CompileManager(layers=[tmp_path / "layer"]).load(fill_key(1))
+    (warning,) = warnings_in(caplog)
+    assert warning.isprintable() and r"\u001b[2J is 1" in warning and r"cuda.\nERROR is 1" in warning
