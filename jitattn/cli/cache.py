@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from jitattn.cache_tools.entry import Entry
     from jitattn.cache_tools.store import Store
 
+_NO_BUILDER = "its builder is not installed (see --module)"
+
 
 def open_store(cache_dir: str | None) -> Store:
     """The store to inspect. A folder named on the command line must exist: a typo is not an empty cache."""
@@ -63,7 +65,7 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
         except ValueError:
             current[variant.builder] = None
     if (today := current[variant.builder]) is None:
-        return {**row, **facts, "state": "stale", "reason": "its builder is not installed (see --module)"}
+        return {**row, **facts, "state": "stale", "reason": _NO_BUILDER}
     changes = differences({**today, "params": variant.params, "target": stored.get("target")}, stored)
     return {**row, **facts, "state": "stale" if changes else "current", "reason": "; ".join(changes.values())}
 
@@ -84,7 +86,12 @@ def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False
         cells.append(
             (row["op"], row["arch"], row["digest"][:12], human_size(row["size"]), when, row["state"], variant)
         )
-    lines = [*table(cells if rows else []), f"{len(rows)} entries, {human_size(size)} in {store.root}"]
+    lines = table(cells if rows else [])
+    if unknown := sum(row["reason"] == _NO_BUILDER for row in rows):
+        lines.append(
+            f"{unknown} show as stale because their builders are not installed: pass --module for your own"
+        )
+    lines.append(f"{len(rows)} entries, {human_size(size)} in {store.root}")
     finish({"size": size, "entries": rows}, lines, as_json)
 
 
