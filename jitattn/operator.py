@@ -67,8 +67,13 @@ class Operator:
         if functions is not None:
             if len(self._calls) >= MEMO_SIZE:
                 self._calls.clear()
-            # The checked values, so that the memo never keeps a caller's tensor alive.
-            self._calls[(device, *values.values())] = functions
+            # Sizes as checked, so that the memo never keeps a caller's tensor alive. Choices as given,
+            # for torch.bfloat16 does not equal the "bf16" that it stands for.
+            spelled = (
+                given if isinstance(field, Choice) else values[name]
+                for (name, field), given in zip(self.fields.items(), call[1:], strict=True)
+            )
+            self._calls[(device, *spelled)] = functions
         return functions
 
     def complete(self, key: KernelKey) -> KernelKey:

@@ -172,3 +172,9 @@ def test_omitted_fields_that_matter_only_together_are_asked_for():
     )
     with pytest.raises(ValueError, match=r"needs a and b$"):
         both.complete(KernelKey("both", "sm90"))
+
+
+def test_a_repeated_call_with_a_torch_dtype_does_not_ask_the_rule_again(monkeypatch):
+    first = TOY.load(0, 1, 5, torch.float16, False)
+    monkeypatch.setattr(TOY, "rule", None)
+    assert TOY.load(0, 1, 5, torch.float16, False) is first
