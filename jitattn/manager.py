@@ -75,9 +75,8 @@ class CompileManager:
         if self._recorder:
             self._recorder.add(key, variants)
         target, known = key.target, self._functions
-        try:
-            functions = tuple([known[variant.token, target] for variant in variants])
-        except KeyError:
+        functions = tuple([known.get((variant.token, target)) for variant in variants])
+        if any(function is None for function in functions):
             return self.provide([(key, variant) for variant in variants], wait=self._on_miss != "fallback")
         self._count("memory", len(functions))
         return functions

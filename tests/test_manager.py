@@ -73,7 +73,7 @@ def test_the_error_policy_names_the_nearest_entry_and_the_field(compiles, store,
         with pytest.raises(CacheMissError) as miss:
             manager.load(key)
         assert f"nearest entry is {stored[-64:-52]} in {store.root}, where {reason}" in str(miss.value)
-        assert str(miss.value) == warnings_in(caplog)[-1]
+        assert str(miss.value) == warnings_in(caplog)[-1] and miss.value.__context__ is None
     assert len(compiles.done) == 1 and manager.stats()["misses"] == 2
 
     CompileManager().load(fill_key(2))
