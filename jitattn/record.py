@@ -25,7 +25,7 @@ MAX_BYTES = 4 << 20
 
 
 class Recorder:
-    """Never raises, and takes no lock: a race at worst writes a line twice."""
+    """Never raises, and takes no lock: a race at worst writes a line twice, or a blank one."""
 
     def __init__(self, path: str) -> None:
         self._path = os.path.abspath(os.path.expanduser(path))
@@ -63,6 +63,7 @@ class Recorder:
                 with suppress(ValueError):
                     self._buckets.add(int(known.rpartition(b'"bucket": ')[2].removesuffix(b"}\n")))
             if line not in self._lines and (size < DETAIL_BYTES or bucket not in self._buckets):
-                torn = added and not added.endswith(b"\n")  # by a writer that ran out of disk
+                # By a writer that ran out of disk, or one whose append is only half visible yet.
+                torn = added and not added.endswith(b"\n")
                 file.write(b"\n" + line if torn else line)
                 self._lines.add(line)

@@ -11,7 +11,7 @@ from support import Child, values
 from toys import TOY
 
 from jitattn import KernelKey, Operator, Size, Variant, record
-from jitattn.shapes.from_logs import summarise
+from jitattn.shapes.from_logs import read_log, summarise
 from jitattn.shapes.plan import plan
 
 UNDECLARED = Operator(
@@ -76,13 +76,14 @@ def test_a_rule_with_undeclared_edges_is_still_covered(log):
     assert [item.variant.params["value"] for item in plan(summarise([log]))] == [0, 1, 2, 3]
 
 
-def test_many_processes_share_a_log_and_a_restart_adds_nothing(log):
+def test_many_processes_share_a_log_and_a_restart_adds_nothing(log, caplog):
     for child in [
         Child(write_calls, log, lengths(range(1 + 50 * rank, 300 + 50 * rank))) for rank in range(8)
     ]:
         child.result()
     lines = log.read_text().splitlines()
-    assert {json.loads(line)["fields"]["tokens"] for line in lines} == set(range(1, 650))
+    assert {json.loads(line)["fields"]["tokens"] for line in lines if line} == set(range(1, 650))
+    assert {key.tokens for key in read_log(log)} == set(range(1, 650)) and not caplog.text
     write_calls(log, lengths(range(1, 650)))
     assert log.read_text().splitlines() == lines
 
