@@ -108,9 +108,10 @@ def test_a_slow_holder_is_awaited_past_the_deadline(store):
     assert slow.result() == "built"
 
 
-def test_a_frozen_holder_is_named_passed_over_and_harmless_when_it_wakes(store, tmp_path, caplog):
+def test_a_frozen_holder_is_named_passed_over_and_harmless_when_it_wakes(request, store, tmp_path, caplog):
     frozen = holder(store, lambda: wait_until((tmp_path / "go").exists))
     wait_until(lambda: any(path.stat().st_size for path in (tmp_path / "cache").rglob("*.holder")))
+    request.addfinalizer(frozen.kill)  # left stopped, it would ignore SIGTERM and hang pytest's exit
     os.kill(frozen.process.pid, signal.SIGSTOP)
 
     def waiter():
