@@ -63,10 +63,6 @@ def device_times(calls: dict[str, Call], *, graph: bool, budget_ms: float = 100)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def device_time(call: Call, *, graph: bool, budget_ms: float = 100) -> float:
-    return device_times({"": call}, graph=graph, budget_ms=budget_ms)[""]
-
-
 def beside(ours: Call, peers: dict[str, Call], *, graph: bool) -> tuple[float, dict[str, float]]:
     """`device_times` of our call, and of the peers'."""
     times = device_times({"": ours, **peers}, graph=graph)

@@ -30,6 +30,17 @@ def arrive(barrier: Int32, *, count: int = 1, when: Any = True) -> None:
     emit(guarded(1, f"mbarrier.arrive.shared.b64 _, [$0], {count};"), barrier, when)
 
 
+def release(barrier: Int32, when: Any = True) -> None:
+    """Arrive once for the warp. Its lanes must be done already, as they are after waiting for a wgmma."""
+    arrive(barrier, when=(cute.arch.lane_idx() == 0) & when)
+
+
+def sync_and_release(barrier: Int32) -> None:
+    """Arrive once for the warp, after the loads and stores of all its lanes."""
+    cute.arch.sync_warp()
+    release(barrier)
+
+
 def expect_bytes(barrier: Int32, count: Any) -> None:
     """Arrive, and hold the phase open until TMA has delivered `count` more bytes."""
     emit("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", barrier, count)
@@ -52,8 +63,17 @@ def wait(barrier: Int32, parity: Any) -> None:
     emit(f"{{ .reg .pred p; again: {poll} @!p bra again; }}", barrier, parity)
 
 
+def sync_group(name: Any, threads: int, when: Any = True) -> None:
+    """Wait at a named barrier, from 1 to 15, until `threads` threads have synced or signalled."""
+    emit(guarded(1, f"bar.sync $0, {threads};"), name, when)
+
+
+def signal_group(name: Any, threads: int, when: Any = True) -> None:
+    emit(guarded(1, f"bar.arrive $0, {threads};"), name, when)
+
+
 def fence_async() -> None:
-    """Order this thread's ordinary accesses to shared memory before later ones by TMA or wgmma."""
+    """Order the ordinary accesses to shared memory that this thread has seen before TMA's or wgmma's."""
     emit("fence.proxy.async.shared::cta;")
 
 

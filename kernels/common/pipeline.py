@@ -1,4 +1,4 @@
-"""A position in a ring of shared-memory stages, and the barriers that guard the stages."""
+"""A position in a ring of shared-memory stages."""
 
 from dataclasses import dataclass
 
@@ -43,9 +43,3 @@ class Cursor:
     def wait_free(self, barriers: Int32) -> None:
         """Wait for the previous lap's phase, if there was one."""
         hopper.wait(self.barrier(barriers), self.state[1] ^ 1)
-
-
-def arrive_as_warp(barrier: Int32, count: int = 1) -> None:
-    """Arrive once for the warp, after what all its lanes have done."""
-    cute.arch.sync_warp()
-    hopper.arrive(barrier, count=count, when=cute.arch.lane_idx() == 0)

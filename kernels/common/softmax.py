@@ -35,6 +35,14 @@ def scale_rows(tensor: cute.Tensor, factors: list[Float32]) -> None:
     ptx.write(tensor, [value * factors[row_of(i)] for i, value in enumerate(ptx.read(tensor))])
 
 
+@cute.jit
+def rescale(accumulators: list[cute.Tensor], factors: list[Float32]) -> None:
+    """`scale_rows` for factors that are nearly always 1."""
+    if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
+        for i in cutlass.range_constexpr(len(accumulators)):
+            scale_rows(accumulators[i], factors)
+
+
 @dataclass(frozen=True)
 class Softmax:
     """The running state of a thread's two rows."""
@@ -60,6 +68,12 @@ class Softmax:
             rS[i] = ptx.exp2(ptx.fma(rS[i], scale, -self.reference[row_of(i)]))
         for row in cutlass.range_constexpr(2):
             self.total[row] += ptx.fsum(*row_values(rS, row))
+
+    def step_apart(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
+        """`step` for an output that is busy or elsewhere. Returns the factors to `rescale` it by."""
+        rOnes = ptx.registers(4, Float32, 1.0)
+        self.step(rS, scale, rOnes)
+        return [rOnes[0], rOnes[2]]
 
     def _raise_reference(self, tops: list[Float32], rO: cute.Tensor) -> None:
         raised = [ptx.fmax(self.reference[row], ptx.quad_max(tops[row])) for row in (0, 1)]

@@ -5,8 +5,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from ..common import hopper, memory, ptx, wgmma
-from ..common.pipeline import arrive_as_warp
-from ..common.softmax import column_of, scale_rows
+from ..common.softmax import column_of, rescale
 from .rows import Queries, Results
 from .schedule import BLOCK, Piece
 from .stages import PANEL_BYTES, ROWS
@@ -25,14 +24,11 @@ class Direct:
         # Two products of 128 columns: the assembler refuses one of 256 in a block of 512 threads.
         return [ptx.registers(COLUMNS // 4, Float32, 0.0) for _ in range(2)]
 
-    @cute.jit
     def scale(self, acc: list[cute.Tensor], factors: Int32, warp: Int32) -> None:
         """Multiply each row by its float at `factors`; nearly always they are all 1."""
         at = factors + ((warp & 3) * 16 + (cute.arch.lane_idx() >> 2)) * 4
         mine = [memory.load(at + 32 * half, kind=Float32)[0] for half in (0, 1)]
-        if cute.arch.vote_any_sync((mine[0] != 1.0) | (mine[1] != 1.0)):
-            scale_rows(acc[0], mine)
-            scale_rows(acc[1], mine)
+        rescale(acc, mine)
 
     def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32, first_half: Int32) -> None:
         """Add a stage's values, and arrive at `first_half` once its first half has been read."""
@@ -40,7 +36,7 @@ class Direct:
             values = wgmma.down_columns(sV + (4 * i + (warp >> 2) * 2) * PANEL_BYTES, PANEL_BYTES, _STEPS)
             wgmma.start(rO, wgmma.along_rows(sP, PANEL_BYTES, _STEPS), values, self.dtype)
         wgmma.finish(acc[0], pending=1)
-        hopper.arrive(first_half, when=cute.arch.lane_idx() == 0)
+        hopper.release(first_half)
         wgmma.finish(acc[1])
 
     def store(
@@ -89,7 +85,7 @@ class Transposed:
                 wgmma.finish(acc[order[n - 2][1]], pending=1)  # there are registers for two sets of fragments
             values = wgmma.in_registers([x for word in words for x in _to_fp16(word)])
             wgmma.start(acc[i], values, weights[2 * half : 2 * half + 2], "fp16")
-        arrive_as_warp(first_half)
+        hopper.sync_and_release(first_half)
         for rO in acc[-2:]:
             wgmma.finish(rO)
 

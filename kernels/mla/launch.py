@@ -144,6 +144,7 @@ def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]
 
 
 def dense_decode(dtype: str, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, ...]]:
+    """`wgmma` picks the SM90 kernel. `early` lets the merge launch while the attention kernel runs."""
     out_dtype = "bf16" if dtype == "fp8" else dtype
     if wgmma:
         attention: Any = Hopper(feeds.PagedFeed(dtype), Balanced, out_dtype)

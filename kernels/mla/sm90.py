@@ -17,7 +17,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, GridConstant, Int32
 
 from ..common import hopper, memory, mma, ptx, wgmma
-from ..common.pipeline import Cursor, arrive_as_warp
+from ..common.pipeline import Cursor
 from ..common.softmax import Softmax, row_values
 from .accumulators import Direct, Transposed
 from .feeds import Feed
@@ -32,10 +32,6 @@ _SCORER_BARRIER = 1
 def _set_registers(count: int) -> None:
     grow = count > _LAUNCH_REGISTERS
     (cute.arch.setmaxregister_increase if grow else cute.arch.setmaxregister_decrease)(count)
-
-
-def _sync_scorer() -> None:
-    cute.arch.barrier(barrier_id=_SCORER_BARRIER, number_of_threads=128)
 
 
 class Hopper:
@@ -89,7 +85,7 @@ class Hopper:
 
     @cute.jit
     def score(self, schedule: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
-        cursor, lane = Cursor.start(), cute.arch.lane_idx()
+        cursor = Cursor.start()
         rS = ptx.registers(BLOCK // 2, Float32)
         if cutlass.const_expr(self.schedule is Balanced):
             results.record_cut(None)
@@ -106,29 +102,26 @@ class Hopper:
                 stage = cursor.stage()
                 self._start_scores(rS, q, cursor)
                 wgmma.finish(rS)
-                _sync_scorer()  # every warp has read the panel that the weights replace
-                hopper.arrive(
-                    self.stages.barriers("queries_empty"), when=(block == piece.stop - 1) & (lane == 0)
-                )
+                hopper.sync_group(_SCORER_BARRIER, 128)  # all have read the panel that the weights replace
+                hopper.release(self.stages.barriers("queries_empty"), block == piece.stop - 1)
 
                 self.feed.mask(rS, scale, stage, keys, block, queries)
                 if cutlass.const_expr(results.gMaxLogits is not None):
                     ptx.write(
                         rTop, [ptx.fmax(rTop[half], ptx.fmax(*row_values(rS, half))) for half in (0, 1)]
                     )
-                rFactors = ptx.registers(4, Float32, 1.0)
-                softmax.step(rS, Float32(1), rFactors)
+                factors = softmax.step_apart(rS, Float32(1))
                 mma.store_a(
                     self.stages.weights(stage) + warp * 16 * 128,
                     ptx.pack(ptx.read(rS), self.accumulator.dtype),
                 )
-                self._note("rescale", stage, [rFactors[0], rFactors[2]], warp)
+                self._note("rescale", stage, factors, warp)
                 if block == piece.stop - 1:
                     self._note(
                         "normalise", stage, _settle(softmax, rTop, source, queries, results, piece), warp
                     )
                 hopper.fence_async()
-                arrive_as_warp(cursor.barrier(self.stages.barriers("scored")))
+                hopper.sync_and_release(cursor.barrier(self.stages.barriers("scored")))
                 cursor.advance(self.stages.count)
 
     def _start_scores(self, rS: cute.Tensor, q: list[Any], cursor: Cursor) -> None:
@@ -163,7 +156,7 @@ class Hopper:
                 )
                 if left == 1:
                     self.accumulator.scale(acc, self.stages.note("normalise", stage), warp)
-                arrive_as_warp(cursor.barrier(self.stages.barriers("empty1")))
+                hopper.sync_and_release(cursor.barrier(self.stages.barriers("empty1")))
                 cursor.advance(self.stages.count)
             self.accumulator.store(acc, queries, results, piece, warp)
 

@@ -17,8 +17,8 @@ from cutlass import Float32, GridConstant, Int32, Int64
 
 from ..common import hopper, memory, ptx, wgmma
 from ..common.hopper import BARRIER_BYTES, TensorMap
-from ..common.pipeline import Cursor, arrive_as_warp
-from ..common.softmax import Softmax, scale_rows
+from ..common.pipeline import Cursor
+from ..common.softmax import Softmax, rescale
 from .keys import Keys, Place, tile_row
 from .work import Batch, Work, copy_queries, mask, store_result
 
@@ -123,12 +123,12 @@ class Hopper:
                     place = following
 
             cute.arch.griddepcontrol_wait()  # for the counter to be cleared
-            _sync(_PRODUCER_BARRIER, 128)
+            hopper.sync_group(_PRODUCER_BARRIER, 128)
             if warp == 8:
                 memory.store(
                     self._at("ticket"), [memory.take_ticket(counter)], when=cute.arch.lane_idx() == 0
                 )
-            _sync(_PRODUCER_BARRIER, 128)
+            hopper.sync_group(_PRODUCER_BARRIER, 128)
             item = cute.arch.grid_dim()[0] + ptx.uniform(memory.load(self._at("ticket"))[0])
         self._announce(cursor, -1, 0)
         hopper.arrive(self._at("queries_full"))
@@ -186,9 +186,9 @@ class Hopper:
             if (work.first < work.stop) & ((warp < 4) | (rows > 64)):
                 self.attend(rO, softmax, cursor, batch, work, warp, rows > 64)
             else:
-                arrive_as_warp(self._at("queries_empty"))
+                hopper.sync_and_release(self._at("queries_empty"))
                 for _ in cutlass.range(2 * (work.stop - work.first), unroll=1):
-                    self._release(self._take(cursor)[1])
+                    hopper.release(self._take(cursor)[1])
             if warp * 16 < rows:
                 store_result(rO, softmax, batch, work, warp, self.dtype)
             item, request = self._receive(cursor)
@@ -199,9 +199,6 @@ class Hopper:
         taken = self._tile(cursor), cursor.barrier(self._at("empty"))
         cursor.advance(self.stages)
         return taken
-
-    def _release(self, barrier: Int32, when: Any = True) -> None:
-        hopper.arrive(barrier, when=(cute.arch.lane_idx() == 0) & when)
 
     def _start_scores(self, rS: cute.Tensor, sK: Int32, warp: Int32) -> None:
         steps = self.width // 16
@@ -231,43 +228,32 @@ class Hopper:
         hopper.fence_async()  # cp.async may have written the operands
         self._start_scores(rS, sK, warp)
         wgmma.finish(rS)
-        self._release(k_barrier)
-        self._release(self._at("queries_empty"), work.first + 1 == work.stop)
-        softmax.step(rS, mask(rS, batch, work, work.first, limits), ptx.registers(4, Float32, 1.0))
+        hopper.release(k_barrier)
+        hopper.release(self._at("queries_empty"), work.first + 1 == work.stop)
+        softmax.step_apart(rS, mask(rS, batch, work, work.first, limits))
         ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-        _signal(other, both & (warp >= 4) & (work.first + 1 < work.stop))
+        hopper.signal_group(other, 256, both & (warp >= 4) & (work.first + 1 < work.stop))
 
         for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
             sV, v_barrier = self._take(cursor)
             sK, k_barrier = self._take(cursor)
             hopper.fence_async()
-            _sync(mine, 256, both)
+            hopper.sync_group(mine, 256, both)
             self._start_scores(rS, sK, warp)
             self._start_values(rO, rP, sV)
-            _signal(other, both & ((warp < 4) | (tile + 1 < work.stop)))
+            hopper.signal_group(other, 256, both & ((warp < 4) | (tile + 1 < work.stop)))
             wgmma.finish(rS, pending=1)
-            self._release(k_barrier)
-            self._release(self._at("queries_empty"), tile + 1 == work.stop)
+            hopper.release(k_barrier)
+            hopper.release(self._at("queries_empty"), tile + 1 == work.stop)
 
-            rFactors = ptx.registers(4, Float32, 1.0)
-            softmax.step(rS, mask(rS, batch, work, tile, limits), rFactors)
+            factors = softmax.step_apart(rS, mask(rS, batch, work, tile, limits))
             wgmma.finish(rO)
-            self._release(v_barrier)
-            if cute.arch.vote_any_sync((rFactors[0] != 1.0) | (rFactors[2] != 1.0)):
-                scale_rows(rO, [rFactors[0], rFactors[2]])
+            hopper.release(v_barrier)
+            rescale([rO], factors)
             ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
 
         sV, v_barrier = self._take(cursor)
         hopper.fence_async()
         self._start_values(rO, rP, sV)
         wgmma.finish(rO)
-        self._release(v_barrier)
-
-
-def _sync(barrier: Any, threads: int, when: Any = True) -> None:
-    ptx.emit(ptx.guarded(1, f"bar.sync $0, {threads};"), barrier, when)
-
-
-def _signal(barrier: Int32, when: Any) -> None:
-    """Give the other warpgroup its turn."""
-    ptx.emit(ptx.guarded(1, "bar.arrive $0, 256;"), barrier, when)
+        hopper.release(v_barrier)

@@ -118,4 +118,4 @@ def wait_for(header: Int32) -> Int32:
 
 def release(header: Int32) -> None:
     """Hand a slot back. Each warp calls this once all its lanes have finished reading."""
-    hopper.arrive(_barrier(_EMPTY, header), when=cute.arch.lane_idx() == 0)
+    hopper.release(_barrier(_EMPTY, header))

@@ -1,0 +1,24 @@
+"""The operators' examples in the manual run as they are written."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("page", "number", "shape"),
+    [
+        ("README.md", 0, (1, 4096, 2, 128)),
+        ("docs/operators.md", 0, (1, 2000, 2, 128)),
+        ("docs/operators.md", 1, (10, 8, 128)),
+        ("docs/mla.md", 0, (2, 1, 16, 512)),
+    ],
+)
+def test_example(page, number, shape):
+    scope = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[number], scope)
+    assert scope["out"].shape == shape
+    assert scope["out"].isfinite().all()
