@@ -24,6 +24,7 @@ from jitattn.ops.paged_attention import paged_attention
 __all__ = ["register"]
 
 # transformers' SDPA ignores these arguments, so it cannot stand in either.
+_PADDING = "_jitattn_padding"  # the attribute that carries a `_Padding` on its mask
 _REFUSED = {
     "softcap": "soft caps",
     "s_aux": "attention sinks",
@@ -89,7 +90,7 @@ def _mask(
             starts = q_length * torch.arange(batch_size, device=mask.device)
             queries = (_real_first(real_queries) + starts[:, None]).flatten()
     padding = _Padding(causal, _real_first(real).int(), real.sum(1, dtype=torch.int32), queries, query_counts)
-    mask._jitattn_padding = padding
+    setattr(mask, _PADDING, padding)
     return mask
 
 
@@ -115,7 +116,7 @@ def _forward(
     arguments.check_tensors(query=query, key=key, value=value)
 
     _, _, rows, width = query.shape
-    padding = getattr(attention_mask, "_jitattn_padding", None)
+    padding = getattr(attention_mask, _PADDING, None)
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     # CPU tensors go on to paged_attention's reference, as they do for the operators.
     causes = _fallback.missing_kernel(query.device, query.dtype, operator.index(width))
