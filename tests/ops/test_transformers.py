@@ -175,7 +175,7 @@ def test_fallbacks_warn_once_and_equal_sdpa(options, cause):
     model = random_model(**options)
     with pytest.warns(RuntimeWarning, match=f"{cause}.*SDPA") as caught:
         ours = logits(model, "jitattn", *inputs("left"))
-    assert len(caught) == 1
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
     assert torch.equal(ours, logits(model, "sdpa", *inputs("left")))
 
 
