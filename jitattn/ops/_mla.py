@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 VALUE_DIM = 512
 WIDTHS = (576, 512)
+_PARTIAL_WORDS = VALUE_DIM // 2 + 5  # a row in fp16, four gains and the LSE
 
 
 def variant(builder: str, key: KernelKey, **params: Any) -> list[Variant]:
@@ -43,7 +44,7 @@ def decode_buffers(q: Tensor, out_dtype: Any, rows: int, parts: int) -> tuple[Te
         out = q.new_empty(batch, tokens, heads, VALUE_DIM)
     else:
         out = q.new_empty(batch, tokens, heads, VALUE_DIM, dtype=out_dtype)
-    return out, lse, lse.new_empty(parts * (2 * rows * (VALUE_DIM + 1) + 4) if parts > 1 else 4)
+    return out, lse, lse.new_empty(parts * (2 * rows * _PARTIAL_WORDS + 4) if parts > 1 else 4)
 
 
 def check_value_dim(name: str, value: Any) -> None:

@@ -18,7 +18,7 @@ from ..common.signature import element_bytes
 
 THREADS = 256
 BATCH = 8  # 16-byte loads in flight in each thread
-VECTOR_STEP = 32 * 16  # bytes between the vectors of a thread that owns several
+VECTOR_STEP = 256  # bytes between the vectors of a thread that owns several
 MAX_WAYS_LOG2 = 5  # leaves 8 adjacent threads, a 128-byte line, on each split
 _RECORD_BYTES = 48  # a thread's maximum and total, padding, and up to 8 sums
 SHARED_BYTES = THREADS * _RECORD_BYTES
@@ -38,49 +38,56 @@ class Splits:
     lse: Int64
     lse_step: Int64
     count: Int32
+    # Partials may be stored scaled. Each vector's factor is then a float here, 4 lse_step between splits.
+    gains: Int64 | None = None
 
 
-def _fold(state: cute.Tensor, tops: list[Any], totals: list[Any], sums: list[list[Any]]) -> None:
-    """Add terms to `state`: [maximum, total weight, weighted sums...]."""
+def _fold(state: cute.Tensor, tops: list[Any], terms: list[list[Any]], gains: Any = None) -> None:
+    """Add terms, each [weight, sums...] relative to its top, to `state`: [maximum, total weight, sums...].
+
+    A term's `gains`, if any, multiply equal runs of its sums.
+    """
     old = ptx.read(state)
     top = ptx.fmax(old[0], *tops)
     keep = ptx.exp2((old[0] - top) * ptx.LOG2_E)
-    new = [value * keep for value in old[1:]]
-    for term_top, total, values in zip(tops, totals, sums, strict=True):
-        weight = ptx.exp2((term_top - top) * ptx.LOG2_E)
-        new = [ptx.fma(weight, value, so_far) for value, so_far in zip([total, *values], new, strict=True)]
-    ptx.write(state, [top, *new])
+    total, *sums = (value * keep for value in old[1:])
+    for i, (term_total, *values) in enumerate(terms):
+        weight = ptx.exp2((tops[i] - top) * ptx.LOG2_E)
+        weights = [weight * gain for gain in gains[i]] if gains else [weight]
+        total = ptx.fma(weight, term_total, total)
+        sums = [ptx.fma(weights[j * len(weights) // len(sums)], x, sums[j]) for j, x in enumerate(values)]
+    ptx.write(state, [top, total, *sums])
 
 
 def _fold_splits(
     state: cute.Tensor, splits: Splits, first: Int32, ways: Int32, dtype: str, vectors: int
 ) -> None:
-    lses, partials = [], []
-    lse, partial = (
-        splits.lse + Int64(first) * splits.lse_step,
-        splits.partial + Int64(first) * splits.partial_step,
-    )
+    lses, partials, gains = [], [], []
+    lse_offset, partial = Int64(first) * splits.lse_step, splits.partial + Int64(first) * splits.partial_step
     for i in range(BATCH // vectors):
         live = first + i * ways < splits.count
-        lses += memory.load(lse, kind=Float32, when=live, otherwise=-ptx.INF)
+        lses += memory.load(splits.lse + lse_offset, kind=Float32, when=live, otherwise=-ptx.INF)
         partials.append(
             [x for v in range(vectors) for x in memory.load_once(partial + v * VECTOR_STEP, when=live)]
         )
-        lse = memory.advance(lse, Int64(ways) * splits.lse_step)
+        if splits.gains is not None:
+            gains.append(memory.load(splits.gains + 4 * lse_offset, vectors, Float32, when=live))
+        lse_offset = memory.advance(lse_offset, Int64(ways) * splits.lse_step)
         partial = memory.advance(partial, Int64(ways) * splits.partial_step)
-    # An empty split's partial may hold NaN, which a zero weight would not remove.
-    sums = [
-        ptx.unpack([ptx.select(lse == -ptx.INF, 0, word) for word in words], dtype)
-        for lse, words in zip(lses, partials, strict=True)
-    ]
-    _fold(state, lses, [Float32(1)] * len(lses), sums)
+    if not gains:
+        # A caller's empty split may hold NaN, which a zero weight would not remove.
+        partials = [
+            [ptx.select(lse == -ptx.INF, 0, word) for word in words]
+            for lse, words in zip(lses, partials, strict=True)
+        ]
+    _fold(state, lses, [[Float32(1), *ptx.unpack(words, dtype)] for words in partials], gains)
 
 
 def _fold_record(state: cute.Tensor, record: Int32) -> None:
     top, total = memory.load(record, 2, Float32)
     offsets = range(16, 16 + 4 * (cute.size(state) - 2), 16)
     _fold(
-        state, [top], [total], [[x for offset in offsets for x in memory.load(record + offset, 4, Float32)]]
+        state, [top], [[total, *(x for offset in offsets for x in memory.load(record + offset, 4, Float32))]]
     )
 
 

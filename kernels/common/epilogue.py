@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int64
+from cutlass import Boolean, Int32, Int64
 
 from . import memory, ptx
 from .softmax import row_values
@@ -28,7 +28,12 @@ def store_row(rO: cute.Tensor, row: int, at: Int64, dtype: str, *, when: Boolean
         for i in range(0, len(values), 4):
             memory.store(start + 16 * i, _trade(values[i : i + 2], values[i + 2 : i + 4], 1), when=when)
         return
-    start = at + Int64(lane * 16)
-    for i in range(0, len(values), 8):
-        a, b, c, d = ptx.pack(values[i : i + 8], dtype)
-        memory.store(start + 8 * i, _trade(_trade([a], [b], 1), _trade([c], [d], 1), 2), when=when)
+    store_packed(ptx.pack(values, dtype), at, when=when)
+
+
+def store_packed(words: list[Int32], at: Int64, *, when: Boolean) -> None:
+    """`store_row` for a row of 16-bit values that is packed already."""
+    start = at + Int64((cute.arch.lane_idx() & 3) * 16)
+    for i in range(0, len(words), 4):
+        a, b, c, d = words[i : i + 4]
+        memory.store(start + 16 * i, _trade(_trade([a], [b], 1), _trade([c], [d], 1), 2), when=when)

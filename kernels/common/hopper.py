@@ -14,10 +14,11 @@ from .memory import address, stride_bytes
 from .ptx import emit, guarded
 
 BARRIER_BYTES = 8
+FILL_ARRIVALS = 256  # of a barrier that a warpgroup fills: two for each thread
 
 
-def init_barrier(barrier: Int32, arrivals: int) -> None:
-    emit(f"mbarrier.init.shared.b64 [$0], {arrivals};", barrier)
+def init_barrier(barrier: Int32, arrivals: int, when: Any = True) -> None:
+    emit(guarded(1, f"mbarrier.init.shared.b64 [$0], {arrivals};"), barrier, when)
 
 
 def publish_barriers() -> None:
@@ -52,8 +53,9 @@ def add_bytes(barrier: Int32, count: Any) -> None:
 
 
 def arrive_after_copies(barrier: Int32) -> None:
-    """Arrive, and hold the phase open until this thread's cp.async copies have landed."""
-    emit("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier)
+    """Arrive twice: now, for this thread's stores, and when its cp.async copies have landed."""
+    # The form that counts no arrival of its own is one that compute-sanitizer's synccheck miscounts.
+    emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
     arrive(barrier)
 
 
@@ -70,6 +72,12 @@ def sync_group(name: Any, threads: int, when: Any = True) -> None:
 
 def signal_group(name: Any, threads: int, when: Any = True) -> None:
     emit(guarded(1, f"bar.arrive $0, {threads};"), name, when)
+
+
+def any_in_warpgroup(name: Any, condition: Any) -> Int32:
+    """1 if `condition` holds in any of the 128 threads that meet at this named barrier, or else 0."""
+    text = "{ .reg .pred p; setp.ne.b32 p, $2, 0; bar.red.or.pred p, $1, 128, p; selp.b32 $0, 1, 0, p; }"
+    return emit(text, name, condition, returns=[Int32])[0]
 
 
 def fence_async() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import cutlass.cute as cute
@@ -30,6 +31,12 @@ def advance(at: Int64, step: Int64) -> Int64:
 def shared_base() -> Int32:
     """The start of dynamic shared memory, aligned for 128-byte swizzles."""
     return Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
+
+
+def lay_out(sizes: dict[str, int]) -> tuple[dict[str, int], int]:
+    """The offsets of regions that follow each other, and their total bytes."""
+    *starts, total = accumulate(sizes.values(), initial=0)
+    return dict(zip(sizes, starts, strict=True)), total
 
 
 def _access(at: Any, count: int) -> str:

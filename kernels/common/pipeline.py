@@ -1,6 +1,7 @@
 """A position in a ring of shared-memory stages."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Int32
@@ -15,8 +16,11 @@ class Cursor:
     state: cute.Tensor  # the stage, the parity of the laps completed, and that of a buffer outside the ring
 
     @staticmethod
-    def start() -> "Cursor":
-        return Cursor(ptx.registers(3, Int32, 0))
+    def start(lead: Any = 0) -> "Cursor":
+        """A cursor that reaches the first stage after `lead` advances."""
+        state = ptx.registers(3, Int32, 0)
+        state[0] = Int32(-lead)
+        return Cursor(state)
 
     def stage(self) -> Int32:
         return self.state[0]

@@ -5,6 +5,7 @@ travel in pairs, as the Int32 words that the tensor cores read.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass
@@ -118,6 +119,11 @@ def fmax(*values: Float32) -> Float32:
     return _scalar("max.f32 $0, $1, $2;", Float32, fmax(*values[:half]), fmax(*values[half:]))
 
 
+def magnitude(*values: Float32) -> Float32:
+    """The largest absolute value."""
+    return fmax(*(_scalar("abs.f32 $0, $1;", Float32, value) for value in values))
+
+
 def fsum(*values: Float32) -> Float32:
     half = len(values) // 2
     return fsum(*values[:half]) + fsum(*values[half:]) if half else values[0]
@@ -155,6 +161,28 @@ def divide(a: Int32, b: Any) -> tuple[Int32, Int32]:
     return quotient, a - quotient * b
 
 
+@dataclass(frozen=True)
+class Divisor:
+    """A positive divisor that the launcher prepares, so that a division takes three instructions, not 20."""
+
+    value: Int32
+    multiplier: Int32  # 2^(32 + shift) / value, rounded up, less 2^32
+    shift: Int32
+
+    @staticmethod
+    def of(value: Any) -> "Divisor":
+        value = Int32(value)
+        shift = sum((Int32(value > 1 << bit) for bit in range(31)), Int32(0))
+        excess = (Int64(1) << Int64(shift)) - Int64(value)
+        return Divisor(value, Int32((excess << 32) // Int64(value) + 1), shift)
+
+    def divide(self, a: Int32) -> tuple[Int32, Int32]:
+        """As the function `divide`."""
+        text = "{ .reg .b32 t; mad.hi.u32 t, $1, $2, $1; shr.u32 $0, t, $3; }"
+        quotient = _scalar(text, Int32, a, self.multiplier, self.shift)
+        return quotient, a - quotient * self.value
+
+
 def count_bits(word: Int32) -> Int32:
     return _scalar("popc.b32 $0, $1;", Int32, word)
 
@@ -173,8 +201,10 @@ def bits_between(start: Int32, stop: Int32) -> Int32:
     return bits_below(stop) & ~bits_below(start)
 
 
-def shuffle(value: Any, lane: Any) -> Any:
-    return emit("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", value, lane, returns=[type(value)])[0]
+def shuffle(value: Any, lane: Any, width: int = 32) -> Any:
+    """`value` of `lane`, counted within this lane's run of `width`."""
+    text = f"shfl.sync.idx.b32 $0, $1, $2, {32 - width << 8 | 31}, -1;"
+    return emit(text, value, lane, returns=[type(value)])[0]
 
 
 def shuffle_xor(value: Any, mask: int) -> Any:
@@ -205,6 +235,6 @@ def quad_max(value: Float32) -> Float32:
     return fmax(value, shuffle_xor(value, 2))
 
 
-def permute(word: Int32, selector: int) -> Int32:
-    """Nibble i of `selector` picks byte i of the result; 8 more gives that byte's sign instead."""
-    return _scalar(f"prmt.b32 $0, $1, 0, {selector};", Int32, word)
+def permute(low: Int32, high: Any, selector: Any) -> Int32:
+    """Nibble i of `selector` picks byte i of the result from the eight; 8 more gives that byte's sign."""
+    return _scalar("prmt.b32 $0, $1, $2, $3;", Int32, low, high, selector)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Boolean, Float32
 
 from . import ptx
 
@@ -17,6 +17,8 @@ from . import ptx
 _SLACK = 8.0
 # Finite, so that a row with every key masked computes exp2(-inf - floor) = 0 and not NaN.
 _FLOOR = -1.0e38
+# The most that a thread's weights of one row may sum to, by the type that they are rounded to.
+_LARGEST_SUM = {"fp16": 2.0**15, "bf16": 2.0**30}
 
 
 def row_of(register: int) -> int:
@@ -43,6 +45,15 @@ def rescale(accumulators: list[cute.Tensor], factors: list[Float32]) -> None:
             scale_rows(accumulators[i], factors)
 
 
+def overflow(sums: list[Float32], dtype: str) -> Boolean:
+    """Whether weights needed a `cover` first.
+
+    That search for a maximum is a fifth of a step, and seldom changes anything. A loop may thus skip it,
+    and compute the scores again when the sums show that it should not have.
+    """
+    return ptx.fmax(*sums) > _LARGEST_SUM[dtype]
+
+
 @dataclass(frozen=True)
 class Softmax:
     """The running state of a thread's two rows."""
@@ -54,26 +65,41 @@ class Softmax:
     def start() -> "Softmax":
         return Softmax(ptx.registers(2, Float32, _FLOOR), ptx.registers(2, Float32, 0.0))
 
-    @cute.jit
     def step(self, rS: cute.Tensor, scale: Float32, rO: cute.Tensor) -> None:
         """Turn scores into the weights exp2(scale * score - reference), keeping rO on that reference.
 
         `scale` must be positive wherever a score is -inf, and never negative.
         """
+        self.cover(rS, scale, rO)
+        self.count(self.weigh(rS, scale))
+
+    @cute.jit
+    def cover(self, rS: cute.Tensor, scale: Float32, rO: cute.Tensor) -> None:
+        """Raise the reference, if these scores are far above it."""
         tops = [ptx.fmax(*row_values(rS, row)) * scale for row in (0, 1)]
         excess = ptx.fmax(tops[0] - self.reference[0], tops[1] - self.reference[1])
         if cute.arch.vote_any_sync(excess > _SLACK):
             self._raise_reference(tops, rO)
-        for i in cutlass.range_constexpr(cute.size(rS)):
-            rS[i] = ptx.exp2(ptx.fma(rS[i], scale, -self.reference[row_of(i)]))
-        for row in cutlass.range_constexpr(2):
-            self.total[row] += ptx.fsum(*row_values(rS, row))
+
+    def weigh(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
+        """Turn scores into weights on the reference as it stands, and return their sums."""
+        exponents = [ptx.fma(x, scale, -self.reference[row_of(i)]) for i, x in enumerate(ptx.read(rS))]
+        ptx.write(rS, [ptx.exp2(x) for x in exponents])
+        return [ptx.fsum(*row_values(rS, row)) for row in (0, 1)]
+
+    def count(self, sums: list[Float32]) -> None:
+        ptx.write(self.total, [self.total[row] + sums[row] for row in (0, 1)])
+
+    def cover_apart(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
+        """`cover` for an output that is busy or elsewhere. Returns the factors to `rescale` it by."""
+        rOnes = ptx.registers(4, Float32, 1.0)
+        self.cover(rS, scale, rOnes)
+        return [rOnes[0], rOnes[2]]
 
     def step_apart(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
-        """`step` for an output that is busy or elsewhere. Returns the factors to `rescale` it by."""
-        rOnes = ptx.registers(4, Float32, 1.0)
-        self.step(rS, scale, rOnes)
-        return [rOnes[0], rOnes[2]]
+        factors = self.cover_apart(rS, scale)
+        self.count(self.weigh(rS, scale))
+        return factors
 
     def _raise_reference(self, tops: list[Float32], rO: cute.Tensor) -> None:
         raised = [ptx.fmax(self.reference[row], ptx.quad_max(tops[row])) for row in (0, 1)]

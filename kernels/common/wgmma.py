@@ -43,14 +43,20 @@ def down_columns(tile: Int32, panel_bytes: int, steps: int) -> list[Any]:
     return [Shared(base, (step * 16 * 128 >> 4) + (panel_bytes >> 4 << 16), True) for step in range(steps)]
 
 
-def start(acc: cute.Tensor, a: list[Any], b: list[Shared], dtype: str, *, fresh: bool = False) -> None:
-    """Start acc += a b, or acc = a b if `fresh`, as one group."""
+def start(
+    acc: cute.Tensor, a: list[Any], b: list[Shared], dtype: str, *, fresh: bool = False, follows: bool = False
+) -> None:
+    """Start acc += a b, or acc = a b if `fresh`, as one group.
+
+    A product `follows` the previous one if its registers have not been touched since that started. It
+    then needs no fence.
+    """
     count, name = cute.size(acc), type_name(dtype)
     instruction = (
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 if dtype == 'fp8' else 16}.f32.{name}.{name}"
     )
     inputs: list[Int32] = []
-    lines = ["wgmma.fence.sync.aligned;"]
+    lines = [] if follows else ["wgmma.fence.sync.aligned;"]
 
     def operand(step: Any, register: str) -> str:
         first = count + len(inputs)

@@ -1,59 +1,110 @@
-"""The value half of the SM90 kernel: a warpgroup's 256 columns of the output, for 64 rows."""
+"""The value half of the SM90 kernel: a warpgroup's 256 columns of the output, for 64 rows.
 
-import cutlass
+`warp` counts the 8 accumulator warps. A result leaves through the slot that held the last values, which
+turns fragments into whole lines of memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common import hopper, memory, ptx, wgmma
+from ..common import memory, mma, ptx, wgmma
 from ..common.softmax import column_of, rescale
-from .rows import Queries, Results
-from .schedule import BLOCK, Piece
+from .rows import GROUP, ROW_BYTES, Results, pack_scaled
+from .schedule import BLOCK
 from .stages import PANEL_BYTES, ROWS
 
-COLUMNS = 256
 _STEPS = BLOCK // 16
 
 
+@dataclass(frozen=True)
+class Exit:
+    """What the end of a piece needs: the slot, the scorer's notes, and how to give both back."""
+
+    slot: Int32
+    normalise: Int32
+    targets: Int32
+    release: Callable[[], None]
+
+
+def _store_lines(
+    results: Results, whole: Boolean, offset: Int32, lines: list[tuple[Int32, list[Int32]]]
+) -> None:
+    start = results.row_address(Int32(0), whole) + Int64(offset)
+    for target, words in lines:
+        memory.store(start + Int64(target) * ROW_BYTES, words, when=target >= 0)
+
+
+def _my_rows(note: Int32, warp: Int32, kind: type) -> list[Float32]:
+    at = note + ((warp & 3) * 16 + (cute.arch.lane_idx() >> 2)) * 4
+    return [memory.load(at + 32 * half, kind=kind)[0] for half in (0, 1)]
+
+
 class Direct:
-    """O += P V, with both operands in shared memory. `warp` counts the 8 accumulator warps."""
+    """O += P V, with both operands in shared memory."""
+
+    bounded = False  # by fp16's range
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
 
     def zeros(self) -> list[cute.Tensor]:
         # Two products of 128 columns: the assembler refuses one of 256 in a block of 512 threads.
-        return [ptx.registers(COLUMNS // 4, Float32, 0.0) for _ in range(2)]
+        return [ptx.registers(GROUP // 2, Float32, 0.0) for _ in range(2)]
 
     def scale(self, acc: list[cute.Tensor], factors: Int32, warp: Int32) -> None:
         """Multiply each row by its float at `factors`; nearly always they are all 1."""
-        at = factors + ((warp & 3) * 16 + (cute.arch.lane_idx() >> 2)) * 4
-        mine = [memory.load(at + 32 * half, kind=Float32)[0] for half in (0, 1)]
-        rescale(acc, mine)
+        rescale(acc, _my_rows(factors, warp, Float32))
 
-    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32, first_half: Int32) -> None:
-        """Add a stage's values, and arrive at `first_half` once its first half has been read."""
+    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32) -> None:
         for i, rO in enumerate(acc):
-            values = wgmma.down_columns(sV + (4 * i + (warp >> 2) * 2) * PANEL_BYTES, PANEL_BYTES, _STEPS)
-            wgmma.start(rO, wgmma.along_rows(sP, PANEL_BYTES, _STEPS), values, self.dtype)
-        wgmma.finish(acc[0], pending=1)
-        hopper.release(first_half)
-        wgmma.finish(acc[1])
+            values = wgmma.down_columns(sV + 2 * i * PANEL_BYTES, PANEL_BYTES, _STEPS)
+            wgmma.start(rO, wgmma.along_rows(sP, PANEL_BYTES, _STEPS), values, self.dtype, follows=i > 0)
+        for rO in acc:
+            wgmma.finish(rO)
 
-    def store(
-        self, acc: list[cute.Tensor], queries: Queries, results: Results, piece: Piece, warp: Int32
+    def store(self, acc: list[cute.Tensor], results: Results, way: Exit, whole: Boolean, warp: Int32) -> None:
+        lane, rows = cute.arch.lane_idx(), way.slot + (warp & 3) * 16 * 128
+        self._stage(acc, results, rows, way.normalise, way.targets, whole, warp)
+        cute.arch.sync_warp()
+        targets = [x for i in range(4) for x in memory.load(way.targets + (warp & 3) * 64 + 16 * i, 4)]
+        mine = rows + (lane >> 3) * PANEL_BYTES
+        lines = [(x, memory.load(mine + memory.swizzled(i, lane & 7), 4)) for i, x in enumerate(targets)]
+        way.release()
+        _store_lines(results, whole, (warp >> 2) * 512 + lane * 16, lines)
+
+    @cute.jit
+    def _stage(
+        self,
+        acc: list[cute.Tensor],
+        results: Results,
+        rows: Int32,
+        normalise: Int32,
+        targets: Int32,
+        whole: Boolean,
+        warp: Int32,
     ) -> None:
-        kv_head, first_row = queries.tile(ROWS)
-        for half in (0, 1):
-            index = first_row + (warp & 3) * 16 + (cute.arch.lane_idx() >> 2) + 8 * half
-            row = queries.row(piece.request, kv_head, index)
-            for i, rO in enumerate(acc):
-                results.store_row(rO, half, row, i * 256 + (warp >> 2) * 128, piece, self.dtype)
+        factors = _my_rows(normalise, warp, Float32)
+        if whole:
+            _stage_groups(rows, [pack_scaled(rO, factors, self.dtype) for rO in acc])
+        else:
+            mine = _my_rows(targets, warp, Int32)
+            _stage_groups(
+                rows, [results.pack_partial(acc[i], factors, mine, (warp >> 2) * 2 + i) for i in (0, 1)]
+            )
+
+
+def _stage_groups(rows: Int32, groups: list[list[Int32]]) -> None:
+    for panel in range(4):
+        mma.store_a(rows + panel * PANEL_BYTES, groups[panel // 2][panel % 2 * 16 :][:16])
 
 
 def _to_fp16(word: Int32) -> list[Int32]:
     """Two keys by two columns of e4m3, as each column's pair of keys."""
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
-    return ptx.emit(text, ptx.permute(word, 0x3120), returns=[Int32] * 2, pure=True)
+    return ptx.emit(text, ptx.permute(word, 0, 0x3120), returns=[Int32] * 2, pure=True)
 
 
 class Transposed:
@@ -64,52 +115,65 @@ class Transposed:
     """
 
     dtype = "fp16"
+    bounded = True
 
     def zeros(self) -> list[cute.Tensor]:
         return [ptx.registers(ROWS // 2, Float32, 0.0) for _ in range(4)]
 
     @cute.jit
     def scale(self, acc: list[cute.Tensor], factors: Int32, warp: Int32) -> None:
-        lane = cute.arch.lane_idx()
-        some = memory.load(factors + lane * 8, 2, Float32)
+        some = memory.load(factors + cute.arch.lane_idx() * 8, 2, Float32)
         if cute.arch.vote_any_sync((some[0] != 1.0) | (some[1] != 1.0)):
-            _scale_columns(acc, factors + (lane & 3) * 8)
+            _scale_columns(acc, factors)
 
-    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32, first_half: Int32) -> None:
+    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32) -> None:
         weights = wgmma.along_rows(sP, PANEL_BYTES, _STEPS)
         order = [(half, i) for half in (0, 1) for i in range(4)]
+        panel = sV + ((warp >> 1) & 1) * PANEL_BYTES
         for n, (half, i) in enumerate(order):
-            at = sV + (warp >> 1) * PANEL_BYTES + memory.swizzled(cute.arch.lane_idx(), (warp & 1) * 4 + i)
+            at = panel + memory.swizzled(cute.arch.lane_idx(), (warp & 1) * 4 + i)
             words = memory.load_matrices(at + half * 32 * 128, transposed=True)
             if n >= 2:
                 wgmma.finish(acc[order[n - 2][1]], pending=1)  # there are registers for two sets of fragments
             values = wgmma.in_registers([x for word in words for x in _to_fp16(word)])
             wgmma.start(acc[i], values, weights[2 * half : 2 * half + 2], "fp16")
-        hopper.sync_and_release(first_half)
         for rO in acc[-2:]:
             wgmma.finish(rO)
 
-    @cute.jit
-    def store(
-        self, acc: list[cute.Tensor], queries: Queries, results: Results, piece: Piece, warp: Int32
-    ) -> None:
-        kv_head, first_row = queries.tile(ROWS)
-        lane = cute.arch.lane_idx()
-        column = warp * 64 + (lane >> 2) * 2
-        for group in cutlass.range_constexpr(0, ROWS // 2, 4):
-            if first_row + column_of(group) < queries.rows:
-                for i in cutlass.range_constexpr(group, group + 2):
-                    row = queries.row(piece.request, kv_head, first_row + column_of(i) + (lane & 3) * 2)
-                    out = results.out(row) + Int64(column * 2)
-                    partial = results.partial(piece.slot(cute.arch.block_idx()[1]), row) + Int64(column * 4)
-                    for j in cutlass.range_constexpr(4):
-                        pair = [acc[j][i], acc[j][i + 2]]
-                        memory.store(out + j * 32, ptx.pack(pair, "bf16"), when=row.inside & piece.is_whole())
-                        memory.store(partial + j * 64, pair, when=row.inside & (piece.parts > 1))
+    def store(self, acc: list[cute.Tensor], results: Results, way: Exit, whole: Boolean, warp: Int32) -> None:
+        _scale_columns(acc, way.normalise)
+        rWords = ptx.registers(ROWS, Int32)
+        _pack_columns(rWords, acc, whole)
+        lane, room, lines = cute.arch.lane_idx(), way.slot + (warp & 3) * 32 * 128, []
+        for first in (0, 32):  # there is room for half of the rows
+            for i in range(32):
+                row = i // 8 * 8 + i // 4 % 2 + (lane & 3) * 2
+                at = room + memory.swizzled(row, i % 4 * 2 + (lane >> 4)) + (lane & 12)
+                memory.store(at, [rWords[first + i]])
+            cute.arch.sync_warp()
+            for row in (i + (lane >> 3) for i in range(0, 32, 4)):
+                (target,) = memory.load(way.targets + (first + row) * 4)
+                lines.append((target, memory.load(room + memory.swizzled(row, lane & 7), 4)))
+            cute.arch.sync_warp()
+        way.release()
+        _store_lines(results, whole, warp * 128 + (lane & 7) * 16, lines)
+
+
+@cute.jit
+def _pack_columns(rWords: cute.Tensor, acc: list[cute.Tensor], whole: Boolean) -> None:
+    """Four words for each of this thread's 16 query rows."""
+    values = [
+        rO[first + i + j] for first in range(0, ROWS // 2, 4) for i in (0, 1) for rO in acc for j in (0, 2)
+    ]
+    if whole:
+        ptx.write(rWords, ptx.pack(values, "bf16"))
+    else:
+        ptx.write(rWords, ptx.pack(values, "fp16"))
 
 
 def _scale_columns(acc: list[cute.Tensor], factors: Int32) -> None:
+    mine = factors + (cute.arch.lane_idx() & 3) * 8
     for first in range(0, ROWS // 2, 4):
-        pair = memory.load(factors + column_of(first) * 4, 2, Float32)
+        pair = memory.load(mine + column_of(first) * 4, 2, Float32)
         for rO in acc:
             ptx.write(rO, [rO[first + i] * pair[i % 2] for i in range(4)], first)

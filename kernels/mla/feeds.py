@@ -8,25 +8,32 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from ..common import hopper, memory, ptx
-from ..common.pipeline import Cursor
 from ..common.signature import element_bytes
 from ..common.softmax import column_of, row_of
-from .formats import Fp8
+from .formats import Fp8, Token
 from .rows import Queries
 from .schedule import BLOCK, Piece
 from .sources import Paged, PagedKeys
-from .stages import PANEL_BYTES, ROWS, Stages
+from .stages import PANEL_BYTES, ROWS, Position, Stages
 
-_PASS = 16  # rows that the warpgroup moves at once, eight lanes to a row
-_PASSES = BLOCK // _PASS
-_LEAD = 2  # passes of FP8 rows that wait in registers
+_PASSES = 4  # in which a warp moves its 16 rows, eight lanes to a row
 
 
-def _row_in_pass() -> Int32:
-    return (cute.arch.thread_idx()[0] & 127) >> 3
+def _lane() -> Int32:
+    """Where registers are short, the assembler spills one each time that it reads `lane_idx` again."""
+    return cute.arch.thread_idx()[0] & 31
+
+
+def _first_row() -> Int32:
+    return (cute.arch.thread_idx()[0] >> 1) & 48
+
+
+def _in_warp(step: Any) -> Int32:
+    """Which of its warp's rows this lane moves in a pass."""
+    return step * 4 + (_lane() >> 3)
 
 
 class Feed(ABC):
@@ -38,6 +45,7 @@ class Feed(ABC):
     # The halves after which the scorer needs a proxy fence, since threads wrote them. The fence waits for
     # all of a thread's loads, so in the producer it would expose their latency.
     fenced_halves: tuple[int, ...]
+    staggers: bool  # the accumulators
 
     @property
     def row_bytes(self) -> int:
@@ -48,37 +56,44 @@ class Feed(ABC):
         return None
 
     @abstractmethod
-    def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
+    def send(self, position: Position, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
         """Load a piece's Q and all its blocks."""
 
-    @cute.jit
-    def send_queries(self, cursor: Cursor, queries: Queries, request: Int32) -> None:
-        kv_head, first_row = queries.tile(ROWS)
-        hopper.wait(self.stages.barriers("queries_empty"), cursor.next_piece() ^ 1)
-        for index in cutlass.range(_row_in_pass(), ROWS, _PASS, unroll=1):
-            row = queries.row(request, kv_head, first_row + index)
-            memory.copy_row(
-                self.stages.queries(), index, PANEL_BYTES, queries.address(row), row.inside, self.row_bytes
-            )
-        hopper.arrive_after_copies(self.stages.barriers("queries_full"))
-
-    def claim(self, cursor: Cursor, half: int) -> tuple[Int32, Int32]:
-        """Wait until half of the next stage is free. Returns the stage's tile and that half's barrier."""
-        cursor.wait_free(self.stages.barriers(f"empty{half}"))
-        return self.stages.tile(cursor.stage()), cursor.barrier(self.stages.barriers(f"full{half}"))
-
-    def note_validity(self, stage: Int32, row: Int32, valid: Any) -> None:
-        bias = ptx.select(valid, 0.0, -ptx.INF)
-        memory.store(self.stages.note("bias", stage) + row * 4, [bias], when=(cute.arch.lane_idx() & 7) == 0)
-
+    @abstractmethod
     def mask(
         self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
     ) -> None:
         """Scale the scores, and set those that do not count to -inf."""
-        at = self.stages.note("bias", stage) + (cute.arch.lane_idx() & 3) * 8
-        for first in range(0, cute.size(rS), 4):
-            bias = memory.load(at + column_of(first) * 4, 2, Float32)
-            ptx.write(rS, [ptx.fma(rS[first + i], scale, bias[i % 2]) for i in range(4)], first)
+
+    @cute.jit
+    def send_queries(self, position: Position, queries: Queries, request: Int32) -> None:
+        kv_head, first_row = queries.tile(ROWS)
+        passing = self.stages.passing_panels * 128
+        slot, full = self.claim(position)
+        hopper.wait(self.stages.at("queries_empty"), position.slot.next_piece() ^ 1)
+        for step in cutlass.range(_PASSES, unroll=1):
+            index = _first_row() + _in_warp(step)
+            row = queries.row(request, kv_head, first_row + index)
+            at = queries.address(row)
+            memory.copy_row(slot, index, PANEL_BYTES, at, row.inside, passing)
+            staying = self.stages.at("queries")
+            memory.copy_row(staying, index, PANEL_BYTES, at + passing, row.inside, self.row_bytes - passing)
+        hopper.arrive_after_copies(full)
+
+    def claim(self, position: Position) -> tuple[Int32, Int32]:
+        """Wait until the next slot is free. Returns it, and its `full` barrier."""
+        position.slot.wait_free(self.stages.at("empty"))
+        claimed = self.stages.slot(position.slot), position.slot.barrier(self.stages.at("full"))
+        position.slot.advance(self.stages.slots)
+        return claimed
+
+    def claim_half(self, position: Position, half: int) -> tuple[dict[int, Int32], Int32]:
+        """As `claim`, but returns where the panels of half a block go, by their numbers."""
+        count, (slot, full) = self.stages.slot_panels, self.claim(position)
+        places = {half * count + i: slot + i * PANEL_BYTES for i in range(count)}
+        if half and self.row_bytes > 2 * count * 128:
+            places[2 * count] = self.stages.weights(position.stage.stage())
+        return places, full
 
 
 class PagedFeed(Feed):
@@ -93,48 +108,49 @@ class PagedFeed(Feed):
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
+        self.staggers = dtype != "fp8"  # where the accumulators are what binds
         if dtype == "fp8":
-            self.stages, self.register_steps, self.registers = Stages(4, 5), 18, (136, 176, 24)
+            self.stages, self.register_steps, self.registers = Stages(9, 2, 2), 18, (136, 176, 24)
         else:
-            self.stages, self.register_steps, self.registers = Stages(2, 9), 24, (168, 160, 24)
+            self.stages, self.register_steps, self.registers = Stages(5, 4, 4), 24, (168, 160, 24)
 
     def describe(self, source: Paged) -> Any:
         return hopper.panel_map(source.gCache, cutlass.min(source.gCache.shape[1], BLOCK))
 
     @cute.jit
-    def send(self, cursor: Cursor, panels: Any, keys: PagedKeys, piece: Piece, queries: Queries) -> None:
+    def send(self, position: Position, panels: Any, keys: PagedKeys, piece: Piece, queries: Queries) -> None:
         page_size = keys.source.gCache.shape[1]
         rows = cutlass.min(page_size, BLOCK)
         offset = ptx.uniform((cute.arch.thread_idx()[0] >> 5) & 3) * rows
         # Keys stream by once, unless the blocks of other rows are about to read them too.
-        policy = memory.l2_policy(streams=queries.rows <= ROWS)
+        policy = memory.l2_policy(streams=queries.rows.value <= ROWS)
         entry = keys.entry(piece.first * BLOCK + offset, offset < BLOCK)
-        self.send_queries(cursor, queries, piece.request)
+        self.send_queries(position, queries, piece.request)
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
-            position = block * BLOCK + offset
+            first = block * BLOCK + offset
             page = ptx.uniform(entry)
-            entry = keys.entry(position + BLOCK, offset < BLOCK)
-            row = (position & (page_size - 1)) + cutlass.min(keys.length - position - rows, 0)
+            entry = keys.entry(first + BLOCK, offset < BLOCK)
+            row = (first & (page_size - 1)) + cutlass.min(keys.length - first - rows, 0)
             for half in cutlass.range_constexpr(2):
-                tile, full = self.claim(cursor, half)
-                if offset < BLOCK:
-                    with cute.arch.elect_one():
-                        self._load_half(
-                            half,
-                            tile + offset * 128,
-                            rows,
-                            (hopper.map_address(panels), full, policy),
-                            (row, keys.kv_head, page),
-                        )
-                hopper.arrive(full)
-            cursor.advance(self.stages.count)
+                places, full = self.claim_half(position, half)
+                how = (hopper.map_address(panels), full, policy)
+                with cute.arch.elect_one():
+                    if offset < BLOCK:
+                        self._load_half(places, offset, rows, how, (row, keys.kv_head, page))
+                    hopper.arrive(full, count=hopper.FILL_ARRIVALS // 4)
+            position.stage.advance(self.stages.count)
 
     def _load_half(
-        self, half: int, to: Int32, rows: Int32, how: tuple[Any, ...], at: tuple[Int32, ...]
+        self,
+        places: dict[int, Int32],
+        offset: Int32,
+        rows: Int32,
+        how: tuple[Any, ...],
+        at: tuple[Int32, ...],
     ) -> None:
-        hopper.add_bytes(how[1], rows * 128 * len(self.stages.halves[half]))
-        for panel in self.stages.halves[half]:
-            hopper.load_panel(to + panel * PANEL_BYTES, *how, panel * 128 // element_bytes(self.dtype), *at)
+        hopper.add_bytes(how[1], rows * 128 * len(places))
+        for panel, to in places.items():
+            hopper.load_panel(to + offset * 128, *how, panel * 128 // element_bytes(self.dtype), *at)
 
     @cute.jit
     def mask(
@@ -161,99 +177,139 @@ def _mask_tail(rS: cute.Tensor, keys: PagedKeys, first: Int32, queries: Queries)
             | ptx.bits_between(gap_start + gap - at, limit + gap - at)
             for at in ((thread & 3) * 2, (thread & 3) * 2 + 32)
         ]
-        for i in range(cute.size(rS)):
-            if row_of(i) == half:
-                rS[i] = ptx.select(
-                    (live[column_of(i) // 32] & (1 << column_of(i) % 32)) != 0, rS[i], -ptx.INF
-                )
+        _hide(rS, live, half)
 
 
-def _entries(keys: Any, block: Int32, piece: Piece) -> list[Int32]:
-    return [
-        keys.entry(block * BLOCK + i * _PASS + _row_in_pass(), block < piece.stop) for i in range(_PASSES)
-    ]
+def _hide(rS: cute.Tensor, live: list[Int32], half: int) -> None:
+    """Set a row's scores to -inf where their bits are clear. Bit 0 is this lane's first column."""
+    for i in range(cute.size(rS)):
+        if row_of(i) == half:
+            rS[i] = ptx.select((live[column_of(i) // 32] & (1 << column_of(i) % 32)) != 0, rS[i], -ptx.INF)
 
 
-class GatherFeed(Feed):
-    """Selected 16-bit rows by cp.async."""
+class SelectingFeed(Feed):
+    """Rows by index. Lanes l and l + 16 look up a warp's row l, and pass it to the lanes that move it."""
 
     dtype = "bf16"
+
+    def entry(self, keys: Any, block: Int32, piece: Piece) -> Int32:
+        return keys.entry(block * BLOCK + _first_row() + (_lane() & 15), block < piece.stop)
+
+    def note_validity(self, position: Position, valid: Any) -> None:
+        at = self.stages.note("valid", position.stage.stage()) + (_first_row() >> 2)
+        memory.store(at, [ptx.ballot(valid)], when=_lane() == 0)
+
+    @cute.jit
+    def mask(
+        self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
+    ) -> None:
+        words = memory.load(self.stages.note("valid", stage), 4)
+        ptx.write(rS, [score * scale for score in ptx.read(rS)])
+        if (words[0] & words[1] & words[2] & words[3]) != -1:
+            live = [ptx.permute(*words[i : i + 2], 0x5410) >> (_lane() & 3) * 2 for i in (0, 2)]
+            for half in cutlass.range_constexpr(2):
+                _hide(rS, live, half)
+
+
+class GatherFeed(SelectingFeed):
+    """Selected 16-bit rows by cp.async."""
+
     fenced_halves = (0, 1)
+    staggers = True
     register_steps = 20
     registers = (152, 160, 40)
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self.stages = Stages(2, 9)
+        self.stages = Stages(5, 4, 4)
 
     @cute.jit
-    def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
-        self.send_queries(cursor, queries, piece.request)
+    def send(self, position: Position, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
+        following = self.entry(keys, piece.first, piece)
+        self.send_queries(position, queries, piece.request)
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
-            self._send_block(cursor, keys, block, _entries(keys, block, piece))
+            valid = keys.token(block * BLOCK, following).valid
+            tokens = [keys.token(block * BLOCK, ptx.shuffle(following, _in_warp(i))) for i in range(_PASSES)]
+            following = self.entry(keys, block + 1, piece)
+            self._send_block(position, tokens, valid)
 
-    def _send_block(self, cursor: Cursor, keys: Any, block: Int32, entries: list[Int32]) -> None:
-        tokens = [keys.token(block * BLOCK, entry) for entry in entries]
-        for half, panels in enumerate(self.stages.halves):
-            tile, full = self.claim(cursor, half)
-            skip, count = panels.start * 128, min(panels.stop * 128, self.row_bytes)
-            for i, token in enumerate(tokens):
-                row = i * _PASS + _row_in_pass()
-                to = tile + panels.start * PANEL_BYTES
-                memory.copy_row(to, row, PANEL_BYTES, token.data + skip, token.valid, count - skip)
-                if half:
-                    self.note_validity(cursor.stage(), row, token.valid)
+    def _send_block(self, position: Position, tokens: list[Token], valid: Any) -> None:
+        for half in (0, 1):
+            places, full = self.claim_half(position, half)
+            for step, token in enumerate(tokens):
+                for panel, to in places.items():
+                    memory.copy_row(
+                        to, _first_row() + _in_warp(step), 0, token.data + panel * 128, token.valid, 128
+                    )
+            if half:
+                self.note_validity(position, valid)
             hopper.arrive_after_copies(full)
-        cursor.advance(self.stages.count)
+        position.stage.advance(self.stages.count)
 
 
-class QuantisedFeed(Feed):
-    """Selected FP8 rows, through registers. Loads run two passes ahead, and L2 prefetches two blocks."""
+class QuantisedFeed(SelectingFeed):
+    """Selected FP8 rows, through registers. This producer is what binds, and it takes the scorer's registers.
 
-    dtype = "bf16"
+    L2 prefetches run two blocks ahead. The assembler gives all the loads one counter, so that a wait for any
+    is a wait for all: they go in batches of two passes, each started just as the previous one is needed.
+    """
+
     fenced_halves = (0,)  # the second is written by then
+    staggers = False
     register_steps = 0
     registers = (72, 160, 120)
 
     def __init__(self, layout: Fp8) -> None:
         self.layout = layout
         self.width = layout.panels * 64
-        self.stages = Stages(2, 9)
+        self.stages = Stages(4, 4, 0)
 
-    def _fetch(self, rWords: cute.Tensor, keys: Any, position: Int32, entry: Int32) -> None:
-        token = keys.token(position, entry)
-        ptx.write(rWords, [*self.layout.fetch(token), Int32(token.valid)])
+    def _find(self, keys: Any, block: Int32, entry: Int32) -> list[Int64]:
+        """The addresses of the row that this lane looks up, the first 0 if it is invalid; and prefetch it."""
+        token = keys.token(block * BLOCK, entry)
+        self.layout.prefetch(token, _lane() >> 4)
+        return [ptx.select(token.valid, token.data, Int64(0)), token.trailer]
+
+    def _fetch(self, found: list[Int64], first_step: int, after: Any = 0) -> list[Int32]:
+        """Start a batch once the word `after` has landed. It rides in bits that a shuffle ignores."""
+        words = []
+        for lane in (_in_warp(first_step + i) + (after << 5) for i in (0, 1)):
+            data = Int64(cute.arch.shuffle_sync(found[0], lane))
+            trailer = Int64(cute.arch.shuffle_sync(found[1], lane)) if self.layout.has_trailer else data
+            words += self.layout.fetch(Token(data != 0, data, trailer))
+        return words
+
+    def _write(self, write: Any, words: list[Int32], panels: list[Int32], first_step: int) -> None:
+        for i in (0, 1):
+            write(words[i * self.layout.words :], panels, _first_row() + _in_warp(first_step + i))
 
     @cute.jit
-    def send(self, cursor: Cursor, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
-        thread = cute.arch.thread_idx()[0] & 127
-        rEntries = ptx.registers(_PASSES, Int32)
-        ptx.write(rEntries, _entries(keys, piece.first, piece))
-        ahead = piece.first * BLOCK + (thread >> 1)
-        early = [keys.entry(ahead + i * BLOCK, piece.first + i < piece.stop) for i in (0, 1)]
+    def send(self, position: Position, panels: Any, keys: Any, piece: Piece, queries: Queries) -> None:
+        entries = [self.entry(keys, piece.first + i, piece) for i in range(3)]
+        self.send_queries(position, queries, piece.request)
+        rFound = ptx.registers(4, Int64)  # for this block and the next
+        ptx.write(rFound, [x for i in (0, 1) for x in self._find(keys, piece.first + i, entries[i])])
+        rWords = ptx.registers(2 * self.layout.words, Int32)
+        ptx.write(rWords, self._fetch(ptx.read(rFound), 0))
 
-        self.send_queries(cursor, queries, piece.request)
-        for i in cutlass.range_constexpr(2):
-            self.layout.prefetch(keys.token(ahead + i * BLOCK, early[i]), thread & 1)
-        buffers = [ptx.registers(self.layout.words + 1, Int32) for _ in range(_LEAD)]
-        for i in cutlass.range_constexpr(_LEAD):
-            self._fetch(buffers[i], keys, piece.first * BLOCK, rEntries[i])
-
+        entry = entries[2]
         for block in cutlass.range(piece.first, piece.stop, unroll=1):
-            entries = ptx.read(rEntries) + _entries(keys, block + 1, piece)
-            position = (block + 2) * BLOCK + (thread >> 1)
-            entry = keys.entry(position, block + 2 < piece.stop)
-            (tile, first), (_, second) = self.claim(cursor, 0), self.claim(cursor, 1)
-            for i in cutlass.range_constexpr(_PASSES):
-                row = i * _PASS + _row_in_pass()
-                *words, valid = ptx.read(buffers[i % _LEAD])
-                self.layout.expand(words, tile, row, PANEL_BYTES)
-                self.note_validity(cursor.stage(), row, valid != 0)
-                self._fetch(
-                    buffers[i % _LEAD], keys, (block + (i + _LEAD) // _PASSES) * BLOCK, entries[i + _LEAD]
-                )
-            hopper.arrive(first)
-            hopper.arrive(second)
-            cursor.advance(self.stages.count)
-            self.layout.prefetch(keys.token(position, entry), thread & 1)
-            ptx.write(rEntries, entries[_PASSES:])
+            found = ptx.read(rFound)
+            ptx.write(rFound, found[2:] + self._find(keys, block + 2, entry))
+            entry = self.entry(keys, block + 3, piece)
+            self._send_block(position, rWords, found)
+
+    def _send_block(self, position: Position, rWords: cute.Tensor, found: list[Int64]) -> None:
+        (first, first_full), (second, second_full) = (self.claim_half(position, half) for half in (0, 1))
+        panels = [*first.values(), *second.values()]
+        self.note_validity(position, found[0] != 0)
+        for step, following in ((0, (found, 2)), (2, (found[2:], 0))):
+            words = ptx.read(rWords)
+            self._write(
+                self.layout.store_plain, words, panels, step
+            )  # which frees registers for the next batch
+            ptx.write(rWords, self._fetch(*following, after=words[0]))
+            self._write(self.layout.expand, words, panels, step)
+        for full in (first_full, second_full):
+            hopper.arrive(full, count=2)
+        position.stage.advance(self.stages.count)

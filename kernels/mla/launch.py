@@ -102,7 +102,7 @@ class SparseDecode(Decode):
         main = Pool.of(k_cache, indices, indices.shape[2], Vector(lengths, length_step))
         extra = Pool.of(extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step))
         token_bytes = SPARSE_FORMATS[q.shape[3]].token_bytes
-        source = Quantised(main, extra, q.shape[1], Int32(token_bytes), scale)
+        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), Int32(token_bytes), scale)
         queries = Queries.of(q, 1, by_token=True)
         self.launch(
             source, queries, Results.of(out, lse, None, sinks, workspace, queries, parts), parts, stream
@@ -138,9 +138,8 @@ class SparsePrefill:
 
 
 def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]:
-    return signature.rows(dtype, batch, tokens, heads, VALUE_DIM), signature.strided(
-        "fp32", batch, heads, tokens
-    )
+    out = signature.compact(dtype, batch, tokens, heads, VALUE_DIM)
+    return out, signature.strided("fp32", batch, heads, tokens)
 
 
 def dense_decode(dtype: str, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, ...]]:

@@ -11,39 +11,44 @@ from cutlass import Int32, Int64
 
 from ..combine import merge
 from ..common import memory, ptx
-from .rows import CUT_BYTES, PARTIAL_BYTES, Queries, Results
+from .rows import CUT_BYTES, ROW_BYTES, Queries, Results
 from .schedule import Piece
 
 ROWS_PER_CUT = 32
-_SPLITS_PER_WAY = 3 * merge.BATCH  # the partials are in L2, where another batch costs less than more blocks
+_SPLITS_PER_WAY = 2 * merge.BATCH  # with fewer, a request would need more blocks than its cuts bring
 
 
 @cute.jit
 def _merge_rows(
     queries: Queries, results: Results, piece: Piece, first: Int32, ways_log2: Int32, vectors: int, dtype: str
 ) -> None:
-    row_threads = PARTIAL_BYTES // 16 // vectors
+    row_threads = ROW_BYTES // 16 // vectors
     needed = (results.rows * row_threads - 1) // (merge.THREADS >> ways_log2) + 1
     for block in cutlass.range(first, needed, (piece.parts - 1) * cute.arch.grid_dim()[0], unroll=1):
         item, way = merge.locate(block, ways_log2)
         index, thread = ptx.divide(item, row_threads)
-        kv_head, within = ptx.divide(index, queries.rows)
-        row = queries.row(piece.request, kv_head, ptx.select(index < results.rows, within, queries.rows))
-        offset = (thread >> 5) * (vectors * merge.VECTOR_STEP) + (thread & 31) * 16
+        kv_head, within = queries.rows.divide(index)
+        row = queries.row(
+            piece.request, kv_head, ptx.select(index < results.rows, within, queries.rows.value)
+        )
+        group = (thread >> 4) * vectors
+        offset = Int64(group * merge.VECTOR_STEP + (thread & 15) * 16)
         slot = piece.slot(piece.first_part)
+        partial = results.partial_row(slot, row)
         splits = merge.Splits(
-            results.partial(slot, row) + Int64(offset),
-            Int64(results.rows) * PARTIAL_BYTES,
-            results.partial_lse(slot, row),
+            results.row_address(partial, whole=False) + offset,
+            Int64(results.rows) * ROW_BYTES,
+            results.partial_lse(partial),
             Int64(results.rows) * 4,
             ptx.select(row.inside, piece.parts, 0),
+            results.gain(partial, group),
         )
-        values, lse = merge.merge(splits, way, ways_log2, "fp32", vectors)
+        values, lse = merge.merge(splits, way, ways_log2, "fp16", vectors)
         factor = results.settle(row, lse, True, slot, writes=(way == 0) & (thread == 0))
+        at = results.row_address(results.out_row(row), whole=True) + offset
         for v in cutlass.range_constexpr(vectors):
-            words = ptx.pack([value * factor for value in values[4 * v : 4 * v + 4]], dtype)
-            at = results.out(row) + Int64((offset + v * merge.VECTOR_STEP) >> 1)
-            memory.store(at, words, when=row.inside & (way == 0))
+            words = ptx.pack([value * factor for value in values[8 * v : 8 * v + 8]], dtype)
+            memory.store(at + v * merge.VECTOR_STEP, words, when=row.inside & (way == 0))
 
 
 @cute.kernel

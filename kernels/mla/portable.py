@@ -13,10 +13,10 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
-from ..common import memory, mma, ptx
-from ..common.softmax import Softmax, column_of, row_of, row_values, scale_rows
+from ..common import epilogue, memory, mma, ptx
+from ..common.softmax import Softmax, column_of, row_of, row_values
 from .formats import Fp8, widen
-from .rows import VALUE_DIM, Queries, Results, Row
+from .rows import GROUP, Queries, Results, Row, pack_scaled
 from .schedule import BLOCK, Balanced, Piece
 from .sources import PagedKeys
 
@@ -24,7 +24,6 @@ ROWS = 16
 _KEYS = 16
 _THREADS = 128
 _PANEL_BYTES = _KEYS * 128
-_COLUMNS = VALUE_DIM // 4
 _EXCHANGE_BYTES = _THREADS * 8 * 4
 
 
@@ -46,7 +45,7 @@ class Portable:
     @cute.jit
     def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
         self.kernel(source, queries, results).launch(
-            grid=(queries.tiles(ROWS), parts, 1),
+            grid=queries.grid(ROWS, parts),
             block=(_THREADS, 1, 1),
             smem=self.bytes,
             min_blocks_per_mp=2,
@@ -90,7 +89,7 @@ class Portable:
         scale, out_scale = source.scales(piece.request)
         softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
         rS, rP = ptx.registers(8, Float32), ptx.registers(4, Int32)
-        rO = ptx.registers(_COLUMNS // 2, Float32, 0.0)
+        rO = ptx.registers(GROUP // 2, Float32, 0.0)
 
         stage = Int32(0)
         for position in cutlass.range(start, stop, _KEYS, unroll=1):
@@ -121,9 +120,18 @@ class Portable:
         writes = (warp == 0) & ((lane & 3) == 0)
         lses = softmax.finish(rO)
         sinks = [results.settle(rows[i], lses[i], piece.is_whole(), slot, writes=writes) for i in (0, 1)]
-        scale_rows(rO, [factor * out_scale for factor in sinks])
+        factors, targets = (
+            [factor * out_scale for factor in sinks],
+            [results.target(row, piece) for row in rows],
+        )
+        rOut = ptx.registers(GROUP // 4, Int32)
+        if piece.is_whole():
+            ptx.write(rOut, pack_scaled(rO, factors, self.dtype))
+        else:
+            ptx.write(rOut, results.pack_partial(rO, factors, targets, warp))
         for half in cutlass.range_constexpr(2):
-            results.store_row(rO, half, rows[half], warp * _COLUMNS, piece, self.dtype)
+            at = results.row_address(targets[half], piece.is_whole()) + Int64(warp * GROUP * 2)
+            epilogue.store_packed(ptx.read(rOut)[half::2], at, when=rows[half].inside)
             if warp == 0:
                 results.store_max_logit(rows[half], rTop[half])
 
@@ -142,7 +150,9 @@ class Portable:
         if self.layout:
             *words, valid = ptx.read(rWords)
             tile = memory.shared_base() + stage * self.tile_bytes
-            self.layout.expand(words, tile, cute.arch.thread_idx()[0] >> 3, _PANEL_BYTES)
+            panels = [tile + i * _PANEL_BYTES for i in range(self.panels)]
+            for write in (self.layout.store_plain, self.layout.expand):
+                write(words, panels, cute.arch.thread_idx()[0] >> 3)
             self._note_validity(stage, valid != 0)
         else:
             memory.wait_copies(self.stages - 2)
@@ -168,7 +178,7 @@ class Portable:
             if not self.fp8_queries:
                 return memory.load(queries.address(row) + Int64(column * 2) + offset * 2, when=row.inside)[0]
             (word,) = memory.load(queries.address(row) + Int64(column & -4) + offset, when=row.inside)
-            return widen(word >> (column & 2) * 8, 0)
+            return widen(word >> (column & 2) * 8)
 
         return [
             [pair(row, 64 * panel + half) for half in (0, 8) for row in rows] for panel in range(self.panels)

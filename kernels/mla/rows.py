@@ -10,11 +10,15 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common import epilogue, memory, ptx
+from ..common import memory, ptx
+from ..common.ptx import Divisor
+from ..common.softmax import row_of, row_values
 from .schedule import Piece
 
 VALUE_DIM = 512
-PARTIAL_BYTES = VALUE_DIM * 4
+ROW_BYTES = VALUE_DIM * 2
+GROUP = 128  # columns of a partial result that share a gain
+_PARTIAL_TOP = 2.0**15
 CUT_BYTES = 16  # a cut's record: the request that crosses it, its first part, and its parts
 
 
@@ -31,36 +35,36 @@ class Row:
 class Queries:
     gQ: cute.Tensor  # [batch, token, head, column]
     requests: Int32
-    per_batch: Int32  # requests
+    per_batch: Divisor  # requests
     kv_heads: Int32
-    group: Int32
-    rows: Int32
+    group: Divisor
+    rows: Divisor
 
     @staticmethod
     def of(q: cute.Tensor, kv_heads: Any, by_token: bool) -> "Queries":
         batch, tokens, heads, _ = q.shape
-        per_batch, group = Int32(tokens if by_token else 1), heads // kv_heads
-        return Queries(
-            q, batch * per_batch, per_batch, Int32(kv_heads), group, group * (1 if by_token else tokens)
-        )
+        per_batch, group = tokens if by_token else 1, heads // kv_heads
+        rows = Divisor.of(group * (1 if by_token else tokens))
+        return Queries(q, batch * per_batch, Divisor.of(per_batch), Int32(kv_heads), Divisor.of(group), rows)
 
-    def tiles(self, tile_rows: int) -> Int32:
-        return self.kv_heads * cute.ceil_div(self.rows, tile_rows)
+    def grid(self, tile_rows: int, parts: Int32) -> tuple[Int32, Int32, Int32]:
+        """Neighbours in it read the same keys."""
+        return cute.ceil_div(self.rows.value, tile_rows), parts, self.kv_heads
 
     def tile(self, tile_rows: int) -> tuple[Int32, Int32]:
-        """This thread block's KV head and first row. Neighbours in the grid read the same keys."""
-        kv_head, tile = ptx.divide(cute.arch.block_idx()[0], cute.ceil_div(self.rows, tile_rows))
-        return ptx.uniform(kv_head), ptx.uniform(tile * tile_rows)
+        """This thread block's KV head and first row."""
+        tile, _, kv_head = cute.arch.block_idx()
+        return kv_head, tile * tile_rows
 
     def row(self, request: Int32, kv_head: Int32, row: Int32) -> Row:
-        batch, first_token = ptx.divide(request, self.per_batch)
-        token, head = ptx.divide(row, self.group)
+        batch, first_token = self.per_batch.divide(request)
+        token, head = self.group.divide(row)
         return Row(
-            row < self.rows,
+            row < self.rows.value,
             batch,
             first_token + token,
-            kv_head * self.group + head,
-            kv_head * self.rows + row,
+            kv_head * self.group.value + head,
+            kv_head * self.rows.value + row,
         )
 
     def address(self, row: Row) -> Int64:
@@ -69,14 +73,19 @@ class Queries:
 
 @dataclass(frozen=True)
 class Results:
-    """The outputs, and the workspace of split pieces: cuts [parts], partials and LSE [2 parts, rows]."""
+    """The outputs, and the workspace of split pieces: partials, gains and LSE [2 parts, rows], cuts [parts].
 
-    gOut: cute.Tensor  # [batch, token, head, column]
+    A partial result is fp16 times a gain for each group of columns. That has the range of fp32 and three
+    more bits than a bf16 output, and halves what small batches spend most of their time on.
+    """
+
+    gOut: cute.Tensor  # [batch, token, head, column], contiguous
     gLse: cute.Tensor  # [batch, head, token]
     gMaxLogits: cute.Tensor | None  # as gLse; where it is given, both are in base 2
     sinks: Int64  # the address of one fp32 value a head, or 0
-    cuts: Int64
     partials: Int64
+    gains: Int64
+    cuts: Int64
     partial_lses: Int64
     rows: Int32
 
@@ -90,30 +99,44 @@ class Results:
         queries: Queries,
         parts: Int32,
     ) -> "Results":
-        rows = queries.kv_heads * queries.rows
+        rows = queries.kv_heads * queries.rows.value
+        count = Int64(2 * parts) * Int64(rows)
         partials = Int64(0) if workspace is None else memory.address(workspace)
-        cuts = partials + Int64(2 * parts) * Int64(rows) * PARTIAL_BYTES
+        gains = partials + count * ROW_BYTES
+        cuts = gains + count * (4 * VALUE_DIM // GROUP)
         return Results(
-            out, lse, max_logits, Int64(sinks), cuts, partials, cuts + Int64(parts * CUT_BYTES), rows
+            out, lse, max_logits, Int64(sinks), partials, gains, cuts, cuts + Int64(parts * CUT_BYTES), rows
         )
 
-    def partial(self, slot: Int32, row: Row) -> Int64:
-        return self.partials + (Int64(slot) * Int64(self.rows) + Int64(row.index)) * PARTIAL_BYTES
+    def out_row(self, row: Row) -> Int32:
+        _, tokens, heads, _ = self.gOut.shape
+        return (row.batch * tokens + row.token) * heads + row.head
 
-    def partial_lse(self, slot: Int32, row: Row) -> Int64:
-        return self.partial_lses + (Int64(slot) * Int64(self.rows) + Int64(row.index)) * 4
+    def partial_row(self, slot: Int32, row: Row) -> Int32:
+        return slot * self.rows + row.index
 
-    def out(self, row: Row) -> Int64:
-        return memory.address(self.gOut, row.batch, row.token, row.head)
+    def target(self, row: Row, piece: Piece) -> Int32:
+        """The row of the output, or of the partials, that this block's piece goes to; -1 if none."""
+        partial = self.partial_row(piece.slot(cute.arch.block_idx()[1]), row)
+        return ptx.select(row.inside, ptx.select(piece.is_whole(), self.out_row(row), partial), -1)
+
+    def row_address(self, target: Int32, whole: Any) -> Int64:
+        return ptx.select(whole, memory.address(self.gOut), self.partials) + Int64(target) * ROW_BYTES
+
+    def partial_lse(self, target: Int32) -> Int64:
+        return self.partial_lses + Int64(target) * 4
+
+    def gain(self, target: Int32, group: Any) -> Int64:
+        return self.gains + (Int64(target) * (VALUE_DIM // GROUP) + Int64(group)) * 4
 
     def record_cut(self, piece: Piece | None) -> None:
         """Tell the merge whether a request runs on past this part. The last record stands."""
-        tile, part, _ = cute.arch.block_idx()
+        tile, part, kv_head = cute.arch.block_idx()
         record = [Int32(0)] * 4
         if piece is not None:
             runs_on = piece.first_part + piece.parts - 1 > part
             record = [piece.request, piece.first_part, ptx.select(runs_on, piece.parts, 0), Int32(0)]
-        writes = (tile == 0) & (cute.arch.thread_idx()[0] == 0) & (part < cute.arch.grid_dim()[1] - 1)
+        writes = ((tile | kv_head | cute.arch.thread_idx()[0]) == 0) & (part < cute.arch.grid_dim()[1] - 1)
         memory.store(self.cuts + Int64(part * CUT_BYTES), record, when=writes)
 
     def settle(self, row: Row, lse: Float32, whole: Any, slot: Int32, *, writes: Boolean) -> Float32:
@@ -124,9 +147,8 @@ class Results:
         )
         empty = lse == -ptx.INF
         final = ptx.select(empty, ptx.INF, lse if self.gMaxLogits is None else lse * ptx.LOG2_E)
-        at = ptx.select(
-            whole, memory.address(self.gLse, row.batch, row.head, row.token), self.partial_lse(slot, row)
-        )
+        partial = self.partial_lse(self.partial_row(slot, row))
+        at = ptx.select(whole, memory.address(self.gLse, row.batch, row.head, row.token), partial)
         memory.store(at, [ptx.select(whole, final, lse)], when=writes & row.inside)
         return ptx.select(empty, 0.0, ptx.reciprocal(1.0 + ptx.exp2((sink - lse) * ptx.LOG2_E)))
 
@@ -136,13 +158,20 @@ class Results:
             at = memory.address(self.gMaxLogits, row.batch, row.head, row.token)
             memory.store(at, [ptx.quad_max(top)], when=row.inside & ((cute.arch.lane_idx() & 3) == 0))
 
-    @cute.jit
-    def store_row(
-        self, rO: cute.Tensor, half: int, row: Row, column: Int32, piece: Piece, dtype: str
-    ) -> None:
-        """Store row `half` of an accumulator from `column` on: in the output, or as an fp32 partial."""
-        if piece.is_whole():
-            epilogue.store_row(rO, half, self.out(row) + Int64(column * 2), dtype, when=row.inside)
-        else:
-            at = self.partial(piece.slot(cute.arch.block_idx()[1]), row) + Int64(column * 4)
-            epilogue.store_row(rO, half, at, "fp32", when=row.inside)
+    def pack_partial(
+        self, rO: cute.Tensor, factors: list[Any], targets: list[Any], group: Any
+    ) -> list[Int32]:
+        """The fp16 words that stand for a group's accumulator times its rows' `factors`. Stores the gains."""
+        steps = []
+        for half, target in enumerate(targets):
+            step = ptx.fmax(
+                ptx.quad_max(ptx.magnitude(*row_values(rO, half))) * (1 / _PARTIAL_TOP), 2.0**-120
+            )
+            leads = (target >= 0) & ((cute.arch.lane_idx() & 3) == 0)
+            memory.store(self.gain(target, group), [step * factors[half]], when=leads)
+            steps.append(ptx.reciprocal(step))
+        return pack_scaled(rO, steps, "fp16")
+
+
+def pack_scaled(rO: cute.Tensor, factors: list[Any], dtype: str) -> list[Int32]:
+    return ptx.pack([value * factors[row_of(i)] for i, value in enumerate(ptx.read(rO))], dtype)

@@ -1,12 +1,14 @@
 """MLA on SM90: one persistent block of four warpgroups on each SM, for 64 query rows and 64 keys a step.
 
 - The scorer computes Q K^T and the softmax, and leaves the weights in the stage (see `stages`).
-- Two accumulators each hold 256 columns of the output: together, half of the SM's registers.
-- The producer fills the stages (see `feeds`).
+- Two accumulators each hold 256 columns of the output: together, half of the SM's registers. They learn
+  all they need from the scorer's notes.
+- The producer fills the slots (see `feeds`).
 
-The scorer keeps as much of Q in registers as fits, which spares shared-memory bandwidth. It works one
-block ahead of the accumulators, so the tensor cores are on the values while it runs the softmax.
-Shared memory is Q and two stages of 72 KiB, or for FP8 Q and four stages of 40 KiB.
+The scorer keeps as much of Q in registers as fits, which spares shared-memory bandwidth. Left alone, both
+accumulators would share the tensor cores with the next block's scores, and leave them idle during its
+softmax. So where the ring is long enough, the second accumulator waits for those scores (`resume`).
+Shared memory is five slots of 32 KiB, or nine of 16 KiB for FP8, with their stages and Q: up to 227 KiB.
 """
 
 from typing import Any
@@ -14,19 +16,20 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, GridConstant, Int32
+from cutlass import Boolean, Float32, GridConstant, Int32
 
 from ..common import hopper, memory, mma, ptx, wgmma
 from ..common.pipeline import Cursor
 from ..common.softmax import Softmax, row_values
-from .accumulators import Direct, Transposed
+from .accumulators import Direct, Exit, Transposed
 from .feeds import Feed
 from .rows import Queries, Results
 from .schedule import BLOCK, Balanced, Piece
-from .stages import PANEL_BYTES, ROWS
+from .stages import ENDS_PIECE, IS_WHOLE, MORE_PIECES, PANEL_BYTES, ROWS, Position
 
 _LAUNCH_REGISTERS = 128
 _SCORER_BARRIER = 1
+_ACCUMULATOR_BARRIER = 2  # and 3
 
 
 def _set_registers(count: int) -> None:
@@ -44,7 +47,7 @@ class Hopper:
     @cute.jit
     def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
         self.kernel(self.feed.describe(source), source, queries, results).launch(
-            grid=(queries.tiles(ROWS), parts, 1),
+            grid=queries.grid(ROWS, parts),
             block=(512, 1, 1),
             smem=self.stages.bytes,
             min_blocks_per_mp=1,
@@ -67,25 +70,47 @@ class Hopper:
             self.score(schedule, source, queries, results, warp)
         elif warp < 12:
             _set_registers(self.feed.registers[1])
-            self.accumulate(schedule, source, queries, results, warp - 4)
+            self.accumulate(schedule.has_more(), results, warp - 4)
         else:
             _set_registers(self.feed.registers[2])
-            cursor = Cursor.start()
+            position = Position.start()
             while schedule.has_more():
                 piece = schedule.take(source)
-                self.feed.send(
-                    cursor, panels, source.keys(piece.request, queries.tile(ROWS)[0]), piece, queries
-                )
+                keys = source.keys(piece.request, queries.tile(ROWS)[0])
+                self.feed.send(position, panels, keys, piece, queries)
 
-    def _take_queries(self, cursor: Cursor, warp: Int32) -> list[Int32]:
-        """Wait for a piece's Q, and return the fragments that stay in registers."""
-        hopper.wait(self.stages.barriers("queries_full"), cursor.next_piece())
+    def _take_slot(self, position: Position) -> Int32:
+        position.slot.wait(self.stages.at("full"))
+        slot = self.stages.slot(position.slot)
+        position.slot.advance(self.stages.slots)
+        return slot
+
+    def _take_queries(self, position: Position, warp: Int32) -> list[Any]:
+        """Wait for a piece's Q, and return it as an operand."""
+        passing, kept = 4 * self.stages.passing_panels, self.feed.register_steps
+        empty = position.slot.barrier(self.stages.at("empty"))
+        words = mma.load_a(self._take_slot(position) + warp * 16 * 128, PANEL_BYTES, passing)
+        words += mma.load_a(self.stages.at("queries") + warp * 16 * 128, PANEL_BYTES, kept - passing)
         hopper.fence_async()
-        return mma.load_a(self.stages.queries() + warp * 16 * 128, PANEL_BYTES, self.feed.register_steps)
+        hopper.sync_and_release(empty)
+        staying = wgmma.along_rows(
+            self.stages.at("queries"), PANEL_BYTES, self.feed.row_bytes // 32 - passing
+        )
+        return wgmma.in_registers(words) + staying[kept - passing :]
+
+    def _start_scores(self, rS: cute.Tensor, q: list[Any], position: Position) -> None:
+        steps = 4 * self.stages.slot_panels
+        for half in (0, 1):
+            k = wgmma.along_rows(self._take_slot(position), PANEL_BYTES, steps)
+            if half:
+                k += wgmma.along_rows(self.stages.weights(position.stage.stage()), 0, len(q) - 2 * steps)
+            if half in self.feed.fenced_halves:
+                hopper.fence_async()
+            wgmma.start(rS, q[half * steps :][: len(k)], k, self.feed.dtype, fresh=half == 0)
 
     @cute.jit
     def score(self, schedule: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
-        cursor = Cursor.start()
+        position = Position.start()
         rS = ptx.registers(BLOCK // 2, Float32)
         if cutlass.const_expr(self.schedule is Balanced):
             results.record_cut(None)
@@ -93,89 +118,123 @@ class Hopper:
             piece = schedule.take(source)
             if cutlass.const_expr(self.schedule is Balanced):
                 results.record_cut(piece)
+            ending = (
+                ENDS_PIECE | Int32(piece.is_whole()) * IS_WHOLE | Int32(schedule.has_more()) * MORE_PIECES
+            )
             keys = source.keys(piece.request, queries.tile(ROWS)[0])
             scale = ptx.uniform(source.scales(piece.request)[0])
-            q = wgmma.in_registers(self._take_queries(cursor, warp))
+            q = self._take_queries(position, warp)
             softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
 
+            stage = Int32(0)
             for block in cutlass.range(piece.first, piece.stop, unroll=1):
-                stage = cursor.stage()
-                self._start_scores(rS, q, cursor)
+                last = block == piece.stop - 1
+                self._start_scores(rS, q, position)
                 wgmma.finish(rS)
+                if cutlass.const_expr(self.feed.staggers):
+                    hopper.release(self._resume(stage), block > piece.first)
+                stage = position.stage.stage()
                 hopper.sync_group(_SCORER_BARRIER, 128)  # all have read the panel that the weights replace
-                hopper.release(self.stages.barriers("queries_empty"), block == piece.stop - 1)
+                hopper.release(self.stages.at("queries_empty"), last)
 
                 self.feed.mask(rS, scale, stage, keys, block, queries)
                 if cutlass.const_expr(results.gMaxLogits is not None):
-                    ptx.write(
-                        rTop, [ptx.fmax(rTop[half], ptx.fmax(*row_values(rS, half))) for half in (0, 1)]
-                    )
+                    ptx.write(rTop, [ptx.fmax(rTop[i], ptx.fmax(*row_values(rS, i))) for i in (0, 1)])
                 factors = softmax.step_apart(rS, Float32(1))
-                mma.store_a(
-                    self.stages.weights(stage) + warp * 16 * 128,
-                    ptx.pack(ptx.read(rS), self.accumulator.dtype),
-                )
+                weights = ptx.pack(ptx.read(rS), self.accumulator.dtype)
+                mma.store_a(self.stages.weights(stage) + warp * 16 * 128, weights)
                 self._note("rescale", stage, factors, warp)
-                if block == piece.stop - 1:
-                    self._note(
-                        "normalise", stage, _settle(softmax, rTop, source, queries, results, piece), warp
-                    )
+                leads = cute.arch.thread_idx()[0] == 0
+                memory.store(self.stages.note("ending", stage), [ptx.select(last, ending, 0)], when=leads)
                 hopper.fence_async()
-                hopper.sync_and_release(cursor.barrier(self.stages.barriers("scored")))
-                cursor.advance(self.stages.count)
+                hopper.sync_and_release(position.stage.barrier(self.stages.at("scored")))
+                if cutlass.const_expr(not self.feed.staggers):
+                    hopper.release(self._resume(stage), block < piece.stop - 1)
+                position.stage.advance(self.stages.count)
 
-    def _start_scores(self, rS: cute.Tensor, q: list[Any], cursor: Cursor) -> None:
-        steps = self.feed.row_bytes // 32
-        q = q + wgmma.along_rows(self.stages.queries(), PANEL_BYTES, steps)[len(q) :]
-        k = wgmma.along_rows(self.stages.tile(cursor.stage()), PANEL_BYTES, steps)
-        for half, panels in enumerate(self.stages.halves):
-            cursor.wait(self.stages.barriers(f"full{half}"))
-            if half in self.feed.fenced_halves:
-                hopper.fence_async()
-            part = slice(4 * panels.start, 4 * panels.stop)
-            wgmma.start(rS, q[part], k[part], self.feed.dtype, fresh=half == 0)
+            self._settle(softmax, rTop, source, queries, results, piece, stage, warp)
+            hopper.sync_and_release(self._resume(stage))
 
-    def _note(self, name: str, stage: Int32, factors: list[Float32], warp: Int32) -> None:
+    def _resume(self, stage: Int32) -> Int32:
+        """The barrier that lets the second accumulator add a block, or both store a finished piece."""
+        return self.stages.at("resume") + stage * hopper.BARRIER_BYTES
+
+    def _note(self, name: str, stage: Int32, values: list[Any], warp: Int32) -> None:
         lane = cute.arch.lane_idx()
         at = self.stages.note(name, stage) + (warp * 16 + (lane >> 2) + (lane & 1) * 8) * 4
-        memory.store(at, [ptx.select((lane & 1) == 0, *factors)], when=(lane & 2) == 0)
+        memory.store(at, [ptx.select((lane & 1) == 0, *values)], when=(lane & 2) == 0)
+
+    def _settle(
+        self,
+        softmax: Softmax,
+        rTop: cute.Tensor,
+        source: Any,
+        queries: Queries,
+        results: Results,
+        piece: Piece,
+        stage: Int32,
+        warp: Int32,
+    ) -> None:
+        """Store the statistics of this thread's two rows, and note what becomes of their outputs."""
+        lane, slot, whole = cute.arch.lane_idx(), piece.slot(cute.arch.block_idx()[1]), piece.is_whole()
+        kv_head, first_row = queries.tile(ROWS)
+        out_scale = source.scales(piece.request)[1]
+        # A partial that is bounded needs no gain but the descale.
+        rFactors = ptx.registers(
+            4, Float32, ptx.select(whole | (not self.accumulator.bounded), out_scale, 1.0)
+        )
+        factors, targets = [], []
+        for half, lse in enumerate(softmax.finish(rFactors)):
+            row = queries.row(piece.request, kv_head, first_row + warp * 16 + (lane >> 2) + 8 * half)
+            factors.append(rFactors[2 * half] * results.settle(row, lse, whole, slot, writes=(lane & 3) == 0))
+            targets.append(results.target(row, piece))
+            results.store_max_logit(row, rTop[half])
+            if self.accumulator.bounded:
+                memory.store(
+                    results.gain(targets[half], lane & 3), [out_scale], when=row.inside & (piece.parts > 1)
+                )
+        self._note("normalise", stage, factors, warp)
+        self._note("targets", stage, targets, warp)
 
     @cute.jit
-    def accumulate(self, schedule: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
-        cursor = Cursor.start()
-        while schedule.has_more():
-            piece = schedule.take(source)
+    def accumulate(self, has_work: Boolean, results: Results, warp: Int32) -> None:
+        group = warp >> 2
+        slot, stage = Cursor.start(2 - group), Cursor.start(1)
+        ending = Int32(has_work) * MORE_PIECES
+        while (ending & MORE_PIECES) != 0:
+            slot.advance(self.stages.slots)  # past Q
             acc = self.accumulator.zeros()
-            for left in cutlass.range(piece.stop - piece.first, 0, -1, unroll=1):
-                stage = cursor.stage()
-                cursor.wait(self.stages.barriers("scored"))
-                self.accumulator.scale(acc, self.stages.note("rescale", stage), warp)
-                first_half = cursor.barrier(self.stages.barriers("empty0"))
-                self.accumulator.add(
-                    acc, self.stages.weights(stage), self.stages.tile(stage), warp, first_half
-                )
-                if left == 1:
-                    self.accumulator.scale(acc, self.stages.note("normalise", stage), warp)
-                hopper.sync_and_release(cursor.barrier(self.stages.barriers("empty1")))
-                cursor.advance(self.stages.count)
-            self.accumulator.store(acc, queries, results, piece, warp)
+            ending = Int32(0)
+            while ending == 0:
+                for _ in cutlass.range_constexpr(2):
+                    slot.advance(self.stages.slots)
+                stage.advance(self.stages.count)
+                stage.wait(self.stages.at("scored"))
+                (ending,) = memory.load(self.stages.note("ending", stage.stage()))
+                self.accumulator.scale(acc, self.stages.note("rescale", stage.stage()), warp)
+                ending = ptx.uniform(ending)
+                if (group == 1) & (ending == 0):
+                    stage.wait(self.stages.at("resume"))
+                self.accumulator.add(acc, self.stages.weights(stage.stage()), self.stages.slot(slot), warp)
+                cute.arch.sync_warp()
+                hopper.release(slot.barrier(self.stages.at("empty")), ending == 0)
+            self._store(acc, results, slot, stage, ending, warp)
 
+    def _store(
+        self,
+        acc: list[cute.Tensor],
+        results: Results,
+        slot: Cursor,
+        stage: Cursor,
+        ending: Int32,
+        warp: Int32,
+    ) -> None:
+        def release() -> None:
+            hopper.fence_async()
+            hopper.sync_and_release(slot.barrier(self.stages.at("empty")))
 
-def _settle(
-    softmax: Softmax, rTop: cute.Tensor, source: Any, queries: Queries, results: Results, piece: Piece
-) -> list[Float32]:
-    """Store the statistics of this thread's two rows, and return what multiplies their outputs."""
-    thread = cute.arch.thread_idx()[0]
-    kv_head, first_row = queries.tile(ROWS)
-    rFactors = ptx.registers(4, Float32, source.scales(piece.request)[1])
-    factors = []
-    for half, lse in enumerate(softmax.finish(rFactors)):
-        row = queries.row(
-            piece.request, kv_head, first_row + (thread >> 5) * 16 + ((thread & 31) >> 2) + 8 * half
-        )
-        slot = piece.slot(cute.arch.block_idx()[1])
-        factors.append(
-            rFactors[2 * half] * results.settle(row, lse, piece.is_whole(), slot, writes=(thread & 3) == 0)
-        )
-        results.store_max_logit(row, rTop[half])
-    return factors
+        stage.wait(self.stages.at("resume"))
+        hopper.sync_group(_ACCUMULATOR_BARRIER + (warp >> 2), 128)  # all have read the values
+        notes = (self.stages.note(name, stage.stage()) for name in ("normalise", "targets"))
+        way = Exit(self.stages.slot(slot), *notes, release)
+        self.accumulator.store(acc, results, way, (ending & IS_WHOLE) != 0, warp)

@@ -6,6 +6,7 @@ address. Nothing invalid is ever followed.
 """
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import cutlass
@@ -14,6 +15,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import memory, ptx
 from ..common.memory import Vector
+from ..common.ptx import Divisor
 from .formats import Token
 from .rows import Row
 from .schedule import BLOCK
@@ -86,7 +88,7 @@ class Pool:
 
     at: Int64
     page_bytes: Int64
-    page_size: Int32
+    page_size: Divisor
     tokens: Int32
     indices: Int64
     batch_step: Int64
@@ -101,7 +103,7 @@ class Pool:
         return Pool(
             memory.address(cache),
             memory.stride_bytes(cache, 0),
-            page_size,
+            Divisor.of(page_size),
             pages * page_size,
             memory.address(indices),
             memory.stride_bytes(indices, 0),
@@ -157,7 +159,7 @@ class Quantised:
 
     main: Pool
     extra: Pool
-    tokens: Int32  # s_q
+    tokens: Divisor  # s_q
     token_bytes: Int32  # between the data of a page's tokens
     scale: Float32
 
@@ -168,13 +170,13 @@ class Quantised:
         return main, start, start + self.extra.length(batch, when)
 
     def length(self, request: Int32, when: Any) -> Int32:
-        return self._lengths(ptx.divide(request, self.tokens)[0], when)[2]
+        return self._lengths(self.tokens.divide(request)[0], when)[2]
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
         return self.scale * ptx.LOG2_E, Float32(1)
 
     def keys(self, request: Int32, kv_head: Int32) -> "QuantisedKeys":
-        batch, token = (ptx.uniform(x) for x in ptx.divide(request, self.tokens))
+        batch, token = (ptx.uniform(x) for x in self.tokens.divide(request))
         main, start, stop = (ptx.uniform(x) for x in self._lengths(batch, True))
         extra_entries = self.extra.entries(batch, token) - Int64(start) * self.extra.index_step
         return QuantisedKeys(self, stop, main, start, self.main.entries(batch, token), extra_entries)
@@ -190,9 +192,8 @@ class QuantisedKeys:
     extra_entries: Int64
 
     def _of_pool(self, position: Int32, field: str) -> Any:
-        return ptx.select(
-            position < self.extra_start, getattr(self.source.main, field), getattr(self.source.extra, field)
-        )
+        pools = (self.source.main, self.source.extra)
+        return ptx.select(position < self.extra_start, *map(attrgetter(field), pools))
 
     def entry(self, position: Int32, when: Any = True) -> Int32:
         in_main = position < self.extra_start
@@ -201,8 +202,9 @@ class QuantisedKeys:
         return _entry(entries, self._of_pool(position, "index_step"), position, live)
 
     def token(self, position: Int32, entry: Int32) -> Token:
-        page_size, token_bytes = self._of_pool(position, "page_size"), self.source.token_bytes
-        page, slot = ptx.divide(entry, page_size)
+        size = Divisor(*(self._of_pool(position, f"page_size.{x}") for x in ("value", "multiplier", "shift")))
+        page, slot = size.divide(entry)
+        token_bytes = self.source.token_bytes
         at = self._of_pool(position, "at") + Int64(page) * self._of_pool(position, "page_bytes")
         valid = _is_below(entry, self._of_pool(position, "tokens"))
-        return Token(valid, at + Int64(slot * token_bytes), at + Int64(page_size * token_bytes + slot * 8))
+        return Token(valid, at + Int64(slot * token_bytes), at + Int64(size.value * token_bytes + slot * 8))

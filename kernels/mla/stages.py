@@ -1,67 +1,87 @@
-"""The shared memory of the SM90 kernel: a ring of key tiles, the queries, and barriers.
+"""The shared memory of the SM90 kernel: a ring of slots, what goes with each block of keys, and Q.
 
-A stage holds 64 keys. Its last panel is not part of the values, so the scorer overwrites it with the
-weights. A stage goes round three barriers: `full` (producer), `scored` (scorer), `empty` (accumulators).
-With only two stages a refill is on the critical path, so each stage fills and empties in two halves:
-the first is refilled while the second is still being read, and scored while the second lands.
+A block's values fill two slots, one for each accumulator warpgroup, so that the ring can hold two and a
+half blocks where three would not fit. Its last panel of keys is not part of the values. That panel, which
+the scorer overwrites with the weights, and some notes make up the block's stage. A stage needs no `empty`
+barrier: there are enough of them that one is free by the time its block's second slot is.
+
+Each piece's Q takes one slot, from which the scorer moves the first panels to registers. The rest stays.
 """
+
+from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cutlass import Int32
 
 from ..common import hopper, memory
 from ..common.hopper import BARRIER_BYTES
+from ..common.pipeline import Cursor
 from .schedule import BLOCK
 
 ROWS = 64
 PANEL_BYTES = BLOCK * 128
-_ARRIVALS = {
-    "full0": 128,
-    "full1": 128,
-    "scored": 4,
-    "empty0": 8,
-    "empty1": 8,
-    "queries_full": 128,
-    "queries_empty": 4,
+_NOTES = {  # and their bytes
+    "rescale": 4 * ROWS,  # what multiplies each row before this block is added
+    "normalise": 4 * ROWS,  # and after the piece's last block
+    "targets": 4 * ROWS,  # where each row then goes
+    "valid": 16,  # a bit for each selected key, 16 in each word
+    "ending": 16,
 }
-_NOTES = ("rescale", "normalise", "bias")  # 64 floats each: two by query row, one by key
+# The bits of the note "ending".
+ENDS_PIECE, IS_WHOLE, MORE_PIECES = 1, 2, 4
+
+
+@dataclass(frozen=True)
+class Position:
+    slot: Cursor
+    stage: Cursor
+
+    @staticmethod
+    def start() -> "Position":
+        return Position(Cursor.start(), Cursor.start())
 
 
 class Stages:
-    def __init__(self, count: int, panels: int) -> None:
-        self.count = count
-        self.panels = panels
-        self.halves = (range(panels // 2), range(panels // 2, panels))
-        self._queries = count * panels * PANEL_BYTES
-        self._notes = self._queries + panels * PANEL_BYTES
-        self._barriers = self._notes + count * len(_NOTES) * 256
-        self.bytes = self._barriers + len(_ARRIVALS) * count * BARRIER_BYTES
+    def __init__(self, slots: int, slot_panels: int, passing_panels: int) -> None:
+        """`passing_panels` of Q go through a slot."""
+        self.slots, self.slot_panels, self.passing_panels = slots, slot_panels, passing_panels
+        self.count = (slots + 1) // 2
+        self._barriers = {  # how many, and their arrivals
+            "full": (slots, hopper.FILL_ARRIVALS),
+            "empty": (slots, 4),
+            "scored": (self.count, 4),
+            "resume": (self.count, 4),
+            "queries_empty": (1, 4),
+        }
+        sizes = {
+            "slots": slots * slot_panels * PANEL_BYTES,
+            "weights": self.count * PANEL_BYTES,
+            "queries": (2 * slot_panels + 1 - passing_panels) * PANEL_BYTES,
+            **{name: self.count * size for name, size in _NOTES.items()},
+            **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
+        }
+        self._offsets, self.bytes = memory.lay_out(sizes)
         assert self.bytes <= 227 * 1024
 
-    def tile(self, stage: Int32) -> Int32:
-        return memory.shared_base() + stage * (self.panels * PANEL_BYTES)
+    def at(self, name: str) -> Int32:
+        return memory.shared_base() + self._offsets[name]
+
+    def slot(self, cursor: Cursor) -> Int32:
+        return self.at("slots") + cursor.stage() * (self.slot_panels * PANEL_BYTES)
 
     def weights(self, stage: Int32) -> Int32:
-        return self.tile(stage) + (self.panels - 1) * PANEL_BYTES
-
-    def queries(self) -> Int32:
-        return memory.shared_base() + self._queries
+        return self.at("weights") + stage * PANEL_BYTES
 
     def note(self, name: str, stage: Int32) -> Int32:
-        return memory.shared_base() + self._notes + (stage * len(_NOTES) + _NOTES.index(name)) * 256
-
-    def barriers(self, name: str) -> Int32:
-        return (
-            memory.shared_base() + self._barriers + list(_ARRIVALS).index(name) * self.count * BARRIER_BYTES
-        )
+        return self.at(name) + stage * _NOTES[name]
 
     @cute.jit
     def initialise(self) -> None:
-        stage = cute.arch.thread_idx()[0]
-        if stage < self.count:
-            self._initialise(stage)
+        thread = cute.arch.thread_idx()[0]
+        if thread < 32:
+            self._initialise(thread)
         hopper.publish_barriers()
 
-    def _initialise(self, stage: Int32) -> None:
-        for name, arrivals in _ARRIVALS.items():
-            hopper.init_barrier(self.barriers(name) + stage * BARRIER_BYTES, arrivals)
+    def _initialise(self, thread: Int32) -> None:
+        for name, (count, arrivals) in self._barriers.items():
+            hopper.init_barrier(self.at(name) + thread * BARRIER_BYTES, arrivals, when=thread < count)

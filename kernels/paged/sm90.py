@@ -18,14 +18,15 @@ from cutlass import Float32, GridConstant, Int32, Int64
 from ..common import hopper, memory, ptx, wgmma
 from ..common.hopper import BARRIER_BYTES, TensorMap
 from ..common.pipeline import Cursor
-from ..common.softmax import Softmax, rescale
+from ..common.softmax import Softmax, overflow, rescale
 from .keys import Keys, Place, tile_row
-from .work import Batch, Work, copy_queries, mask, store_result
+from .work import Batch, Work, apply_mask, copy_queries, mask, needs_mask, store_result
 
 ROWS = 128
 _SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
 _TURN_BARRIER = 1  # and 2
 _PRODUCER_BARRIER = 3
+_VOTE_BARRIER = 4  # and 5
 
 
 @cute.kernel
@@ -41,16 +42,10 @@ class Hopper:
         self.keys = 64 if width == 256 else 128
         self.stages = {64: 8, 128: 6, 256: 5}[width]
         self.tile_bytes = self.keys * width * 2
-        self.offsets, self.bytes = {}, 0
-        ring = self.stages * BARRIER_BYTES
-        sizes = {
-            "tiles": self.stages * self.tile_bytes,
-            "queries": ROWS * width * 2,
-            "full": ring,
-            "empty": ring,
-        }
-        for name, size in {**sizes, "queries_full": 8, "queries_empty": 8, "item": 8, "ticket": 8}.items():
-            self.offsets[name], self.bytes = self.bytes, self.bytes + size
+        tiles = {"tiles": self.stages * self.tile_bytes, "queries": ROWS * width * 2}
+        ring = dict.fromkeys(("full", "empty"), self.stages * BARRIER_BYTES)
+        words = dict.fromkeys(("queries_full", "queries_empty", "item", "ticket"), 8)
+        self.offsets, self.bytes = memory.lay_out(tiles | ring | words)
         assert self.bytes <= 227 * 1024
 
     def _at(self, name: str) -> Int32:
@@ -90,10 +85,10 @@ class Hopper:
         thread = cute.arch.thread_idx()[0]
         warp = ptx.uniform(thread >> 5)
         if thread < self.stages:
-            hopper.init_barrier(self._at("full") + thread * BARRIER_BYTES, 128)
+            hopper.init_barrier(self._at("full") + thread * BARRIER_BYTES, hopper.FILL_ARRIVALS)
             hopper.init_barrier(self._at("empty") + thread * BARRIER_BYTES, 8)
         if thread == 0:
-            hopper.init_barrier(self._at("queries_full"), 128)
+            hopper.init_barrier(self._at("queries_full"), hopper.FILL_ARRIVALS)
             hopper.init_barrier(self._at("queries_empty"), 8)
         hopper.publish_barriers()
         if warp >= 8:
@@ -131,7 +126,7 @@ class Hopper:
             hopper.sync_group(_PRODUCER_BARRIER, 128)
             item = cute.arch.grid_dim()[0] + ptx.uniform(memory.load(self._at("ticket"))[0])
         self._announce(cursor, -1, 0)
-        hopper.arrive(self._at("queries_full"))
+        hopper.arrive(self._at("queries_full"), count=2)
 
     def _announce(self, cursor: Cursor, item: Any, request: Any) -> None:
         hopper.wait(self._at("queries_empty"), cursor.next_piece() ^ 1)
@@ -165,7 +160,7 @@ class Hopper:
                     hopper.load_panel(
                         at, panels, full, policy, panel * 64, place.slot, work.kv_head, place.page
                     )
-            hopper.arrive(full)
+            hopper.arrive(full, count=2)
         else:
             keys.gather(to, values, work, tile, place, self.keys)
             hopper.arrive_after_copies(full)
@@ -243,13 +238,26 @@ class Hopper:
             self._start_values(rO, rP, sV)
             hopper.signal_group(other, 256, both & ((warp < 4) | (tile + 1 < work.stop)))
             wgmma.finish(rS, pending=1)
-            hopper.release(k_barrier)
-            hopper.release(self._at("queries_empty"), tile + 1 == work.stop)
 
-            factors = softmax.step_apart(rS, mask(rS, batch, work, tile, limits))
+            scale, rFactors = batch.scale, ptx.registers(2, Float32, 1.0)
+            if needs_mask(rS, work, tile, limits):
+                apply_mask(rS, batch, work, tile, limits)
+                scale = Float32(1)
+                ptx.write(rFactors, softmax.cover_apart(rS, scale))
+            sums = softmax.weigh(rS, scale)
+            failed = hopper.any_in_warpgroup(_VOTE_BARRIER + (warp >> 2), overflow(sums, self.dtype))
             wgmma.finish(rO)
             hopper.release(v_barrier)
-            rescale([rO], factors)
+            rescale([rO], ptx.read(rFactors))
+            if cute.arch.vote_any_sync(failed != 0):
+                self._start_scores(rS, sK, warp)
+                wgmma.finish(rS)
+                apply_mask(rS, batch, work, tile, limits)
+                softmax.step(rS, Float32(1), rO)
+            else:
+                softmax.count(sums)
+            hopper.release(k_barrier)
+            hopper.release(self._at("queries_empty"), tile + 1 == work.stop)
             ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
 
         sV, v_barrier = self._take(cursor)

@@ -16,11 +16,11 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, GridConstant, Int32
+from cutlass import Boolean, Float32, GridConstant, Int32
 
 from ..common import hopper, memory, ptx, wgmma
 from ..common.hopper import TensorMap
-from ..common.softmax import Softmax
+from ..common.softmax import Softmax, overflow
 from . import blocks, ring
 from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, TILE_BYTES, Problem
 from .ring import CONSUMERS
@@ -210,24 +210,30 @@ class Attention:
 
             rO = ptx.registers(HEAD_DIM // 2, Float32, 0.0)
             softmax = Softmax.start()
-            header = receiver.receive()
+            header, again = receiver.receive(), Boolean(False)
             while header < ring.QUERIES:
                 sK = ring.wait_for(header)
                 keys = wgmma.along_rows(sK, PANEL_BYTES, HEAD_DIM // 16)
                 wgmma.start(rS, wgmma.in_registers(rQ), keys, self.dtype, fresh=True)
                 wgmma.finish(rS)
                 scale = problem.scale
-                if header >= ring.MASKED_KEYS:
-                    group, *live = receiver.payload()
-                    blocks.weigh(rS, live, group, problem)
-                    scale = Float32(1)
-                softmax.step(rS, scale, rO)
+                if (header >= ring.MASKED_KEYS) | again:
+                    if header >= ring.MASKED_KEYS:
+                        group, *live = receiver.payload()
+                        blocks.weigh(rS, live, group, problem)
+                        scale = Float32(1)
+                    softmax.cover(rS, scale, rO)
+                sums = softmax.weigh(rS, scale)
                 ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-                values = wgmma.down_columns(sK + TILE_BYTES, PANEL_BYTES, BLOCK // 16)
-                wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
-                wgmma.finish(rO)
-                ring.release(header)
-                header = receiver.receive()
+                failed = hopper.any_in_warpgroup(1 + receiver.consumer, overflow(sums, self.dtype))
+                again = cute.arch.vote_any_sync(failed > Int32(again))
+                if not again:
+                    softmax.count(sums)
+                    values = wgmma.down_columns(sK + TILE_BYTES, PANEL_BYTES, BLOCK // 16)
+                    wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
+                    wgmma.finish(rO)
+                    ring.release(header)
+                    header = receiver.receive()
 
             batch, head, split, tile = problem.locate(index)
             place = (batch, head, split, tile * CONSUMERS * BLOCK + warp * 16)

@@ -116,6 +116,17 @@ def test_dense_with_a_maximum_that_keeps_moving(gpu, scale, dtype):
     check_overall(result, expected, 1e-4 if dtype == FP8 else DENSE[2])
 
 
+@pytest.mark.parametrize("length", [100, 250, 3000])
+def test_split_results_keep_the_range_of_bf16(gpu, length):
+    q, cache, *where = paged([length], 1, 16, gpu)
+    sizes = 2.0 ** torch.tensor([80, 0, -80, 20], device=gpu).repeat_interleave(128)
+    q[..., :512] = 0
+    expected = reference.dense_decode(q, cache, *where, 576**-0.5, False)
+    cache[..., :512] *= sizes
+    out, lse = decode(q, cache, *where)
+    check((out / sizes, lse), expected, DENSE)
+
+
 def test_dense_cache_past_4_gib(gpu):
     q, small, table, lengths = paged([300, 70], 1, 16, gpu)
     cache = small.new_empty(62_000, *small.shape[1:])
@@ -215,8 +226,9 @@ def test_sparse_decode_with_scales_that_are_not_powers_of_two(gpu):
 
 
 @pytest.mark.parametrize("width", [576, 512])
-def test_every_finite_fp8_code_is_read_exactly(gpu, width):
-    cache = mla.quantize_k_cache(torch.full((1, 1, 1, width), 3e5, device=gpu)).view(torch.uint8)
+@pytest.mark.parametrize("largest", [0.01, 128 * 448, 256 * 448, 1e30])
+def test_every_finite_fp8_code_is_read_exactly(gpu, width, largest):
+    cache = mla.quantize_k_cache(torch.full((1, 1, 1, width), float(largest), device=gpu)).view(torch.uint8)
     codes = torch.arange(448, device=gpu) % 256
     cache[..., :448] = codes.masked_fill(codes % 128 == 127, 0)
     q = torch.zeros(1, 1, 1, width, dtype=torch.bfloat16, device=gpu)

@@ -224,6 +224,16 @@ def test_softmax_scale(device, verify, scale):
     verify(batch(device, causal=True, softmax_scale=scale))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_scores_that_outgrow_all_earlier_ones(gpu, verify, width, dtype):
+    """Some rows of a tile meet, late, keys whose weights overflow on the maximum so far."""
+    case = batch(gpu, [(900, 0)], width=width, dtype=dtype, cache=False, causal=True, num_splits=1)
+    for key, query, size in [(200, 805, 0.25), (300, 700, 1), (520, 805, 2), (770, 790, 4)]:
+        case["k_new"][key] = size * case["q"][query, ::2]
+    verify(case)
+
+
 @pytest.mark.parametrize("lengths", [[], [(0, 5), (0, 0)], [(3, 0), (1, 0)]], ids=str)
 @pytest.mark.parametrize("spare_rows", [0, 2])
 def test_nothing_to_attend(device, poisoned, lengths, spare_rows):

@@ -133,6 +133,15 @@ def test_all_sink_is_dense_attention(device, scale):
     assert (density == 1).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_scores_that_outgrow_all_earlier_ones(gpu, dtype):
+    """Some rows of a block meet, late, keys whose weights overflow on the maximum so far."""
+    q, k, v = (x.to(dtype) for x in inputs(1, 1500, 2, 0, 0, gpu))
+    for key, query, size in [(300, 5, 1), (700, 70, 3), (900, 5, 4), (1200, 1000, 30)]:
+        k[:, key] = size * q[:, query]
+    assert error(jitattn.sol_attn(q, k, v, sink_tokens=1500), dense(q, k, v)) <= TOLERANCE
+
+
 def test_dense_sink_queries_see_everything(device):
     q, k, v = inputs(1, 1100, 2, 0, 0, device)
     out = jitattn.sol_attn(q, k, v, sink_tokens=100, dense_sink_queries=True)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -80,14 +81,16 @@ def inputs(padding, device="cpu"):
 def logits(model, implementation, tokens, mask, chunks=CHUNKS, static=False):
     """Of the real tokens, one row each."""
     model.set_attn_implementation(implementation)
-    cache = transformers.StaticCache(model.config, max_cache_len=40) if static else None
+    options = {"use_cache": len(chunks) > 1}
+    if len(chunks) > 1 or static:
+        kind = transformers.StaticCache if static else transformers.DynamicCache
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        options[name] = kind(config=model.config, **({"max_cache_len": 40} if static else {}))
     parts, end = [], 0
     for chunk in tokens.split(chunks, 1):
         end += chunk.shape[1]
         seen = None if mask is None else mask[:, :end]
-        result = model(chunk, attention_mask=seen, past_key_values=cache, use_cache=len(chunks) > 1)
-        cache = result.past_key_values
-        parts.append(result.logits.float())
+        parts.append(model(chunk, attention_mask=seen, **options).logits.float())
     return torch.cat(parts, 1).flatten(0, 1) if mask is None else torch.cat(parts, 1)[mask.bool()]
 
 
