@@ -99,11 +99,13 @@ def flash_mla_with_kvcache(
     Dense, over the pages that `block_table` and `cache_seqlens` give, unless `indices` [b, s_q, topk]
     selects tokens of an FP8 cache. The LSE is a natural log; a row with no keys gives 0 and +inf.
     """
-    arguments.check_tensors(q=q, k_cache=k_cache)
-    if q.dim() != 4 or k_cache.dim() != 4:
+    if type(q) is not Tensor or q.requires_grad:
+        arguments.check_tensors(q=q)
+    arguments.check_beside("k_cache", k_cache, q)
+    if q.dim() != 4 or k_cache.dim() != 4 or head_dim_v != _mla.VALUE_DIM:
         arguments.check_rank("q", q, "[b, s_q, h_q, d]")
         arguments.check_rank("k_cache", k_cache, "[pages, page size, h_kv, d]")
-    _mla.check_value_dim("head_dim_v", head_dim_v)
+        _mla.check_value_dim("head_dim_v", head_dim_v)
     scale = q.shape[3] ** -0.5 if softmax_scale is None else arguments.real("softmax_scale", softmax_scale)
     causal = bool(causal)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitattn import arch
 from jitattn.keys import KernelKey, Variant
+from jitattn.ops._buffers import Allocate, allocator
 from jitattn.ops._families import LARGE_SHARED_MEMORY
 
 if TYPE_CHECKING:
@@ -21,30 +22,31 @@ def variant(builder: str, key: KernelKey, **params: Any) -> list[Variant]:
     return [Variant(f"jitattn.kernels.mla.launch:{builder}", wgmma=key.arch == "sm90", **params)]
 
 
-@lru_cache(maxsize=256)
-def _parts(family: str, sm_count: int, rows: int, kv_heads: int) -> int:
+def parts(device: int, family: str, rows: int, kv_heads: int = 1) -> int:
+    """How many thread blocks share the keys of one tile of rows, so that all tiles fill the GPU once."""
     tile_rows = 64 if family == "sm90" else 16
     resident = 2 if family in LARGE_SHARED_MEMORY else 1
-    return max(1, resident * sm_count // (kv_heads * -(-rows // tile_rows)))
+    return max(1, resident * arch.sm_count(device) // (kv_heads * -(-rows // tile_rows)))
 
 
-def parts(device: int, rows: int, kv_heads: int = 1) -> int:
-    """How many thread blocks share the keys of one tile of rows, so that all tiles fill the GPU once."""
-    return _parts(arch.device_arch(device), arch.sm_count(device), rows, kv_heads)
+@lru_cache(maxsize=4096)
+def plan_decode(
+    device: int, family: str, shape: tuple[int, ...], rows: int, kv_heads: int, dtype: str
+) -> tuple[int, Allocate]:
+    """The parts for a q of this shape, whose requests have `rows` rows, and what allocates the buffers.
 
-
-def decode_buffers(q: Tensor, out_dtype: Any, rows: int, parts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE and the workspace: two partial results a part, and a record of each cut."""
+    Those are the output, the LSE and the workspace: two partial results a part, and a record of each cut.
+    """
     import torch
 
-    batch, tokens, heads, _ = q.shape
-    # Sizes as separate arguments, and no keyword where it can be spared: torch parses those twice as fast.
-    lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
-    if out_dtype is q.dtype:
-        out = q.new_empty(batch, tokens, heads, VALUE_DIM)
-    else:
-        out = q.new_empty(batch, tokens, heads, VALUE_DIM, dtype=out_dtype)
-    return out, lse, lse.new_empty(parts * (2 * rows * _PARTIAL_WORDS + 4) if parts > 1 else 4)
+    batch, tokens, heads, _ = shape
+    count = parts(device, family, rows // kv_heads, kv_heads)
+    return count, allocator(
+        device,
+        ((batch, tokens, heads, VALUE_DIM), torch.float16 if dtype == "fp16" else torch.bfloat16),
+        ((batch, heads, tokens), torch.float32),
+        ((count * (2 * rows * _PARTIAL_WORDS + 4) if count > 1 else 4,), torch.float32),
+    )
 
 
 def check_value_dim(name: str, value: Any) -> None:

@@ -62,6 +62,8 @@ def combine_splits(
     """
     if out is None or lse is None:
         out, lse = _allocate(out_partial, out_dtype, out, lse)
+    elif num_splits is None and out_dtype is None and _launch_at_once(out_partial, lse_partial, out, lse):
+        return out, lse
     arguments.check_tensors(out_partial=out_partial, lse_partial=lse_partial, out=out, lse=lse)
     splits, tokens, heads, width = _check_partial(out_partial)
     dtype, written = short_name(out_partial.dtype), short_name(out.dtype)
@@ -81,12 +83,46 @@ def combine_splits(
                 _check_layouts(out_partial, lse_partial, out, lse)
                 kernels[0](arguments.aligned_rows(out_partial), lse_partial, out, lse, limit, *live)
             return out, lse
+    return _by_reference(out_partial, lse_partial, limit if counts is None else counts, out, lse)
 
+
+def _by_reference(
+    out_partial: Tensor, lse_partial: Tensor, live: int | Tensor, out: Tensor, lse: Tensor
+) -> tuple[Tensor, Tensor]:
     from jitattn.reference.combine import combine_splits as reference
 
     _check_layouts(out_partial, lse_partial, out, lse)
-    merged, total = reference(out_partial, lse_partial, limit if counts is None else counts)
+    merged, total = reference(out_partial, lse_partial, live)
     return out.copy_(merged), lse.copy_(total)
+
+
+def _launch_at_once(out_partial: Tensor, lse_partial: Tensor, out: Tensor, lse: Tensor) -> bool:
+    """The usual call of a decode loop, at least cost. Whatever is amiss is left to the full checks."""
+    try:
+        device = out_partial.get_device()
+        splits, tokens, heads, width = out_partial.shape
+        if (
+            not (
+                out_partial.is_cuda
+                and device == lse_partial.get_device() == out.get_device() == lse.get_device()
+            )
+            or (
+                out_partial.requires_grad
+                or lse_partial.requires_grad
+                or out.requires_grad
+                or lse.requires_grad
+            )
+            or tokens * heads * width > MAX_ELEMENTS
+        ):
+            return False
+        kernels = COMBINE.load(device, tokens, heads, splits, width, out_partial.dtype, short_name(out.dtype))
+        if kernels is None:
+            _by_reference(out_partial, lse_partial, splits, out, lse)
+        else:
+            kernels[0](out_partial, lse_partial, out, lse, splits, 0, 0)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _check_partial(out_partial: Tensor) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from jitattn import arch
 from jitattn.keys import KernelKey
 from jitattn.operator import ALL, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
@@ -47,44 +48,56 @@ def mla_decode(
     descale_k: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """q and k_cache are tensors of rank 4 on one device; the rest is checked here."""
-    import torch
-
     arguments.check_beside("block_table", block_table, q)
     arguments.check_beside("cache_seqlens", cache_seqlens, q)
-    batch, tokens, heads, _ = q.shape
-    _, page_size, kv_heads, _ = k_cache.shape
+    batch, tokens, heads, width = shape = q.shape
+    pages, page_size, kv_heads, _ = k_cache.shape
     dtype = arguments.check_dtype("q", q.dtype, _DTYPES)
     if page_size not in _PAGE_SIZES:
         raise ValueError(f"k_cache's pages must hold 16, 32, 64 or 128 tokens, got {page_size}")
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"q's {heads} heads are not a multiple of k_cache's {kv_heads}")
     if dtype == "fp8":
-        out_dtype = torch.bfloat16
         descale_q, descale_k = _descale("descale_q", descale_q, q), _descale("descale_k", descale_k, q)
+        descales = arguments.vector(descale_q) + arguments.vector(descale_k)
     else:
-        out_dtype, descale_q, descale_k = q.dtype, None, None
+        descale_q, descale_k, descales = None, None, (0, 0, 0, 0)
 
     device, kernels = q.get_device(), None
-    if q.is_cuda and q.numel() and k_cache.numel():
+    if q.is_cuda and batch and tokens and heads and width and pages:
         kernels = MLA_DECODE.load(device, batch, tokens, heads, dtype, page_size)
     if kernels is None:
         from jitattn.reference.mla import dense_decode
 
         _check_layouts(q, k_cache, block_table, cache_seqlens)
         out, lse = dense_decode(q, k_cache, block_table, cache_seqlens, scale, causal, descale_q, descale_k)
-        return out.to(out_dtype), lse
+        return out.half() if dtype == "fp16" else out.bfloat16(), lse
 
-    parts = _mla.parts(device, tokens * heads // kv_heads, kv_heads)
-    buffers = _mla.decode_buffers(q, out_dtype, tokens * heads, parts)
-    rest = (k_cache, block_table, cache_seqlens, *buffers, parts, scale, causal, page_size.bit_length() - 1)
-    descales = arguments.vector(descale_q) + arguments.vector(descale_k)
+    parts, allocate = _mla.plan_decode(
+        device, arch.device_arch(device), shape, tokens * heads, kv_heads, dtype
+    )
+    out, lse, workspace = allocate(q)
+    page_log2 = page_size.bit_length() - 1
+    rest = (
+        k_cache,
+        block_table,
+        cache_seqlens,
+        out,
+        lse,
+        workspace,
+        parts,
+        scale,
+        causal,
+        page_log2,
+        *descales,
+    )
     # The launcher checks shapes, dtypes and strides far faster than Python can.
     try:
-        kernels[0](q, *rest, *descales)
+        kernels[0](q, *rest)
     except (TypeError, ValueError):
         _check_layouts(q, k_cache, block_table, cache_seqlens)
-        kernels[0](arguments.aligned_rows(q), *rest, *descales)
-    return buffers[:2]
+        kernels[0](arguments.aligned_rows(q), *rest)
+    return out, lse
 
 
 def _descale(name: str, descale: Tensor | None, q: Tensor) -> Tensor:

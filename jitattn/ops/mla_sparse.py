@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from jitattn import arch
 from jitattn.keys import KernelKey
 from jitattn.operator import Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
@@ -107,12 +108,14 @@ def mla_sparse_decode(
         out, lse = sparse_decode(q, [*pools], scale, sink)
         return out.bfloat16(), lse
 
-    parts = _mla.parts(device, heads)
-    buffers = _mla.decode_buffers(q, q.dtype, heads, parts)
+    parts, allocate = _mla.plan_decode(device, arch.device_arch(device), q.shape, heads, 1, "bf16")
+    out, lse, workspace = allocate(q)
     kernels[0](
         arguments.aligned_rows(q),
         *(x for pool in (main, extra) for x in (pool.cache.view(torch.uint8), pool.indices)),
-        *buffers,
+        out,
+        lse,
+        workspace,
         parts,
         scale,
         extra.indices.shape[2] if len(pools) > 1 else 0,
@@ -120,7 +123,7 @@ def mla_sparse_decode(
         *arguments.vector(main.lengths),
         *arguments.vector(extra.lengths),
     )
-    return buffers[:2]
+    return out, lse
 
 
 @traceable
@@ -157,7 +160,7 @@ def mla_sparse_prefill(
         out[:, None],
         lse[..., None],
         top[..., None],
-        min(tokens, _mla.parts(device, heads)),
+        min(tokens, _mla.parts(device, arch.device_arch(device), heads)),
         scale,
         arguments.vector(sink)[0],
         *arguments.vector(lengths),

@@ -27,19 +27,9 @@ def publish_barriers() -> None:
     cute.arch.sync_threads()
 
 
-def arrive(barrier: Int32, *, count: int = 1, when: Any = True) -> None:
+def arrive(barrier: Int32, when: Any = True, *, count: int = 1) -> None:
+    """Each thread arrives for its own accesses. One lane for a warp is no faster, and fails racecheck."""
     emit(guarded(1, f"mbarrier.arrive.shared.b64 _, [$0], {count};"), barrier, when)
-
-
-def release(barrier: Int32, when: Any = True) -> None:
-    """Arrive once for the warp. Its lanes must be done already, as they are after waiting for a wgmma."""
-    arrive(barrier, when=(cute.arch.lane_idx() == 0) & when)
-
-
-def sync_and_release(barrier: Int32) -> None:
-    """Arrive once for the warp, after the loads and stores of all its lanes."""
-    cute.arch.sync_warp()
-    release(barrier)
 
 
 def expect_bytes(barrier: Int32, count: Any) -> None:
@@ -81,7 +71,10 @@ def any_in_warpgroup(name: Any, condition: Any) -> Int32:
 
 
 def fence_async() -> None:
-    """Order the ordinary accesses to shared memory that this thread has seen before TMA's or wgmma's."""
+    """Order the ordinary accesses to shared memory that this thread has seen before TMA's or wgmma's.
+
+    Copies that completed on an mbarrier need none.
+    """
     emit("fence.proxy.async.shared::cta;")
 
 

@@ -42,9 +42,9 @@ class Feed(ABC):
     stages: Stages
     register_steps: int  # of Q, that the scorer keeps
     registers: tuple[int, int, int]  # of the scorer, each accumulator, and the producer
-    # The halves after which the scorer needs a proxy fence, since threads wrote them. The fence waits for
-    # all of a thread's loads, so in the producer it would expose their latency.
-    fenced_halves: tuple[int, ...]
+    # Whether the scorer needs a proxy fence, since threads stored the keys. The fence waits for all of a
+    # thread's loads, so in the producer it would expose their latency.
+    needs_fence = False
     staggers: bool  # the accumulators
 
     @property
@@ -62,8 +62,8 @@ class Feed(ABC):
     @abstractmethod
     def mask(
         self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
-    ) -> None:
-        """Scale the scores, and set those that do not count to -inf."""
+    ) -> Float32:
+        """Set the scores that do not count to -inf. Returns the scale, not negative, that they still need."""
 
     @cute.jit
     def send_queries(self, position: Position, queries: Queries, request: Int32) -> None:
@@ -104,7 +104,6 @@ class PagedFeed(Feed):
     """
 
     width = 576
-    fenced_halves = ()
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
@@ -155,13 +154,14 @@ class PagedFeed(Feed):
     @cute.jit
     def mask(
         self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
-    ) -> None:
-        ptx.write(rS, [score * scale for score in ptx.read(rS)])
-        if block * BLOCK + BLOCK > keys.length - keys.source.last_token:
-            _mask_tail(rS, keys, block * BLOCK, queries)
+    ) -> Float32:
+        if (block * BLOCK + BLOCK > keys.length - keys.source.last_token) | (scale < 0.0):
+            _mask_tail(rS, scale, keys, block * BLOCK, queries)
+            scale = Float32(1)
+        return scale
 
 
-def _mask_tail(rS: cute.Tensor, keys: PagedKeys, first: Int32, queries: Queries) -> None:
+def _mask_tail(rS: cute.Tensor, scale: Float32, keys: PagedKeys, first: Int32, queries: Queries) -> None:
     thread = cute.arch.thread_idx()[0]
     rows = cutlass.min(keys.source.gCache.shape[1], BLOCK)
     count = keys.length - first
@@ -177,14 +177,16 @@ def _mask_tail(rS: cute.Tensor, keys: PagedKeys, first: Int32, queries: Queries)
             | ptx.bits_between(gap_start + gap - at, limit + gap - at)
             for at in ((thread & 3) * 2, (thread & 3) * 2 + 32)
         ]
-        _hide(rS, live, half)
+        _hide(rS, scale, live, half)
 
 
-def _hide(rS: cute.Tensor, live: list[Int32], half: int) -> None:
-    """Set a row's scores to -inf where their bits are clear. Bit 0 is this lane's first column."""
+def _hide(rS: cute.Tensor, scale: Float32, live: list[Int32], half: int) -> None:
+    """Scale a row's scores, with -inf where their bits are clear. Bit 0 is this lane's first column."""
     for i in range(cute.size(rS)):
         if row_of(i) == half:
-            rS[i] = ptx.select((live[column_of(i) // 32] & (1 << column_of(i) % 32)) != 0, rS[i], -ptx.INF)
+            rS[i] = ptx.select(
+                (live[column_of(i) // 32] & (1 << column_of(i) % 32)) != 0, rS[i] * scale, -ptx.INF
+            )
 
 
 class SelectingFeed(Feed):
@@ -202,19 +204,19 @@ class SelectingFeed(Feed):
     @cute.jit
     def mask(
         self, rS: cute.Tensor, scale: Float32, stage: Int32, keys: Any, block: Int32, queries: Queries
-    ) -> None:
+    ) -> Float32:
         words = memory.load(self.stages.note("valid", stage), 4)
-        ptx.write(rS, [score * scale for score in ptx.read(rS)])
-        if (words[0] & words[1] & words[2] & words[3]) != -1:
+        if ((words[0] & words[1] & words[2] & words[3]) != -1) | (scale < 0.0):
             live = [ptx.permute(*words[i : i + 2], 0x5410) >> (_lane() & 3) * 2 for i in (0, 2)]
             for half in cutlass.range_constexpr(2):
-                _hide(rS, live, half)
+                _hide(rS, scale, live, half)
+            scale = Float32(1)
+        return scale
 
 
 class GatherFeed(SelectingFeed):
     """Selected 16-bit rows by cp.async."""
 
-    fenced_halves = (0, 1)
     staggers = True
     register_steps = 20
     registers = (152, 160, 40)
@@ -254,7 +256,7 @@ class QuantisedFeed(SelectingFeed):
     is a wait for all: they go in batches of two passes, each started just as the previous one is needed.
     """
 
-    fenced_halves = (0,)  # the second is written by then
+    needs_fence = True
     staggers = False
     register_steps = 0
     registers = (72, 160, 120)

@@ -57,7 +57,7 @@ class Portable:
     def kernel(self, source: Any, queries: Queries, results: Results) -> None:
         if cutlass.const_expr(self.early):
             cute.arch.griddepcontrol_launch_dependents()
-        schedule = self.schedule.start(source, queries.requests)
+        schedule = self.schedule.start(source, queries.requests, results.parts)
         if cutlass.const_expr(self.schedule is Balanced):
             results.record_cut(None)
         while schedule.has_more():

@@ -88,6 +88,7 @@ class Results:
     cuts: Int64
     partial_lses: Int64
     rows: Int32
+    parts: Divisor
 
     @staticmethod
     def of(
@@ -104,8 +105,9 @@ class Results:
         partials = Int64(0) if workspace is None else memory.address(workspace)
         gains = partials + count * ROW_BYTES
         cuts = gains + count * (4 * VALUE_DIM // GROUP)
+        lses = cuts + Int64(parts * CUT_BYTES)
         return Results(
-            out, lse, max_logits, Int64(sinks), partials, gains, cuts, cuts + Int64(parts * CUT_BYTES), rows
+            out, lse, max_logits, Int64(sinks), partials, gains, cuts, lses, rows, Divisor.of(parts)
         )
 
     def out_row(self, row: Row) -> Int32:

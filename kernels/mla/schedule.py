@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32
 from ..common import ptx
 
 BLOCK = 64
-_GAP = 3  # blocks: about what loading Q and storing a result cost
+_GAP = 2  # blocks: about what loading Q and storing a result cost
 
 
 def count_blocks(length: Int32) -> Int32:
@@ -62,16 +62,16 @@ class Balanced:
 
     @staticmethod
     @cute.jit
-    def start(source: Any, requests: Int32) -> "Balanced":
-        lane, part, parts = cute.arch.lane_idx(), cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+    def start(source: Any, requests: Int32, parts: ptx.Divisor) -> "Balanced":
+        lane, part = cute.arch.lane_idx(), cute.arch.block_idx()[1]
         total = Int32(0)
         for chunk in cutlass.range(0, requests, 128, unroll=1):
             for i in cutlass.range_constexpr(0, 128, 32):
                 total += _cost(source, chunk + i + lane, requests, 0)
         total = ptx.warp_sum(total)
         # Short parts take a narrower gap: just enough that none of them starts two requests.
-        gap = ptx.uniform(cutlass.min(ptx.divide(total - 1, parts)[0], _GAP))
-        quota = ptx.divide(total + (requests - 1) * gap + parts - 1, parts)[0]
+        gap = ptx.uniform(cutlass.min(parts.divide(total - 1)[0], _GAP))
+        quota = parts.divide(total + (requests - 1) * gap + parts.value - 1)[0]
 
         # Skip, 32 at a time, the requests that end before this part.
         request, position, skipped = Int32(0), Int32(0), Int32(32)
@@ -111,7 +111,7 @@ class RoundRobin:
     state: cute.Tensor
 
     @staticmethod
-    def start(source: Any, requests: Int32) -> "RoundRobin":
+    def start(source: Any, requests: Int32, parts: ptx.Divisor) -> "RoundRobin":
         return RoundRobin(requests, ptx.registers(1, Int32, cute.arch.block_idx()[1]))
 
     def has_more(self) -> Boolean:

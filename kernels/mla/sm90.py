@@ -7,7 +7,7 @@
 
 The scorer keeps as much of Q in registers as fits, which spares shared-memory bandwidth. Left alone, both
 accumulators would share the tensor cores with the next block's scores, and leave them idle during its
-softmax. So where the ring is long enough, the second accumulator waits for those scores (`resume`).
+softmax. So where the ring is long enough, the second accumulator waits until those scores are issued.
 Shared memory is five slots of 32 KiB, or nine of 16 KiB for FP8, with their stages and Q: up to 227 KiB.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, GridConstant, Int32
+from cutlass import Float32, GridConstant, Int32
 
 from ..common import hopper, memory, mma, ptx, wgmma
 from ..common.pipeline import Cursor
@@ -27,9 +27,11 @@ from .rows import Queries, Results
 from .schedule import BLOCK, Balanced, Piece
 from .stages import ENDS_PIECE, IS_WHOLE, MORE_PIECES, PANEL_BYTES, ROWS, Position
 
+_THREADS = 512
 _LAUNCH_REGISTERS = 128
 _SCORER_BARRIER = 1
 _ACCUMULATOR_BARRIER = 2  # and 3
+_START_BARRIER = 4
 
 
 def _set_registers(count: int) -> None:
@@ -48,7 +50,7 @@ class Hopper:
     def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
         self.kernel(self.feed.describe(source), source, queries, results).launch(
             grid=queries.grid(ROWS, parts),
-            block=(512, 1, 1),
+            block=(_THREADS, 1, 1),
             smem=self.stages.bytes,
             min_blocks_per_mp=1,
             stream=stream,
@@ -60,17 +62,29 @@ class Hopper:
     ) -> None:
         cute.arch.griddepcontrol_launch_dependents()
         warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
-        if cutlass.const_expr(panels is not None):
-            if warp == 12:
-                hopper.prefetch_map(panels)
-        schedule = self.schedule.start(source, queries.requests)
-        self.stages.initialise()
+        if (warp >= 4) & (warp < 12):
+            if warp == 4:
+                self.stages.initialise()
+                hopper.fence_async()
+                if cutlass.const_expr(panels is not None):
+                    hopper.prefetch_map(panels)
+            hopper.sync_group(_START_BARRIER, _THREADS)
+            _set_registers(self.feed.registers[1])
+            self.accumulate(results, warp - 4)
+        else:
+            self.lead(panels, source, queries, results, warp)
+
+    @cute.jit
+    def lead(self, panels: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
+        """The two roles that follow the schedule."""
+        schedule = self.schedule.start(source, queries.requests, results.parts)
+        memory.store(
+            self.stages.at("has_work"), [Int32(schedule.has_more())], when=cute.arch.thread_idx()[0] == 0
+        )
+        hopper.sync_group(_START_BARRIER, _THREADS)
         if warp < 4:
             _set_registers(self.feed.registers[0])
             self.score(schedule, source, queries, results, warp)
-        elif warp < 12:
-            _set_registers(self.feed.registers[1])
-            self.accumulate(schedule.has_more(), results, warp - 4)
         else:
             _set_registers(self.feed.registers[2])
             position = Position.start()
@@ -92,7 +106,7 @@ class Hopper:
         words = mma.load_a(self._take_slot(position) + warp * 16 * 128, PANEL_BYTES, passing)
         words += mma.load_a(self.stages.at("queries") + warp * 16 * 128, PANEL_BYTES, kept - passing)
         hopper.fence_async()
-        hopper.sync_and_release(empty)
+        hopper.arrive(empty)
         staying = wgmma.along_rows(
             self.stages.at("queries"), PANEL_BYTES, self.feed.row_bytes // 32 - passing
         )
@@ -104,7 +118,7 @@ class Hopper:
             k = wgmma.along_rows(self._take_slot(position), PANEL_BYTES, steps)
             if half:
                 k += wgmma.along_rows(self.stages.weights(position.stage.stage()), 0, len(q) - 2 * steps)
-            if half in self.feed.fenced_halves:
+            if self.feed.needs_fence and half == 0:
                 hopper.fence_async()
             wgmma.start(rS, q[half * steps :][: len(k)], k, self.feed.dtype, fresh=half == 0)
 
@@ -130,30 +144,31 @@ class Hopper:
             for block in cutlass.range(piece.first, piece.stop, unroll=1):
                 last = block == piece.stop - 1
                 self._start_scores(rS, q, position)
-                wgmma.finish(rS)
                 if cutlass.const_expr(self.feed.staggers):
-                    hopper.release(self._resume(stage), block > piece.first)
+                    hopper.arrive(self._resume(stage), block > piece.first)
+                wgmma.finish(rS)
                 stage = position.stage.stage()
                 hopper.sync_group(_SCORER_BARRIER, 128)  # all have read the panel that the weights replace
-                hopper.release(self.stages.at("queries_empty"), last)
+                hopper.arrive(self.stages.at("queries_empty"), last)
 
-                self.feed.mask(rS, scale, stage, keys, block, queries)
+                pending = self.feed.mask(rS, scale, stage, keys, block, queries)
                 if cutlass.const_expr(results.gMaxLogits is not None):
-                    ptx.write(rTop, [ptx.fmax(rTop[i], ptx.fmax(*row_values(rS, i))) for i in (0, 1)])
-                factors = softmax.step_apart(rS, Float32(1))
+                    ptx.write(
+                        rTop, [ptx.fmax(rTop[i], ptx.fmax(*row_values(rS, i)) * pending) for i in (0, 1)]
+                    )
+                factors = softmax.step_apart(rS, pending)
                 weights = ptx.pack(ptx.read(rS), self.accumulator.dtype)
                 mma.store_a(self.stages.weights(stage) + warp * 16 * 128, weights)
                 self._note("rescale", stage, factors, warp)
                 leads = cute.arch.thread_idx()[0] == 0
                 memory.store(self.stages.note("ending", stage), [ptx.select(last, ending, 0)], when=leads)
-                hopper.fence_async()
-                hopper.sync_and_release(position.stage.barrier(self.stages.at("scored")))
+                hopper.arrive(position.stage.barrier(self.stages.at("scored")))
                 if cutlass.const_expr(not self.feed.staggers):
-                    hopper.release(self._resume(stage), block < piece.stop - 1)
+                    hopper.arrive(self._resume(stage), block < piece.stop - 1)
                 position.stage.advance(self.stages.count)
 
             self._settle(softmax, rTop, source, queries, results, piece, stage, warp)
-            hopper.sync_and_release(self._resume(stage))
+            hopper.arrive(self._resume(stage))
 
     def _resume(self, stage: Int32) -> Int32:
         """The barrier that lets the second accumulator add a block, or both store a finished piece."""
@@ -197,10 +212,10 @@ class Hopper:
         self._note("targets", stage, targets, warp)
 
     @cute.jit
-    def accumulate(self, has_work: Boolean, results: Results, warp: Int32) -> None:
+    def accumulate(self, results: Results, warp: Int32) -> None:
         group = warp >> 2
         slot, stage = Cursor.start(2 - group), Cursor.start(1)
-        ending = Int32(has_work) * MORE_PIECES
+        ending = ptx.uniform(memory.load(self.stages.at("has_work"))[0]) * MORE_PIECES
         while (ending & MORE_PIECES) != 0:
             slot.advance(self.stages.slots)  # past Q
             acc = self.accumulator.zeros()
@@ -213,11 +228,11 @@ class Hopper:
                 (ending,) = memory.load(self.stages.note("ending", stage.stage()))
                 self.accumulator.scale(acc, self.stages.note("rescale", stage.stage()), warp)
                 ending = ptx.uniform(ending)
+                hopper.fence_async()  # for the weights: here, since the scorer is what binds
                 if (group == 1) & (ending == 0):
                     stage.wait(self.stages.at("resume"))
                 self.accumulator.add(acc, self.stages.weights(stage.stage()), self.stages.slot(slot), warp)
-                cute.arch.sync_warp()
-                hopper.release(slot.barrier(self.stages.at("empty")), ending == 0)
+                hopper.arrive(slot.barrier(self.stages.at("empty")), ending == 0)
             self._store(acc, results, slot, stage, ending, warp)
 
     def _store(
@@ -231,7 +246,7 @@ class Hopper:
     ) -> None:
         def release() -> None:
             hopper.fence_async()
-            hopper.sync_and_release(slot.barrier(self.stages.at("empty")))
+            hopper.arrive(slot.barrier(self.stages.at("empty")))
 
         stage.wait(self.stages.at("resume"))
         hopper.sync_group(_ACCUMULATOR_BARRIER + (warp >> 2), 128)  # all have read the values

@@ -48,10 +48,10 @@ class Stages:
         self.count = (slots + 1) // 2
         self._barriers = {  # how many, and their arrivals
             "full": (slots, hopper.FILL_ARRIVALS),
-            "empty": (slots, 4),
-            "scored": (self.count, 4),
-            "resume": (self.count, 4),
-            "queries_empty": (1, 4),
+            "empty": (slots, 128),
+            "scored": (self.count, 128),
+            "resume": (self.count, 128),
+            "queries_empty": (1, 128),
         }
         sizes = {
             "slots": slots * slot_panels * PANEL_BYTES,
@@ -59,6 +59,7 @@ class Stages:
             "queries": (2 * slot_panels + 1 - passing_panels) * PANEL_BYTES,
             **{name: self.count * size for name, size in _NOTES.items()},
             **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
+            "has_work": 4,
         }
         self._offsets, self.bytes = memory.lay_out(sizes)
         assert self.bytes <= 227 * 1024
@@ -75,13 +76,8 @@ class Stages:
     def note(self, name: str, stage: Int32) -> Int32:
         return self.at(name) + stage * _NOTES[name]
 
-    @cute.jit
     def initialise(self) -> None:
-        thread = cute.arch.thread_idx()[0]
-        if thread < 32:
-            self._initialise(thread)
-        hopper.publish_barriers()
-
-    def _initialise(self, thread: Int32) -> None:
+        """One warp calls this."""
+        lane = cute.arch.lane_idx()
         for name, (count, arrivals) in self._barriers.items():
-            hopper.init_barrier(self.at(name) + thread * BARRIER_BYTES, arrivals, when=thread < count)
+            hopper.init_barrier(self.at(name) + lane * BARRIER_BYTES, arrivals, when=lane < count)

@@ -18,7 +18,7 @@ from cutlass import Float32, GridConstant, Int32, Int64
 from ..common import hopper, memory, ptx, wgmma
 from ..common.hopper import BARRIER_BYTES, TensorMap
 from ..common.pipeline import Cursor
-from ..common.softmax import Softmax, overflow, rescale
+from ..common.softmax import Softmax, overflow, scale_rows
 from .keys import Keys, Place, tile_row
 from .work import Batch, Work, apply_mask, copy_queries, mask, needs_mask, store_result
 
@@ -86,10 +86,10 @@ class Hopper:
         warp = ptx.uniform(thread >> 5)
         if thread < self.stages:
             hopper.init_barrier(self._at("full") + thread * BARRIER_BYTES, hopper.FILL_ARRIVALS)
-            hopper.init_barrier(self._at("empty") + thread * BARRIER_BYTES, 8)
+            hopper.init_barrier(self._at("empty") + thread * BARRIER_BYTES, 256)
         if thread == 0:
             hopper.init_barrier(self._at("queries_full"), hopper.FILL_ARRIVALS)
-            hopper.init_barrier(self._at("queries_empty"), 8)
+            hopper.init_barrier(self._at("queries_empty"), 256)
         hopper.publish_barriers()
         if warp >= 8:
             cute.arch.setmaxregister_decrease(40)
@@ -181,9 +181,9 @@ class Hopper:
             if (work.first < work.stop) & ((warp < 4) | (rows > 64)):
                 self.attend(rO, softmax, cursor, batch, work, warp, rows > 64)
             else:
-                hopper.sync_and_release(self._at("queries_empty"))
+                hopper.arrive(self._at("queries_empty"))
                 for _ in cutlass.range(2 * (work.stop - work.first), unroll=1):
-                    hopper.release(self._take(cursor)[1])
+                    hopper.arrive(self._take(cursor)[1])
             if warp * 16 < rows:
                 store_result(rO, softmax, batch, work, warp, self.dtype)
             item, request = self._receive(cursor)
@@ -220,11 +220,10 @@ class Hopper:
         mine, other = _TURN_BARRIER + (warp >> 2), _TURN_BARRIER + 1 - (warp >> 2)
 
         sK, k_barrier = self._take(cursor)
-        hopper.fence_async()  # cp.async may have written the operands
         self._start_scores(rS, sK, warp)
         wgmma.finish(rS)
-        hopper.release(k_barrier)
-        hopper.release(self._at("queries_empty"), work.first + 1 == work.stop)
+        hopper.arrive(k_barrier)
+        hopper.arrive(self._at("queries_empty"), work.first + 1 == work.stop)
         softmax.step_apart(rS, mask(rS, batch, work, work.first, limits))
         ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
         hopper.signal_group(other, 256, both & (warp >= 4) & (work.first + 1 < work.stop))
@@ -232,7 +231,6 @@ class Hopper:
         for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
             sV, v_barrier = self._take(cursor)
             sK, k_barrier = self._take(cursor)
-            hopper.fence_async()
             hopper.sync_group(mine, 256, both)
             self._start_scores(rS, sK, warp)
             self._start_values(rO, rP, sV)
@@ -240,28 +238,32 @@ class Hopper:
             wgmma.finish(rS, pending=1)
 
             scale, rFactors = batch.scale, ptx.registers(2, Float32, 1.0)
-            if needs_mask(rS, work, tile, limits):
+            masked = needs_mask(rS, work, tile, limits)
+            if masked:
                 apply_mask(rS, batch, work, tile, limits)
                 scale = Float32(1)
                 ptx.write(rFactors, softmax.cover_apart(rS, scale))
-            sums = softmax.weigh(rS, scale)
-            failed = hopper.any_in_warpgroup(_VOTE_BARRIER + (warp >> 2), overflow(sums, self.dtype))
+            rSums = ptx.registers(2, Float32)
+            ptx.write(rSums, softmax.weigh(rS, scale))
+            failed = hopper.any_in_warpgroup(
+                _VOTE_BARRIER + (warp >> 2), overflow(ptx.read(rSums), self.dtype)
+            )
             wgmma.finish(rO)
-            hopper.release(v_barrier)
-            rescale([rO], ptx.read(rFactors))
-            if cute.arch.vote_any_sync(failed != 0):
-                self._start_scores(rS, sK, warp)
-                wgmma.finish(rS)
-                apply_mask(rS, batch, work, tile, limits)
-                softmax.step(rS, Float32(1), rO)
-            else:
-                softmax.count(sums)
-            hopper.release(k_barrier)
-            hopper.release(self._at("queries_empty"), tile + 1 == work.stop)
+            hopper.arrive(v_barrier)
+            if cute.arch.vote_any_sync(masked | (failed != 0)):
+                scale_rows(rO, ptx.read(rFactors))
+                if cute.arch.vote_any_sync(failed != 0):
+                    self._start_scores(rS, sK, warp)
+                    wgmma.finish(rS)
+                    apply_mask(rS, batch, work, tile, limits)
+                    softmax.cover(rS, Float32(1), rO)
+                    ptx.write(rSums, softmax.weigh(rS, Float32(1)))
+            softmax.count(ptx.read(rSums))
+            hopper.arrive(k_barrier)
+            hopper.arrive(self._at("queries_empty"), tile + 1 == work.stop)
             ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
 
         sV, v_barrier = self._take(cursor)
-        hopper.fence_async()
         self._start_values(rO, rP, sV)
         wgmma.finish(rO)
-        hopper.release(v_barrier)
+        hopper.arrive(v_barrier)

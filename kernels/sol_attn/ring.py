@@ -1,7 +1,7 @@
 """A ring of K and V tiles that one producer warp fills for any subset of the consumer warpgroups.
 
-Each slot has a `full` barrier, which TMA completes, and an `empty` one, on which every consumer warp
-arrives; the producer arrives for the warpgroups that a tile is not meant for. Each warpgroup learns of
+Each slot has a `full` barrier, which TMA completes, and an `empty` one, on which every consumer
+thread arrives; the producer arrives for the warpgroups that a tile is not meant for. Each warpgroup learns of
 its tiles from a mailbox: a queue of 16-byte messages with a barrier apiece. A mailbox needs no `empty`
 barrier, since it holds more messages than the ring has slots.
 """
@@ -49,7 +49,7 @@ def initialise() -> None:
     thread = cute.arch.thread_idx()[0]
     if thread < SLOTS:
         hopper.init_barrier(_barrier(_FULL, thread), 1)
-        hopper.init_barrier(_barrier(_EMPTY, thread), 4 * CONSUMERS)
+        hopper.init_barrier(_barrier(_EMPTY, thread), 128 * CONSUMERS)
     if thread < CONSUMERS * _LETTERS:
         hopper.init_barrier(_letter(thread >> 3, thread) + 16, 1)
     hopper.publish_barriers()
@@ -82,7 +82,7 @@ class Sender:
         cute.arch.sync_warp()
         self.post(readers, [position | kind, *payload])
         absent = ((readers ^ ((1 << CONSUMERS) - 1)) >> cute.arch.lane_idx()) & 1
-        hopper.arrive(_barrier(_EMPTY, position), count=4, when=absent)
+        hopper.arrive(_barrier(_EMPTY, position), count=128, when=absent)
         self.position[0] = ptx.select((position & 7) == SLOTS - 1, ~position & 8, position + 1)
         return tile_of(position), _barrier(_FULL, position)
 
@@ -117,5 +117,5 @@ def wait_for(header: Int32) -> Int32:
 
 
 def release(header: Int32) -> None:
-    """Hand a slot back. Each warp calls this once all its lanes have finished reading."""
-    hopper.release(_barrier(_EMPTY, header))
+    """Hand a slot back."""
+    hopper.arrive(_barrier(_EMPTY, header))

@@ -205,7 +205,6 @@ class Attention:
             index = ptx.uniform(receiver.payload()[0])
             blocks.load_queries(rQ, ring.wait_for(header), warp & 3, problem)
             hopper.fence_async()
-            cute.arch.sync_warp()
             ring.release(header)
 
             rO = ptx.registers(HEAD_DIM // 2, Float32, 0.0)
@@ -224,11 +223,11 @@ class Attention:
                         scale = Float32(1)
                     softmax.cover(rS, scale, rO)
                 sums = softmax.weigh(rS, scale)
-                ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
                 failed = hopper.any_in_warpgroup(1 + receiver.consumer, overflow(sums, self.dtype))
                 again = cute.arch.vote_any_sync(failed > Int32(again))
                 if not again:
                     softmax.count(sums)
+                    ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
                     values = wgmma.down_columns(sK + TILE_BYTES, PANEL_BYTES, BLOCK // 16)
                     wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
                     wgmma.finish(rO)
