@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Allocate = Callable[["Tensor"], list["Tensor"]]
+Allocate = Callable[["Tensor"], Iterable["Tensor"]]
 
 
 def allocator(device: int, *tensors: tuple[tuple[int, ...], Any]) -> Allocate:
@@ -26,9 +27,9 @@ def allocator(device: int, *tensors: tuple[tuple[int, ...], Any]) -> Allocate:
         for shape, dtype in tensors
     ]
 
-    def allocate(beside: Tensor) -> list[Tensor]:
+    def allocate(beside: Tensor) -> Iterable[Tensor]:
         if quick and current and current() == device and not deterministic():
-            return [quick(*tensor) for tensor in strided]
+            return starmap(quick, strided)
         return [beside.new_empty(shape, dtype=dtype) for shape, dtype in tensors]
 
     return allocate

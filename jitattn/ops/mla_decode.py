@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jitattn import arch
 from jitattn.keys import KernelKey
@@ -48,8 +48,14 @@ def mla_decode(
     descale_k: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """q and k_cache are tensors of rank 4 on one device; the rest is checked here."""
-    arguments.check_beside("block_table", block_table, q)
-    arguments.check_beside("cache_seqlens", cache_seqlens, q)
+    device, kernels = q.get_device(), None
+    on_gpu = q.is_cuda
+    try:
+        together = on_gpu and device == block_table.get_device() == cache_seqlens.get_device()
+    except AttributeError:
+        together = False
+    if not together:
+        arguments.check_tensors(q=q, block_table=block_table, cache_seqlens=cache_seqlens)
     batch, tokens, heads, width = shape = q.shape
     pages, page_size, kv_heads, _ = k_cache.shape
     dtype = arguments.check_dtype("q", q.dtype, _DTYPES)
@@ -58,13 +64,11 @@ def mla_decode(
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"q's {heads} heads are not a multiple of k_cache's {kv_heads}")
     if dtype == "fp8":
-        descale_q, descale_k = _descale("descale_q", descale_q, q), _descale("descale_k", descale_k, q)
-        descales = arguments.vector(descale_q) + arguments.vector(descale_k)
+        descales = _descale("descale_q", descale_q, q, device) + _descale("descale_k", descale_k, q, device)
     else:
         descale_q, descale_k, descales = None, None, (0, 0, 0, 0)
 
-    device, kernels = q.get_device(), None
-    if q.is_cuda and batch and tokens and heads and width and pages:
+    if on_gpu and batch and tokens and heads and width and pages:
         kernels = MLA_DECODE.load(device, batch, tokens, heads, dtype, page_size)
     if kernels is None:
         from jitattn.reference.mla import dense_decode
@@ -100,14 +104,23 @@ def mla_decode(
     return out, lse
 
 
-def _descale(name: str, descale: Tensor | None, q: Tensor) -> Tensor:
+def _descale(name: str, descale: Any, q: Tensor, device: int) -> tuple[int, int]:
+    """Its address and step."""
+    if (
+        type(descale) is type(q)
+        and descale.get_device() == device >= 0
+        and descale.numel() == 1
+        and arguments.short_name(descale.dtype) == "fp32"
+        and not descale.requires_grad
+    ):
+        return descale.data_ptr(), 0
     if descale is None:
         raise ValueError(f"{name} is required with an FP8 q")
     arguments.check_beside(name, descale, q)
     arguments.check_dtype(name, descale.dtype, ("fp32",))
     if descale.numel() != 1 and descale.shape != q.shape[:1]:
         raise ValueError(f"{name} must have shape [1] or [b] = [{len(q)}], got {list(descale.shape)}")
-    return descale
+    return arguments.vector(descale)
 
 
 def _check_layouts(q: Tensor, k_cache: Tensor, block_table: Tensor, cache_seqlens: Tensor) -> None:

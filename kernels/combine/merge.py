@@ -16,10 +16,10 @@ from cutlass import Float32, Int32, Int64
 from ..common import memory, ptx
 from ..common.signature import element_bytes
 
-THREADS = 256
+THREADS = 128
 BATCH = 8  # 16-byte loads in flight in each thread
 VECTOR_STEP = 256  # bytes between the vectors of a thread that owns several
-MAX_WAYS_LOG2 = 5  # leaves 8 adjacent threads, a 128-byte line, on each split
+MAX_WAYS_LOG2 = 4  # leaves 8 adjacent threads, a 128-byte line, on each split
 _RECORD_BYTES = 48  # a thread's maximum and total, padding, and up to 8 sums
 SHARED_BYTES = THREADS * _RECORD_BYTES
 _FLOOR = -3.0e38  # finite, so that empty splits weigh exp(-inf - floor) = 0

@@ -1,6 +1,6 @@
 """`combine_splits`: partials [S, T, H, D] and LSE [S, H, T] into out [T, H, D] and LSE [H, T].
 
-Blocks of 256 threads run `merge` on consecutive 16-byte items of the output. Shared memory: 12 KiB.
+Blocks of 128 threads run `merge` on consecutive 16-byte items of the output. Shared memory: 6 KiB.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ class Combine:
             grid=((items - 1) // (merge.THREADS >> ways_log2) + 1, 1, 1),
             block=(merge.THREADS, 1, 1),
             smem=merge.SHARED_BYTES,
-            min_blocks_per_mp=3,
+            min_blocks_per_mp=4,
             preferred_smem_carveout=25,
             stream=stream,
         )

@@ -123,7 +123,7 @@ def panel_map(tensor: cute.Tensor, rows: Any) -> TensorMap:
         [stride_bytes(tensor, dim) // 16 for dim in order],
         [128 * 8 // tensor.element_type.width, rows, 1, 1],
         swizzle=cuda.TensorMapSwizzle.s128b,
-        l2_promotion=cuda.TensorMapL2Promotion.l2_256b,
+        l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
 
 

@@ -22,6 +22,11 @@ class Cursor:
         state[0] = Int32(-lead)
         return Cursor(state)
 
+    def copy(self) -> "Cursor":
+        other = Cursor.start()
+        ptx.write(other.state, ptx.read(self.state))
+        return other
+
     def stage(self) -> Int32:
         return self.state[0]
 

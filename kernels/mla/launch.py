@@ -13,7 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..combine import merge
 from ..common import ptx, signature
 from ..common.memory import Vector
-from . import feeds
+from .dense_feed import PagedFeed
 from .formats import SPARSE_FORMATS, Fp8
 from .merge import ROWS_PER_CUT, merge_pieces
 from .portable import Portable
@@ -21,6 +21,7 @@ from .rows import VALUE_DIM, Queries, Results
 from .schedule import Balanced, RoundRobin
 from .sm90 import Hopper
 from .sources import Paged, Pool, Quantised, Selected
+from .sparse_feeds import GatherFeed, QuantisedFeed
 
 _DENSE_DIM = 576
 _VECTOR = (Int64(0), Int64(0))
@@ -42,7 +43,7 @@ class Decode:
                 grid=(cute.ceil_div(results.rows, ROWS_PER_CUT), parts - 1, 1),
                 block=(merge.THREADS, 1, 1),
                 smem=merge.SHARED_BYTES,
-                min_blocks_per_mp=2,
+                min_blocks_per_mp=4,
                 preferred_smem_carveout=25,
                 use_pdl=self.early,
                 stream=stream,
@@ -146,7 +147,7 @@ def dense_decode(dtype: str, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, 
     """`wgmma` picks the SM90 kernel. `early` lets the merge launch while the attention kernel runs."""
     out_dtype = "bf16" if dtype == "fp8" else dtype
     if wgmma:
-        attention: Any = Hopper(feeds.PagedFeed(dtype), Balanced, out_dtype)
+        attention: Any = Hopper(PagedFeed(dtype), Balanced, out_dtype)
     else:
         attention = Portable(dtype, _DENSE_DIM, Fp8() if dtype == "fp8" else None, Balanced, early)
     batch, tokens, heads = signature.sizes(3)
@@ -165,7 +166,7 @@ def dense_decode(dtype: str, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, 
 def sparse_decode(width: int, wgmma: bool, early: bool) -> tuple[Any, tuple[Any, ...]]:
     layout = SPARSE_FORMATS[width]()
     if wgmma:
-        attention: Any = Hopper(feeds.QuantisedFeed(layout), Balanced, "bf16")
+        attention: Any = Hopper(QuantisedFeed(layout), Balanced, "bf16")
     else:
         attention = Portable("bf16", width, layout, Balanced, early)
     batch, tokens, heads = signature.sizes(3)
@@ -187,7 +188,7 @@ def sparse_decode(width: int, wgmma: bool, early: bool) -> tuple[Any, tuple[Any,
 
 def sparse_prefill(width: int, wgmma: bool) -> tuple[Any, tuple[Any, ...]]:
     if wgmma:
-        attention: Any = Hopper(feeds.GatherFeed(width), RoundRobin, "bf16")
+        attention: Any = Hopper(GatherFeed(width), RoundRobin, "bf16")
     else:
         attention = Portable("bf16", width, None, RoundRobin, False)
     tokens, heads = signature.sizes(2)

@@ -1,6 +1,6 @@
 """The second launch of a decode: merging the pieces of the requests that were split.
 
-Every cut between two parts brings one thread block for each 32 rows to the request that crosses it.
+Every cut between two parts brings one thread block for each 16 rows to the request that crosses it.
 A request in n pieces thus has n - 1 times the blocks for n times the bytes, however skewed the batch,
 and the whole grid is resident at once.
 """
@@ -14,7 +14,7 @@ from ..common import memory, ptx
 from .rows import CUT_BYTES, ROW_BYTES, Queries, Results
 from .schedule import Piece
 
-ROWS_PER_CUT = 32
+ROWS_PER_CUT = 16
 _SPLITS_PER_WAY = 2 * merge.BATCH  # with fewer, a request would need more blocks than its cuts bring
 
 

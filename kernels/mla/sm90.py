@@ -3,7 +3,7 @@
 - The scorer computes Q K^T and the softmax, and leaves the weights in the stage (see `stages`).
 - Two accumulators each hold 256 columns of the output: together, half of the SM's registers. They learn
   all they need from the scorer's notes.
-- The producer fills the slots (see `feeds`).
+- The producer fills the slots (see `feed`).
 
 The scorer keeps as much of Q in registers as fits, which spares shared-memory bandwidth. Left alone, both
 accumulators would share the tensor cores with the next block's scores, and leave them idle during its
@@ -22,7 +22,7 @@ from ..common import hopper, memory, mma, ptx, wgmma
 from ..common.pipeline import Cursor
 from ..common.softmax import Softmax, row_values
 from .accumulators import Direct, Exit, Transposed
-from .feeds import Feed
+from .feed import Feed
 from .rows import Queries, Results
 from .schedule import BLOCK, Balanced, Piece
 from .stages import ENDS_PIECE, IS_WHOLE, MORE_PIECES, PANEL_BYTES, ROWS, Position
@@ -250,6 +250,6 @@ class Hopper:
 
         stage.wait(self.stages.at("resume"))
         hopper.sync_group(_ACCUMULATOR_BARRIER + (warp >> 2), 128)  # all have read the values
-        notes = (self.stages.note(name, stage.stage()) for name in ("normalise", "targets"))
-        way = Exit(self.stages.slot(slot), *notes, release)
+        normalise, targets = (self.stages.note(name, stage.stage()) for name in ("normalise", "targets"))
+        way = Exit(self.stages.slot(slot), normalise, targets, release)
         self.accumulator.store(acc, results, way, (ending & IS_WHOLE) != 0, warp)

@@ -3,8 +3,8 @@
 - Warpgroups 0 and 1 (232 registers) own 64 rows each, against 128 keys a step, or 64 at head dim 256.
   Each issues the next scores together with the previous values, and runs its softmax under the latter.
   They take turns at the tensor cores. Where a tile has 64 rows or fewer, as in decode, the second idles.
-- Warpgroup 2 (40 registers) takes items from a global counter and loads. Full tiles come by TMA, a page
-  at a time, if pages hold a multiple of 16 keys. All others are gathered, which zeroes what lies beyond.
+- Warpgroup 2 (40 registers) takes items from a global counter and loads. In prefill, full tiles come by
+  TMA, a page at a time, if pages hold a multiple of 16 keys. The rest are gathered, with zeros past the end.
 - Shared memory: Q, and a ring that K and V tiles take in turn: 8, 6 or 5 of them, in up to 224 KiB.
 """
 
@@ -15,7 +15,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, GridConstant, Int32, Int64
 
-from ..common import hopper, memory, ptx, wgmma
+from ..common import hopper, memory, mma, ptx, wgmma
 from ..common.hopper import BARRIER_BYTES, TensorMap
 from ..common.pipeline import Cursor
 from ..common.softmax import Softmax, overflow, scale_rows
@@ -24,6 +24,7 @@ from .work import Batch, Work, apply_mask, copy_queries, mask, needs_mask, store
 
 ROWS = 128
 _SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
+_FEW_ROWS = 64  # up to here memory binds, and a gather draws more from it than TMA does
 _TURN_BARRIER = 1  # and 2
 _PRODUCER_BARRIER = 3
 _VOTE_BARRIER = 4  # and 5
@@ -149,12 +150,13 @@ class Hopper:
         rows = ptx.select(tile < work.cached_tiles, box, self.keys)
         cursor.wait_free(self._at("empty"))
         to, full = self._tile(cursor), cursor.barrier(self._at("full"))
-        if (position + self.keys <= stop) & (rows >= _SMALLEST_BOX):
+        queries = work.tokens * batch.group
+        if (position + self.keys <= stop) & (rows >= _SMALLEST_BOX) & (queries > _FEW_ROWS):
             panels = ptx.select(tile < work.cached_tiles, *(hopper.map_address(x) for x in maps))
             row, lane = tile_row(self.keys), cute.arch.lane_idx()
             if ((row & (rows - 1)) == 0) & (lane < self.keys // 4):
                 hopper.add_bytes(full, rows * 2 * self.width)
-                policy = memory.l2_policy(streams=work.tokens * batch.group <= ROWS)
+                policy = memory.l2_policy(streams=queries <= ROWS)
                 for panel in cutlass.range_constexpr(self.width // 64):
                     at = to + (panel * self.keys + row) * 128
                     hopper.load_panel(
@@ -195,10 +197,22 @@ class Hopper:
         cursor.advance(self.stages)
         return taken
 
-    def _start_scores(self, rS: cute.Tensor, sK: Int32, warp: Int32) -> None:
+    def _take_queries(self, warp: Int32) -> list[Any]:
+        """Q as an operand: in registers, where they have room for it."""
         steps = self.width // 16
-        q = wgmma.along_rows(self._at("queries") + (warp >> 2) * (64 * 128), ROWS * 128, steps)
-        wgmma.start(rS, q, wgmma.along_rows(sK, self.keys * 128, steps), self.dtype, fresh=True)
+        if self.width == 256:
+            return wgmma.along_rows(self._at("queries") + (warp >> 2) * (64 * 128), ROWS * 128, steps)
+        words = mma.load_a(self._at("queries") + warp * 16 * 128, ROWS * 128, steps)
+        hopper.arrive(self._at("queries_empty"))
+        return wgmma.in_registers(words)
+
+    def _release_keys(self, barrier: Int32, last: Any) -> None:
+        hopper.arrive(barrier)
+        if self.width == 256:
+            hopper.arrive(self._at("queries_empty"), last)
+
+    def _start_scores(self, rS: cute.Tensor, q: list[Any], sK: Int32) -> None:
+        wgmma.start(rS, q, wgmma.along_rows(sK, self.keys * 128, len(q)), self.dtype, fresh=True)
 
     def _start_values(self, rO: cute.Tensor, rP: cute.Tensor, sV: Int32) -> None:
         values = wgmma.down_columns(sV, self.keys * 128, self.keys // 16)
@@ -216,23 +230,24 @@ class Hopper:
         both: Any,
     ) -> None:
         rS, rP = ptx.registers(self.keys // 2, Float32), ptx.registers(self.keys // 4, Int32)
-        limits = work.limits(batch, warp)
+        limits, q = work.limits(batch, warp), self._take_queries(warp)
         mine, other = _TURN_BARRIER + (warp >> 2), _TURN_BARRIER + 1 - (warp >> 2)
 
         sK, k_barrier = self._take(cursor)
-        self._start_scores(rS, sK, warp)
+        self._start_scores(rS, q, sK)
         wgmma.finish(rS)
-        hopper.arrive(k_barrier)
-        hopper.arrive(self._at("queries_empty"), work.first + 1 == work.stop)
+        self._release_keys(k_barrier, work.first + 1 == work.stop)
         softmax.step_apart(rS, mask(rS, batch, work, work.first, limits))
         ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
         hopper.signal_group(other, 256, both & (warp >= 4) & (work.first + 1 < work.stop))
 
         for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
-            sV, v_barrier = self._take(cursor)
+            values = cursor.copy()
+            cursor.advance(self.stages)
             sK, k_barrier = self._take(cursor)
             hopper.sync_group(mine, 256, both)
-            self._start_scores(rS, sK, warp)
+            self._start_scores(rS, q, sK)
+            sV, v_barrier = self._take(values)
             self._start_values(rO, rP, sV)
             hopper.signal_group(other, 256, both & ((warp < 4) | (tile + 1 < work.stop)))
             wgmma.finish(rS, pending=1)
@@ -252,15 +267,14 @@ class Hopper:
             hopper.arrive(v_barrier)
             if cute.arch.vote_any_sync(masked | (failed != 0)):
                 scale_rows(rO, ptx.read(rFactors))
-                if cute.arch.vote_any_sync(failed != 0):
-                    self._start_scores(rS, sK, warp)
+                if cute.arch.vote_any_sync(failed != 0):  # the vote shows the assembler that lanes agree
+                    self._start_scores(rS, q, sK)
                     wgmma.finish(rS)
                     apply_mask(rS, batch, work, tile, limits)
                     softmax.cover(rS, Float32(1), rO)
                     ptx.write(rSums, softmax.weigh(rS, Float32(1)))
             softmax.count(ptx.read(rSums))
-            hopper.arrive(k_barrier)
-            hopper.arrive(self._at("queries_empty"), tile + 1 == work.stop)
+            self._release_keys(k_barrier, tile + 1 == work.stop)
             ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
 
         sV, v_barrier = self._take(cursor)

@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import epilogue, memory, mma, ptx, signature
+from ..common.ptx import Divisor
 from ..common.softmax import Softmax, column_of
 
 BLOCK = 64
@@ -25,10 +26,10 @@ class Problem:
     """The sizes and scalars of a call, and the order in which tiles of query blocks are taken."""
 
     tokens: Int32
-    heads: Int32
+    heads: Divisor
     blocks: Int32
-    splits: Int32
-    tiles: Int32  # for one head and split
+    splits: Divisor
+    tiles: Divisor  # for one head and split
     first_tile: Int32  # dense sink queries are the longest work, so they go first
     total_tiles: Int32
     scale: Float32  # |softmax scale| log2(e)
@@ -43,10 +44,10 @@ class Problem:
         tiles, splits = cute.ceil_div(blocks, tile_blocks), out.shape[0]
         return Problem(
             tokens,
-            heads,
+            Divisor.of(heads),
             blocks,
-            splits,
-            tiles,
+            Divisor.of(splits),
+            Divisor.of(tiles),
             first_block // tile_blocks,
             batches * heads * splits * tiles,
             ptx.select(scale < 0.0, -scale, scale) * ptx.LOG2_E,
@@ -55,17 +56,15 @@ class Problem:
 
     def locate(self, index: Int32) -> tuple[Int32, Int32, Int32, Int32]:
         """Batch, head, split and tile. Tiles in flight share a head, so its keys stay in L2."""
-        rest, tile = ptx.divide(index, self.tiles)
-        rest, split = ptx.divide(rest, self.splits)
-        batch, head = ptx.divide(rest, self.heads)
+        rest, tile = self.tiles.divide(index)
+        rest, split = self.splits.divide(rest)
+        batch, head = self.heads.divide(rest)
         tile += self.first_tile
-        return batch, head, split, ptx.select(tile < self.tiles, tile, tile - self.tiles)
+        return batch, head, split, ptx.select(tile < self.tiles.value, tile, tile - self.tiles.value)
 
     def key_range(self, split: Int32) -> tuple[Int32, Int32]:
         """The key blocks of a split."""
-        return ptx.divide(self.blocks * split, self.splits)[0], ptx.divide(
-            self.blocks * (split + 1), self.splits
-        )[0]
+        return self.splits.divide(self.blocks * split)[0], self.splits.divide(self.blocks * (split + 1))[0]
 
     def tail(self) -> Int32:
         """The length of the last block."""

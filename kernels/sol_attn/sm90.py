@@ -5,6 +5,7 @@ a global counter.
 
 - Warpgroups 0 to 2 (160 registers) each own one query block, with Q and the output in registers.
   A step is 64 x 64: scores, softmax, values. The three overlap each other's softmax with their wgmma.
+  An unmasked step trusts the running maximum, and is taken again with care if its weights `overflow`.
 - One warp of warpgroup 3 (32 registers) walks the three routes and loads each key block once, for all
   the warpgroups that want it: an exact block is 32 KiB for 2.1 MFLOP, so L2 bandwidth is scarce.
 - Shared memory is the `ring`: 7 slots of K and V, 225 KiB. Queries pass through it too.
