@@ -110,11 +110,12 @@ def flash_mla_with_kvcache(
     causal = bool(causal)
 
     if indices is None:
-        sparse_only = (attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length)
-        for value in sparse_only:
-            if value is not None:
-                given = [name for name, x in zip(_SPARSE_ONLY, sparse_only, strict=True) if x is not None]
-                raise ValueError(f"{given[0]} is for sparse attention, and needs indices")
+        if not (
+            attn_sink is extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
+        ):
+            values = (attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length)
+            given = [name for name, x in zip(_SPARSE_ONLY, values, strict=True) if x is not None]
+            raise ValueError(f"{given[0]} is for sparse attention, and needs indices")
         if block_table is None or cache_seqlens is None:
             raise ValueError("block_table and cache_seqlens are required without indices")
         result = mla_decode(q, k_cache, block_table, cache_seqlens, scale, causal, descale_q, descale_k)
@@ -131,6 +132,8 @@ def flash_mla_with_kvcache(
         result = mla_sparse_decode(q, pools, scale, attn_sink)
 
     # Last, so that a call that was refused leaves an unused FlashMLASchedMeta as it was.
+    if type(tile_scheduler_metadata) is type(num_splits) is Tensor:
+        return result
     if isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         if num_splits is not None:
             raise ValueError("num_splits must be None with a FlashMLASchedMeta")

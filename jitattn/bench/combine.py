@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from jitattn.bench.peers import optional
-from jitattn.bench.timing import Call, Result, beside, host_time
+from jitattn.bench.timing import Call, Result, beside, host_figures
 from jitattn.ops.combine import combine_splits
 
 CASES = [(32, 64, 32, 128), (16, 128, 16, 256), (8, 4096, 32, 128)]  # splits, tokens, heads, head dim
@@ -27,7 +27,7 @@ def _measure(splits: int, tokens: int, heads: int, width: int) -> Result:
         )
     ours, peers = beside(call, theirs, graph=True)
     moved = sum(x.nbytes for x in (out_partial, lse_partial, out, lse))
-    figures = {"GB/s": moved / ours / 1e3, "host µs": host_time(call)}
+    figures = {"GB/s": moved / ours / 1e3, **host_figures(call, theirs)}
     return Result("combine", f"S={splits} T={tokens} H={heads} D={width}", ours, peers, figures)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from jitattn import mla
 from jitattn.bench.peers import optional
-from jitattn.bench.timing import Call, Result, beside, host_time
+from jitattn.bench.timing import Call, Result, beside, host_figures
 
 _PEER = "sgl_kernel.flash_mla"
 CASES = [  # requests, query tokens, heads, mean length
@@ -46,9 +46,13 @@ def prepare(batch: int, tokens: int, heads: int, length: int, fp8: bool) -> tupl
     return bind, int(lengths.sum())
 
 
-def beside_flash_mla(bind: Callable[[Any], Call]) -> tuple[float, dict[str, float]]:
+def _peers(bind: Callable[[Any], Call]) -> dict[str, Call]:
     peer = optional(_PEER)
-    return beside(bind(mla), {"FlashMLA": bind(peer)} if peer else {}, graph=True)
+    return {"FlashMLA": bind(peer)} if peer else {}
+
+
+def beside_flash_mla(bind: Callable[[Any], Call]) -> tuple[float, dict[str, float]]:
+    return beside(bind(mla), _peers(bind), graph=True)
 
 
 def _measure(batch: int, tokens: int, heads: int, length: int, fp8: bool) -> Result:
@@ -57,10 +61,8 @@ def _measure(batch: int, tokens: int, heads: int, length: int, fp8: bool) -> Res
     figures = {
         "GB/s": keys * 576 * (1 if fp8 else 2) / ours / 1e3,
         "TFLOP/s": 2 * tokens * heads * keys * (576 + 512) / ours / 1e6,
-        "host µs": host_time(bind(mla)),
+        **host_figures(bind(mla), _peers(bind)),
     }
-    if peer := optional(_PEER):
-        figures["FlashMLA host µs"] = host_time(bind(peer))
     case = f"b={batch} s_q={tokens} h_q={heads} L={length} {'fp8' if fp8 else 'bf16'}"
     return Result("mla_decode", case, ours, peers, figures)
 

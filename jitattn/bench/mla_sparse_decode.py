@@ -33,6 +33,7 @@ def prepare(batch: int, tokens: int, heads: int) -> Callable[[Any], Any]:
 
     def bind(module: Any) -> Callable[[], Any]:
         padded = heads if module is mla else max(heads, 64)  # FlashMLA takes no fewer
+        torch.manual_seed(1)
         q = torch.randn(batch, tokens, padded, WIDTH, device="cuda").clamp(-1, 1).bfloat16()
         options = {
             "is_fp8_kvcache": True,

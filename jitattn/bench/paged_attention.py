@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jitattn.bench.peers import optional
-from jitattn.bench.timing import Call, Result, beside, host_time
+from jitattn.bench.timing import Call, Result, beside, host_figures
 from jitattn.ops.paged_attention import paged_attention
 
 HEADS, KV_HEADS, WIDTH = 32, 8, 128
@@ -49,7 +49,7 @@ def _measure(requests: int, tokens: int, context: int, page_size: int) -> Result
         "TFLOP/s": 4 * pairs * HEADS * WIDTH / ours / 1e6,
     }
     if tokens == 1:  # only decode is short enough for the host to matter
-        figures["host µs"] = host_time(call)
+        figures |= host_figures(call, peer_calls)
     case = f"R={requests} s_q={tokens} L={context} page={page_size}"
     return Result("paged_attention", case, ours, peers, figures)
 

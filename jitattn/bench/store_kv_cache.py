@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from jitattn.bench.timing import Call, Result, beside, host_time
+from jitattn.bench.timing import Call, Result, beside, host_figures
 from jitattn.ops.store_kv_cache import store_kv_cache
 
 HEADS, WIDTH, PAGE_SIZE = 8, 128, 16
@@ -34,7 +34,7 @@ def _measure(tokens: int, layout: str) -> Result:
     figures = {
         "GB/s": moved / ours / 1e3,
         "% of copy": 100 * peers["copy"] / ours,
-        "host µs": host_time(call),
+        **host_figures(call),
     }
     return Result("store_kv_cache", f"T={tokens} {layout}", ours, peers, figures)
 

@@ -68,6 +68,7 @@ class _Worker:
         hidden = (*toolchain.CODE_VARIABLES, *toolchain.OVERRIDDEN_VARIABLES)
         environment = {"USER": "jitattn"}  # the DSL asks for a user name, which an unknown uid lacks
         environment |= {name: value for name, value in os.environ.items() if name not in hidden}
+        environment["CUTE_DSL_ARCH"] = "sm_100a"  # each compile overrides it; unset, the DSL asks the driver
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_DISABLE_FILE_CACHING": "1", **self.variables}
         self.output = open(memfd.create("jitattn-worker-log"), "r+b", buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from jitattn import arch
 from jitattn.keys import KernelKey
-from jitattn.operator import ALL, Choice, Operator, Size, Variant
+from jitattn.manager import CallMemo
+from jitattn.operator import ALL, MEMO_SIZE, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops import _mla
 from jitattn.ops._families import BEFORE_HOPPER
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _DTYPES = (*arguments.HALVES, "fp8")
 _PAGE_SIZES = (64, 16, 32, 128)
+_plans = CallMemo()
 
 
 def _variants(key: KernelKey) -> list[Variant]:
@@ -48,60 +50,67 @@ def mla_decode(
     descale_k: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """q and k_cache are tensors of rank 4 on one device; the rest is checked here."""
-    device, kernels = q.get_device(), None
-    on_gpu = q.is_cuda
+    device = q.get_device()
     try:
-        together = on_gpu and device == block_table.get_device() == cache_seqlens.get_device()
+        together = q.is_cuda and device == block_table.get_device() == cache_seqlens.get_device()
     except AttributeError:
         together = False
     if not together:
         arguments.check_tensors(q=q, block_table=block_table, cache_seqlens=cache_seqlens)
-    batch, tokens, heads, width = shape = q.shape
-    pages, page_size, kv_heads, _ = k_cache.shape
-    dtype = arguments.check_dtype("q", q.dtype, _DTYPES)
-    if page_size not in _PAGE_SIZES:
-        raise ValueError(f"k_cache's pages must hold 16, 32, 64 or 128 tokens, got {page_size}")
-    if not kv_heads or heads % kv_heads:
-        raise ValueError(f"q's {heads} heads are not a multiple of k_cache's {kv_heads}")
+    call = (device if together else None, q.shape, k_cache.shape, q.dtype)
+    if plan := _plans.get(call):
+        _plans.hits += 1
+    dtype, kernel, allocate, parts, page_log2 = plan or _plan(*call)
     if dtype == "fp8":
         descales = _descale("descale_q", descale_q, q, device) + _descale("descale_k", descale_k, q, device)
     else:
         descale_q, descale_k, descales = None, None, (0, 0, 0, 0)
 
-    if on_gpu and batch and tokens and heads and width and pages:
-        kernels = MLA_DECODE.load(device, batch, tokens, heads, dtype, page_size)
-    if kernels is None:
+    if kernel is None:
         from jitattn.reference.mla import dense_decode
 
         _check_layouts(q, k_cache, block_table, cache_seqlens)
         out, lse = dense_decode(q, k_cache, block_table, cache_seqlens, scale, causal, descale_q, descale_k)
         return out.half() if dtype == "fp16" else out.bfloat16(), lse
 
+    out, lse, workspace = allocate(q)
+    rest = (out, lse, workspace, parts, scale, causal, page_log2, *descales)
+    # The launcher checks shapes, dtypes and strides far faster than Python can.
+    try:
+        kernel(q, k_cache, block_table, cache_seqlens, *rest)
+    except (TypeError, ValueError):
+        _check_layouts(q, k_cache, block_table, cache_seqlens)
+        kernel(arguments.aligned_rows(q), k_cache, block_table, cache_seqlens, *rest)
+    return out, lse
+
+
+def _plan(device: int | None, shape: Any, cache_shape: Any, q_dtype: Any) -> tuple[Any, ...]:
+    """All that follows from the shapes, which a decode loop repeats. With no kernel, the reference serves."""
+    (batch, tokens, heads, _), (_, page_size, kv_heads, _) = shape, cache_shape
+    dtype = arguments.check_dtype("q", q_dtype, _DTYPES)
+    if page_size not in _PAGE_SIZES:
+        raise ValueError(f"k_cache's pages must hold 16, 32, 64 or 128 tokens, got {page_size}")
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"q's {heads} heads are not a multiple of k_cache's {kv_heads}")
+    if (
+        device is None
+        or 0 in (*shape, *cache_shape)
+        or not (kernels := MLA_DECODE.load(device, batch, tokens, heads, dtype, page_size))
+    ):
+        return dtype, None, None, 0, 0
     parts, allocate = _mla.plan_decode(
         device, arch.device_arch(device), shape, tokens * heads, kv_heads, dtype
     )
-    out, lse, workspace = allocate(q)
-    page_log2 = page_size.bit_length() - 1
-    rest = (
-        k_cache,
-        block_table,
-        cache_seqlens,
-        out,
-        lse,
-        workspace,
+    if len(_plans) >= MEMO_SIZE:
+        _plans.clear()
+    plan = _plans[device, shape, cache_shape, q_dtype] = (
+        dtype,
+        kernels[0],
+        allocate,
         parts,
-        scale,
-        causal,
-        page_log2,
-        *descales,
+        page_size.bit_length() - 1,
     )
-    # The launcher checks shapes, dtypes and strides far faster than Python can.
-    try:
-        kernels[0](q, *rest)
-    except (TypeError, ValueError):
-        _check_layouts(q, k_cache, block_table, cache_seqlens)
-        kernels[0](arguments.aligned_rows(q), *rest)
-    return out, lse
+    return plan
 
 
 def _descale(name: str, descale: Any, q: Tensor, device: int) -> tuple[int, int]:

@@ -27,11 +27,11 @@ from .rows import Queries, Results
 from .schedule import BLOCK, Balanced, Piece
 from .stages import ENDS_PIECE, IS_WHOLE, MORE_PIECES, PANEL_BYTES, ROWS, Position
 
-_THREADS = 512
 _LAUNCH_REGISTERS = 128
 _SCORER_BARRIER = 1
 _ACCUMULATOR_BARRIER = 2  # and 3
-_START_BARRIER = 4
+_READY_BARRIER = 4  # the mbarriers are initialised
+_WORK_BARRIER = 5  # it is known whether the block has work
 
 
 def _set_registers(count: int) -> None:
@@ -50,7 +50,7 @@ class Hopper:
     def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
         self.kernel(self.feed.describe(source), source, queries, results).launch(
             grid=queries.grid(ROWS, parts),
-            block=(_THREADS, 1, 1),
+            block=(512, 1, 1),
             smem=self.stages.bytes,
             min_blocks_per_mp=1,
             stream=stream,
@@ -68,7 +68,8 @@ class Hopper:
                 hopper.fence_async()
                 if cutlass.const_expr(panels is not None):
                     hopper.prefetch_map(panels)
-            hopper.sync_group(_START_BARRIER, _THREADS)
+                hopper.signal_group(_READY_BARRIER, 256 + 32)
+            hopper.sync_group(_WORK_BARRIER, 256 + 32)
             _set_registers(self.feed.registers[1])
             self.accumulate(results, warp - 4)
         else:
@@ -78,10 +79,11 @@ class Hopper:
     def lead(self, panels: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
         """The two roles that follow the schedule."""
         schedule = self.schedule.start(source, queries.requests, results.parts)
-        memory.store(
-            self.stages.at("has_work"), [Int32(schedule.has_more())], when=cute.arch.thread_idx()[0] == 0
-        )
-        hopper.sync_group(_START_BARRIER, _THREADS)
+        if warp == 0:
+            leads = cute.arch.lane_idx() == 0
+            memory.store(self.stages.at("has_work"), [Int32(schedule.has_more())], when=leads)
+            hopper.signal_group(_WORK_BARRIER, 256 + 32)
+        hopper.sync_group(_READY_BARRIER, 256 + 32)
         if warp < 4:
             _set_registers(self.feed.registers[0])
             self.score(schedule, source, queries, results, warp)
@@ -224,6 +226,7 @@ class Hopper:
                 for _ in cutlass.range_constexpr(2):
                     slot.advance(self.stages.slots)
                 stage.advance(self.stages.count)
+                slot.wait(self.stages.at("full"))  # implied by the next, but not to racecheck
                 stage.wait(self.stages.at("scored"))
                 (ending,) = memory.load(self.stages.note("ending", stage.stage()))
                 self.accumulator.scale(acc, self.stages.note("rescale", stage.stage()), warp)
