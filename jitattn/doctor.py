@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from jitattn import arch, driver, loader, memfd, settings, toolchain
+from jitattn import arch, children, driver, loader, memfd, settings, toolchain
 from jitattn.cache_tools.entry import DamagedError, Entry
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache
@@ -97,8 +97,9 @@ def _linker() -> str:
 
 def _dsl() -> str:
     link.find_runtime()
-    boot = "import sys; sys.path[:] = sys.argv[1:]; import jitattn.compiler.worker as w; w.report_dsl()"
-    done = subprocess.run([sys.executable, "-c", boot, *map(str, sys.path)], capture_output=True, text=True)
+    done = subprocess.run(
+        children.command("jitattn.compiler.worker", "report_dsl"), capture_output=True, text=True
+    )
     if done.returncode:
         raise JitAttnError(
             done.stderr.strip().rpartition("\n")[2] or f"importing it ends with {done.returncode}"

@@ -5,10 +5,9 @@ from __future__ import annotations
 import ctypes
 import json
 import subprocess
-import sys
 from typing import Any
 
-from jitattn import arch
+from jitattn import arch, children
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 _TIMEOUT = 60
@@ -35,11 +34,14 @@ def _ask() -> dict[str, Any]:
     }
 
 
+def _report() -> None:
+    print(json.dumps(_ask()))
+
+
 def probe() -> dict[str, Any]:
     """`cuda`, the driver's version as in 13000, or None; and the `capabilities` of the visible GPUs."""
-    boot = "import sys; sys.path[:] = sys.argv[1:]; import jitattn.driver as d; print(d.json.dumps(d._ask()))"
     try:
-        command = [sys.executable, "-c", boot, *map(str, sys.path)]
+        command = children.command(__name__, "_report")
         return json.loads(subprocess.run(command, capture_output=True, timeout=_TIMEOUT, check=True).stdout)
     except (subprocess.SubprocessError, ValueError):
         return {"cuda": None, "capabilities": []}

@@ -35,7 +35,7 @@ CODE_VARIABLES = tuple(
         "WARNINGS_AS_ERRORS",
     )
 )
-# These would change the code too, but every compile sets what they set, so the worker never sees them.
+# These would change the code too, but every compile sets what they set. A worker does not inherit them.
 OVERRIDDEN_VARIABLES = ("CUTE_DSL_ARCH", "CUTE_DSL_ENABLE_TVM_FFI", "CUTE_DSL_LIBS")
 
 

@@ -10,7 +10,6 @@ import math
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,13 +17,12 @@ from typing import Any
 
 import torch
 
-from jitattn import arch
+from jitattn import arch, children
 from jitattn.bench.timing import Result
 from jitattn.errors import JitAttnError
 
 LENGTHS = [4096, 5000, 6500]  # short, so that the wait is not the kernels' own time
 PEER = "cute.compile for each shape"
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; import jitattn.bench.startup_child as c; c.main(sys.argv[1])"
 _TIMEOUT = 900
 
 
@@ -37,7 +35,7 @@ def _process(lengths: list[int], per_shape: bool, **variables: str) -> dict[str,
         "lengths": lengths,
         "per_shape": per_shape,
     }
-    command = [sys.executable, "-c", _BOOT, json.dumps(job), *map(str, sys.path)]
+    command = children.command("jitattn.bench.startup_child", "main", json.dumps(job))
     environment = {**os.environ, "JITATTN_RECORD": "", "JITATTN_ON_MISS": "compile", **variables}
     started = time.monotonic()  # one clock for all processes
     try:

@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from jitattn import memfd, toolchain
+from jitattn import children, memfd, toolchain
 from jitattn.artifact import Artifact
 from jitattn.cache_tools.tiers import BuildFailedError
 from jitattn.compiler.link import find_linker, find_runtime
@@ -26,9 +26,6 @@ log = logging.getLogger("jitattn.compiler")
 WORKER_BYTES = 1 << 30  # a worker takes 0.3 GB before it compiles anything
 IDLE_SECONDS = 30.0  # spans a model's first pass; after that a server wants the memory back
 LOG_TAIL = 4000
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; import jitattn.compiler.worker as w; w.serve(int(sys.argv[1]))"
-)
 
 
 def default_jobs(root: Path = Path("/")) -> int:
@@ -72,7 +69,7 @@ class _Worker:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_DISABLE_FILE_CACHING": "1", **self.variables}
         self.output = open(memfd.create("jitattn-worker-log"), "r+b", buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, str(os.getpid()), *map(str, self.search_path)],
+            children.command("jitattn.compiler.worker", "serve", str(os.getpid())),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.output,

@@ -149,9 +149,9 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
-def serve(parent: int) -> None:
+def serve(parent: str) -> None:
     """Answer requests until the caller closes the pipe or dies."""
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_die_with, args=(int(parent),), daemon=True).start()
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the compiler prints belongs in the log
     for line in sys.stdin:

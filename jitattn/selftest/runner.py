@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jitattn
-from jitattn import arch, driver, settings, toolchain
+from jitattn import arch, children, driver, settings, toolchain
 from jitattn.errors import JitAttnError, brief, suggest
 
 FORMAT = 1
@@ -32,7 +32,6 @@ SUITES = {
 }
 DEVICE = "cuda"
 _CORES_PER_PROCESS = 2  # one for torch and one for its compiler; each process also takes a CUDA context
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; import jitattn.selftest.child as c; c.main(sys.argv[1])"
 
 Row = dict[str, Any]
 
@@ -59,7 +58,7 @@ def _run_suite(op: str, *, kernels_of: str | None, timeout: float) -> tuple[Row,
         results, log = Path(folder, "results"), Path(folder, "log")
         results.touch()
         job = {"suite": SUITES[op], "device": DEVICE, "kernels_of": kernels_of, "results": str(results)}
-        command = [sys.executable, "-c", _BOOT, json.dumps(job), *map(str, sys.path)]
+        command = children.command("jitattn.selftest.child", "main", json.dumps(job))
         try:
             with log.open("wb") as sink:
                 done = subprocess.run(command, stdout=sink, stderr=sink, env=_environment(), timeout=timeout)
