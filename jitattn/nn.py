@@ -12,7 +12,7 @@ from torch import Tensor
 
 from jitattn.ops import _arguments as arguments
 from jitattn.ops.paged_attention import paged_attention
-from jitattn.ops.store_kv_cache import store_kv_cache
+from jitattn.ops.store_kv_cache import check_distinct_shapes, store_kv_cache
 
 __all__ = ["Attention", "use_metadata"]
 
@@ -50,10 +50,10 @@ class Attention(torch.nn.Module):
         fetch_metadata: Callable[[], Any] | None = None,
     ) -> None:
         super().__init__()
-        self.num_heads = _positive("num_heads", num_heads)
-        self.head_dim = _positive("head_dim", head_dim)
+        self.num_heads = arguments.at_least("num_heads", num_heads, 1)
+        self.head_dim = arguments.at_least("head_dim", head_dim, 1)
         self.scale = arguments.real("scale", scale)
-        self.num_kv_heads = _positive("num_kv_heads", num_kv_heads)
+        self.num_kv_heads = arguments.at_least("num_kv_heads", num_kv_heads, 1)
         if num_heads % num_kv_heads:
             raise ValueError(f"num_heads={num_heads} is not a multiple of num_kv_heads={num_kv_heads}")
         if attn_impl not in ("cute", "naive"):
@@ -120,19 +120,8 @@ class Attention(torch.nn.Module):
             )
         if k_cache.dim() == 5:
             arguments.check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-            pages, _, _, page_size, x = k_cache.shape
-            heads, width = self.num_kv_heads, self.head_dim
-            expected = (pages, heads, width // max(1, x), page_size, x)
-            arguments.check_shape("k_cache", k_cache, expected, "[pages, Hkv, D/x, S, x]")
-            arguments.check_shape("v_cache", v_cache, (pages, heads, width, page_size), "[pages, Hkv, D, S]")
+            check_distinct_shapes(k_cache, v_cache, self.num_kv_heads, self.head_dim)
         return True
-
-
-def _positive(name: str, value: Any) -> int:
-    number = arguments.integer(name, value)
-    if number < 1:
-        raise ValueError(f"{name} must be 1 or more, got {number}")
-    return number
 
 
 def _field(metadata: Any, name: str) -> Any:
@@ -170,7 +159,9 @@ def _attention_options(metadata: Any, q: Tensor, has_cache: bool) -> dict[str, A
         options["cache_seqlens"] = _integers(metadata, "context_lens", q, "[R]", requests)
         options["page_table"] = _integers(metadata, "page_tables", q, "[R, pages]", requests)
     if _field(metadata, "is_block_causal"):
-        options.update(causal=True, causal_block_size=_positive("block_size", _field(metadata, "block_size")))
+        options.update(
+            causal=True, causal_block_size=arguments.at_least("block_size", _field(metadata, "block_size"), 1)
+        )
         if _field(metadata, "is_prefix_full"):
             prompts = _integers(metadata, "prefix_lens", q, "[R]", requests)
             decoding = _integers(metadata, "status_table", q, "[R]", requests) != 0

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from jitattn.ops import _arguments as arguments
-from jitattn.ops.sol_attn import HEAD_DIM, sol_attn
+from jitattn.ops.sol_attn import HEAD_DIM, check_thresh_type, sol_attn
 
 try:
     from diffusers import AttentionBackendName, HunyuanVideoTransformer3DModel, WanTransformer3DModel
@@ -233,12 +233,6 @@ def _self_attention(model: Any) -> list[Any]:
     return [block.attn for block in (*model.transformer_blocks, *model.single_transformer_blocks)]
 
 
-def _count(name: str, value: Any) -> int:
-    if (count := arguments.integer(name, value)) < 0:
-        raise ValueError(f"{name} must be 0 or more, got {count}")
-    return count
-
-
 def enable_sol_attn(
     transformer: nn.Module,
     *,
@@ -255,9 +249,9 @@ def enable_sol_attn(
     Returns a counter that follows the self-attention calls: "sparse", or the reason for staying dense.
     """
     model = _unwrapped(transformer)
-    dense_steps, dense_layers = _count("dense_steps", dense_steps), _count("dense_layers", dense_layers)
-    if thresh_type not in ("diag", "exact"):
-        raise ValueError(f'thresh_type must be "diag" or "exact", got {thresh_type!r}')
+    dense_steps = arguments.at_least("dense_steps", dense_steps, 0)
+    dense_layers = arguments.at_least("dense_layers", dense_layers, 0)
+    check_thresh_type(thresh_type)
     state = _Pass(arguments.real("tau", tau), thresh_type)
 
     disable_sol_attn(model)

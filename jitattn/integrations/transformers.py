@@ -23,8 +23,8 @@ from jitattn.ops.paged_attention import paged_attention
 
 __all__ = ["register"]
 
-# transformers' SDPA ignores these arguments, so it cannot stand in either.
 _PADDING = "_jitattn_padding"  # the attribute that carries a `_Padding` on its mask
+# transformers' SDPA ignores these arguments, so it cannot stand in either.
 _REFUSED = {
     "softcap": "soft caps",
     "s_aux": "attention sinks",

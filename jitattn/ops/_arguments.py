@@ -68,6 +68,13 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
 
 
+def at_least(name: str, value: Any, low: int) -> int:
+    number = integer(name, value)
+    if number < low:
+        raise ValueError(f"{name} must be {low} or more, got {number}")
+    return number
+
+
 def bounded(name: str, value: Any, low: int, high: int) -> int:
     number = integer(name, value)
     if not low <= number <= high:

@@ -89,8 +89,7 @@ def sol_attn(
     """
     dtype = _check_inputs(q, k, v)
     batch, tokens, heads, _ = q.shape
-    if thresh_type not in _THRESHOLDS:
-        raise ValueError(f'thresh_type must be "diag" or "exact", got {thresh_type!r}')
+    check_thresh_type(thresh_type)
     if kv_splits not in (*_SPLITS, "auto"):
         raise ValueError(f'kv_splits must be 1, 2, 4 or "auto", got {kv_splits!r}')
     routing = Routing(
@@ -116,6 +115,11 @@ def sol_attn(
     if return_density:
         return out, exact_blocks.view(batch, heads).float() / _blocks(tokens) ** 2
     return out
+
+
+def check_thresh_type(thresh_type: str) -> None:
+    if thresh_type not in _THRESHOLDS:
+        raise ValueError(f'thresh_type must be "diag" or "exact", got {thresh_type!r}')
 
 
 def _blocks(tokens: int) -> int:

@@ -110,8 +110,11 @@ def _check_layouts(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> No
             arguments.check_shape(name, cache, (*k_cache.shape[:2], heads, width), "[pages, S, Hkv, D]")
             arguments.check_aligned_rows(name, cache)
     else:
-        pages, _, parts, page_size, x = k_cache.shape
-        arguments.check_shape(
-            "k_cache", k_cache, (pages, heads, parts, page_size, x), "[pages, Hkv, D/x, S, x]"
-        )
-        arguments.check_shape("v_cache", v_cache, (pages, heads, width, page_size), "[pages, Hkv, D, S]")
+        check_distinct_shapes(k_cache, v_cache, heads, width)
+
+
+def check_distinct_shapes(k_cache: Tensor, v_cache: Tensor, heads: int, width: int) -> None:
+    pages, _, _, page_size, x = k_cache.shape
+    expected = (pages, heads, width // max(1, x), page_size, x)
+    arguments.check_shape("k_cache", k_cache, expected, "[pages, Hkv, D/x, S, x]")
+    arguments.check_shape("v_cache", v_cache, (pages, heads, width, page_size), "[pages, Hkv, D, S]")
