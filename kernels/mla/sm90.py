@@ -226,7 +226,6 @@ class Hopper:
                 for _ in cutlass.range_constexpr(2):
                     slot.advance(self.stages.slots)
                 stage.advance(self.stages.count)
-                slot.wait(self.stages.at("full"))  # implied by the next, but not to racecheck
                 stage.wait(self.stages.at("scored"))
                 (ending,) = memory.load(self.stages.note("ending", stage.stage()))
                 self.accumulator.scale(acc, self.stages.note("rescale", stage.stage()), warp)

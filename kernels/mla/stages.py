@@ -46,9 +46,10 @@ class Stages:
         """`passing_panels` of Q go through a slot."""
         self.slots, self.slot_panels, self.passing_panels = slots, slot_panels, passing_panels
         self.count = (slots + 1) // 2
+        # The producer reaches `full` by an offset from `empty`, and racecheck misreads a negative one.
         self._barriers = {  # how many, and their arrivals
-            "full": (slots, hopper.FILL_ARRIVALS),
             "empty": (slots, 128),
+            "full": (slots, hopper.FILL_ARRIVALS),
             "scored": (self.count, 128),
             "resume": (self.count, 128),
             "queries_empty": (1, 128),
