@@ -69,11 +69,12 @@ def beside(ours: Call, peers: dict[str, Call], *, graph: bool) -> tuple[float, d
     return times.pop(""), times
 
 
-def host_times(calls: dict[str, Call]) -> dict[str, float]:
+def host_figures(ours: Call, peers: dict[str, Call] | None = None) -> dict[str, float]:
     """The median microseconds of each eager call on the host, in bursts too short to fill the queue.
 
     The calls take turns, because a shared host's speed drifts.
     """
+    calls = {"host µs": ours, **{f"{name} host µs": call for name, call in (peers or {}).items()}}
     burst = 100
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(21):
@@ -84,8 +85,3 @@ def host_times(calls: dict[str, Call]) -> dict[str, float]:
                 call()
             samples[name].append((time.perf_counter() - start) * 1e6 / burst)
     return {name: statistics.median(times) for name, times in samples.items()}
-
-
-def host_figures(ours: Call, peers: dict[str, Call] | None = None) -> dict[str, float]:
-    """`host_times`, under the names that a result gives them."""
-    return host_times({"host µs": ours, **{f"{name} host µs": call for name, call in (peers or {}).items()}})
