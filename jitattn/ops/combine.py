@@ -8,6 +8,7 @@ from jitattn.keys import KernelKey
 from jitattn.operator import ALL, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops._arguments import FLOATS, short_name
+from jitattn.ops._families import launches_early
 from jitattn.ops._tracing import traceable
 
 if TYPE_CHECKING:
@@ -19,12 +20,14 @@ MAX_HEAD_DIM = 1024
 MAX_ELEMENTS = 2**32  # of the output: the kernel numbers its 16-byte pieces in 32 bits
 
 
-def combine_variant(dtype: str, out_dtype: str) -> Variant:
-    return Variant("jitattn.kernels.combine.splits:build", dtype=dtype, out_dtype=out_dtype)
+def combine_variant(key: KernelKey, dtype: str, out_dtype: str) -> Variant:
+    return Variant(
+        "jitattn.kernels.combine.splits:build", dtype=dtype, out_dtype=out_dtype, early=launches_early(key)
+    )
 
 
 def _variants(key: KernelKey) -> list[Variant]:
-    return [combine_variant(str(key.dtype), key["out_dtype"])]
+    return [combine_variant(key, str(key.dtype), key["out_dtype"])]
 
 
 COMBINE = Operator(

@@ -10,7 +10,7 @@ from jitattn.manager import CallMemo
 from jitattn.operator import ALL, MEMO_SIZE, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops import _mla
-from jitattn.ops._families import BEFORE_HOPPER
+from jitattn.ops._families import launches_early
 from jitattn.ops._tracing import traceable
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _plans = CallMemo()
 
 
 def _variants(key: KernelKey) -> list[Variant]:
-    return _mla.variant("dense_decode", key, dtype=key.dtype, early=key.arch not in BEFORE_HOPPER)
+    return _mla.variant("dense_decode", key, dtype=key.dtype, early=launches_early(key))
 
 
 MLA_DECODE = Operator(

@@ -10,7 +10,7 @@ from jitattn.keys import KernelKey
 from jitattn.operator import Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops import _mla
-from jitattn.ops._families import BEFORE_HOPPER
+from jitattn.ops._families import launches_early
 from jitattn.ops._tracing import traceable
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _BYTES = ("fp8", "uint8", "int8")
 
 
 def _decode_variants(key: KernelKey) -> list[Variant]:
-    return _mla.variant("sparse_decode", key, width=key["head_dim"], early=key.arch not in BEFORE_HOPPER)
+    return _mla.variant("sparse_decode", key, width=key["head_dim"], early=launches_early(key))
 
 
 def _prefill_variants(key: KernelKey) -> list[Variant]:

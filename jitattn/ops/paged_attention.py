@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from jitattn import arch
 from jitattn.keys import KernelKey
 from jitattn.operator import ALL, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
+from jitattn.ops import _splits
 from jitattn.ops._arguments import HALVES
-from jitattn.ops._families import LARGE_SHARED_MEMORY
 from jitattn.ops._tracing import traceable
 from jitattn.ops.combine import MAX_ELEMENTS, MAX_SPLITS, combine_variant
 
@@ -20,14 +19,13 @@ if TYPE_CHECKING:
 HEAD_DIMS = (64, 128, 256)
 _INT32_MAX = 2**31 - 1
 _MAX_ROWS = 2**30  # tokens times heads, which the kernels count in 32 bits
-_TYPICAL_CONTEXT = 8192  # the host never knows the lengths, and a table's width says little about them
 
 
 def _variants(key: KernelKey) -> list[Variant]:
     attention = Variant(
         "jitattn.kernels.paged.launch:build", dtype=key.dtype, width=key["head_dim"], wgmma=key.arch == "sm90"
     )
-    return [attention, combine_variant("fp32", key.dtype)]
+    return [attention, combine_variant(key, "fp32", key.dtype)]
 
 
 PAGED_ATTENTION = Operator(
@@ -120,21 +118,23 @@ def paged_attention(
         out.copy_(result)
         return (out, lse) if return_lse else out
 
-    sm_count = arch.sm_count(device)
-    if q.numel() > MAX_ELEMENTS:
-        splits = 1
-    elif not splits:
-        context = longest if k_cache is None else _TYPICAL_CONTEXT
-        splits = _choose_splits(
-            arch.device_arch(device), sm_count, requests, tokens, heads, kv_heads, context
-        )
-    partials = splits * q.numel() if splits > 1 else 0
-    workspace = lse.new_empty(4 + partials + partials // width)
-    q = arguments.aligned_rows(-q if scale < 0 else q)
     table, pages = (0, 0, 0), 0 if k_cache is None else 1
     if page_table is not None:
         table = (page_table.data_ptr(), 4 * page_table.stride(0), 4 * page_table.stride(1))
         pages = page_table.shape[1]
+    capacity, sm_count = min(pages * page_size, _MAX_ROWS), arch.sm_count(device)
+    if q.numel() > MAX_ELEMENTS:
+        splits = 1
+    elif not splits:
+        # A power of two, so that a table which widens as requests grow seldom needs a new choice.
+        most = 1 << (capacity + (0 if k_new is None else longest) - 1).bit_length()
+        family = arch.device_arch(device)
+        splits = _splits.choose(
+            family, sm_count, requests, tokens, heads, kv_heads, min(longest, tokens), most
+        )
+    partials = splits * q.numel() if splits > 1 else 0
+    workspace = lse.new_empty(4 + partials + partials // width)
+    q = arguments.aligned_rows(-q if scale < 0 else q)
     kernels[0](
         q,
         *((q[None],) * 2 if k_cache is None else (k_cache, v_cache)),
@@ -147,7 +147,7 @@ def paged_attention(
         *arguments.vector(seqused_q),
         *arguments.vector(cache_seqlens),
         *arguments.vector(prefix_lens),
-        min(pages * page_size, _MAX_ROWS),
+        capacity,
         k_new is not None,
         block if causal else 0,
         kv_heads,
@@ -160,22 +160,6 @@ def paged_attention(
         partial_lse = workspace.as_strided((splits, heads, tokens), (heads * tokens, tokens, 1), 4 + partials)
         kernels[1](partial, partial_lse, out, lse, splits, 0, 0)
     return (out, lse) if return_lse else out
-
-
-@lru_cache(maxsize=4096)
-def _choose_splits(
-    family: str, sm_count: int, requests: int, tokens: int, heads: int, kv_heads: int, context: int
-) -> int:
-    """The count that finishes soonest, counted in keys, among those that keep to four waves of items."""
-    tile_rows = 128 if family == "sm90" else 64
-    resident = sm_count * (2 if family in LARGE_SHARED_MEMORY else 1)
-    items = kv_heads * max(min(requests, tokens), -(-tokens * (heads // kv_heads) // tile_rows))
-
-    def cost(splits: int) -> int:
-        waves = -(-items * splits // resident)
-        return waves * (-(-context // splits) + 256) + (512 if splits > 1 else 0)
-
-    return min(range(1, max(1, min(128, 4 * resident // items)) + 1), key=cost)
 
 
 def _check_like(name: str, tensor: Any, q: Tensor, dtype: str, shape: tuple[int, ...], axes: str) -> None:

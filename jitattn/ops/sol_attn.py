@@ -9,7 +9,7 @@ from jitattn.keys import KernelKey
 from jitattn.operator import ALL, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops._arguments import HALVES
-from jitattn.ops._families import LARGE_SHARED_MEMORY
+from jitattn.ops._families import LARGE_SHARED_MEMORY, launches_early
 from jitattn.ops._tracing import traceable
 from jitattn.ops.combine import MAX_ELEMENTS, combine_variant
 
@@ -32,8 +32,8 @@ def _variants(key: KernelKey) -> list[Variant]:
         attention = Variant(
             "jitattn.kernels.sol_attn.portable:build", dtype=dtype, split=split, stages=stages
         )
-    router = Variant("jitattn.kernels.sol_attn.route:build", dtype=dtype)
-    return [router, attention, combine_variant("fp32", dtype)] if split else [router, attention]
+    router = Variant("jitattn.kernels.sol_attn.route:build", dtype=dtype, early=launches_early(key))
+    return [router, attention, combine_variant(key, "fp32", dtype)] if split else [router, attention]
 
 
 SOL_ATTN = Operator(

@@ -14,7 +14,8 @@ from . import merge
 
 
 class Combine:
-    def __init__(self, dtype: str, out_dtype: str) -> None:
+    def __init__(self, dtype: str, out_dtype: str, early: bool) -> None:
+        self.early = early
         self.dtype = dtype
         self.out_dtype = out_dtype
         self.columns = merge.columns_per_thread(dtype)
@@ -41,6 +42,7 @@ class Combine:
             smem=merge.SHARED_BYTES,
             min_blocks_per_mp=4,
             preferred_smem_carveout=25,
+            use_pdl=self.early,
             stream=stream,
         )
 
@@ -63,6 +65,7 @@ class Combine:
         column = chunk * self.columns
         inside = token < tokens
 
+        memory.await_earlier_kernels(self.early)
         (count,) = memory.load(
             counts + Int64(token) * count_step, when=inside & (counts != 0), otherwise=limit
         )
@@ -80,10 +83,10 @@ class Combine:
         memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
 
 
-def build(dtype: str, out_dtype: str) -> tuple[Combine, tuple[Any, ...]]:
+def build(dtype: str, out_dtype: str, early: bool) -> tuple[Combine, tuple[Any, ...]]:
     splits, tokens, heads = signature.sizes(3)
     width = cute.sym_int(divisibility=8)
-    return Combine(dtype, out_dtype), (
+    return Combine(dtype, out_dtype, early), (
         signature.rows(dtype, splits, tokens, heads, width),
         signature.strided("fp32", splits, heads, tokens),
         signature.rows(out_dtype, tokens, heads, width),

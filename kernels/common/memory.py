@@ -133,6 +133,18 @@ def await_copies() -> None:
     cute.arch.sync_threads()
 
 
+def await_earlier_kernels(early: bool = True) -> None:
+    """A kernel launched `early`, as SM90 and later allow, calls this before it touches global memory."""
+    if early:
+        emit("griddepcontrol.wait;")
+
+
+def admit_next_kernel(early: bool = True) -> None:
+    """Let a kernel that is launched `early` take free SMs from now on, and not only once this one ends."""
+    if early:
+        emit("griddepcontrol.launch_dependents;")
+
+
 def take_ticket(counter: Int64) -> Int32:
     """Add one to a global counter, once for the warp, and return its previous value."""
     text = guarded(2, "atom.global.add.u32 $0, [$1], 1;")

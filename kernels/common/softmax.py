@@ -5,6 +5,8 @@ its register i is in row `row_of(i)` and column `column_of(i)` + 2 (lane % 4).
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import cutlass
 import cutlass.cute as cute
@@ -49,7 +51,7 @@ def overflow(sums: list[Float32], dtype: str) -> Boolean:
     """Whether weights needed a `cover` first.
 
     That search for a maximum is a fifth of a step, and seldom changes anything. A loop may thus skip it,
-    and compute the scores again when the sums show that it should not have.
+    and weigh the scores again when the sums show that it should not have.
     """
     return ptx.fmax(*sums) > _LARGEST_SUM[dtype]
 
@@ -83,23 +85,28 @@ class Softmax:
 
     def weigh(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
         """Turn scores into weights on the reference as it stands, and return their sums."""
-        exponents = [ptx.fma(x, scale, -self.reference[row_of(i)]) for i, x in enumerate(ptx.read(rS))]
-        ptx.write(rS, [ptx.exp2(x) for x in exponents])
+        ptx.write(rS, self._weights(rS, scale))
         return [ptx.fsum(*row_values(rS, row)) for row in (0, 1)]
+
+    def weigh_into(self, rP: cute.Tensor, rS: cute.Tensor, scale: Float32, dtype: str) -> list[Float32]:
+        """As `weigh`, but the weights are packed into rP, and the scores stay in case of `overflow`."""
+        weights = self._weights(rS, scale)
+        # Packing on the spot and summing in a chain free each weight's register at once.
+        ptx.write(rP, ptx.emit("", updates=ptx.pack(weights, dtype)))
+        return [reduce(add, (x for i, x in enumerate(weights) if row_of(i) == row)) for row in (0, 1)]
+
+    def _weights(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
+        exponents = [ptx.fma(x, scale, -self.reference[row_of(i)]) for i, x in enumerate(ptx.read(rS))]
+        return [ptx.exp2(x) for x in exponents]
 
     def count(self, sums: list[Float32]) -> None:
         ptx.write(self.total, [self.total[row] + sums[row] for row in (0, 1)])
 
-    def cover_apart(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
-        """`cover` for an output that is busy or elsewhere. Returns the factors to `rescale` it by."""
-        rOnes = ptx.registers(4, Float32, 1.0)
-        self.cover(rS, scale, rOnes)
-        return [rOnes[0], rOnes[2]]
-
     def step_apart(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
-        factors = self.cover_apart(rS, scale)
-        self.count(self.weigh(rS, scale))
-        return factors
+        """`step` for an output that is empty or elsewhere. Returns the factors to `rescale` it by."""
+        rOnes = ptx.registers(4, Float32, 1.0)
+        self.step(rS, scale, rOnes)
+        return [rOnes[0], rOnes[2]]
 
     def _raise_reference(self, tops: list[Float32], rO: cute.Tensor) -> None:
         raised = [ptx.fmax(self.reference[row], ptx.quad_max(tops[row])) for row in (0, 1)]

@@ -1,8 +1,9 @@
 """Paged attention on SM90: one persistent block on each SM, for tiles of 128 rows.
 
 - Warpgroups 0 and 1 (232 registers) own 64 rows each, against 128 keys a step, or 64 at head dim 256.
-  Each issues the next scores together with the previous values, and runs its softmax under the latter.
-  They take turns at the tensor cores. Where a tile has 64 rows or fewer, as in decode, the second idles.
+  Each issues the next scores together with the previous values, and runs its softmax under the other's.
+  A step trusts the running maximum, and a warp whose weights `overflow` computes them again with care.
+  Where a tile has 64 rows or fewer, as in decode, the second warpgroup idles.
 - Warpgroup 2 (40 registers) takes items from a global counter and loads. In prefill, full tiles come by
   TMA, a page at a time, if pages hold a multiple of 16 keys. The rest are gathered, with zeros past the end.
 - Shared memory: Q, and a ring that K and V tiles take in turn: 8, 6 or 5 of them, in up to 224 KiB.
@@ -18,21 +19,21 @@ from cutlass import Float32, GridConstant, Int32, Int64
 from ..common import hopper, memory, mma, ptx, wgmma
 from ..common.hopper import BARRIER_BYTES, TensorMap
 from ..common.pipeline import Cursor
-from ..common.softmax import Softmax, overflow, scale_rows
+from ..common.softmax import Softmax, overflow
 from .keys import Keys, Place, tile_row
-from .work import Batch, Work, apply_mask, copy_queries, mask, needs_mask, store_result
+from .work import Batch, Work, copy_queries, mask, store_result
 
-ROWS = 128
+_GROUP_ROWS = 64  # of a warpgroup
+ROWS = 2 * _GROUP_ROWS
 _SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
 _FEW_ROWS = 64  # up to here memory binds, and a gather draws more from it than TMA does
 _TURN_BARRIER = 1  # and 2
 _PRODUCER_BARRIER = 3
-_VOTE_BARRIER = 4  # and 5
 
 
 @cute.kernel
 def _clear(counter: Int64) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
+    memory.admit_next_kernel()
     memory.store(counter, [0])
 
 
@@ -118,7 +119,7 @@ class Hopper:
                     self._send(cursor, maps[1], True, batch, keys, box, work, tile, place)
                     place = following
 
-            cute.arch.griddepcontrol_wait()  # for the counter to be cleared
+            memory.await_earlier_kernels()  # for the counter to be cleared
             hopper.sync_group(_PRODUCER_BARRIER, 128)
             if warp == 8:
                 memory.store(
@@ -126,6 +127,7 @@ class Hopper:
                 )
             hopper.sync_group(_PRODUCER_BARRIER, 128)
             item = cute.arch.grid_dim()[0] + ptx.uniform(memory.load(self._at("ticket"))[0])
+        memory.admit_next_kernel()  # the combine, if there is one
         self._announce(cursor, -1, 0)
         hopper.arrive(self._at("queries_full"), count=2)
 
@@ -180,8 +182,8 @@ class Hopper:
             work = batch.work(item, request, ROWS, self.keys)
             rows = work.tokens * batch.group - work.first_row
             rO, softmax = ptx.registers(self.width // 2, Float32, 0.0), Softmax.start()
-            if (work.first < work.stop) & ((warp < 4) | (rows > 64)):
-                self.attend(rO, softmax, cursor, batch, work, warp, rows > 64)
+            if (work.first < work.stop) & ((warp < 4) | (rows > _GROUP_ROWS)):
+                self.attend(rO, softmax, cursor, batch, work, warp, rows > _GROUP_ROWS)
             else:
                 hopper.arrive(self._at("queries_empty"))
                 for _ in cutlass.range(2 * (work.stop - work.first), unroll=1):
@@ -201,7 +203,9 @@ class Hopper:
         """Q as an operand: in registers, where they have room for it."""
         steps = self.width // 16
         if self.width == 256:
-            return wgmma.along_rows(self._at("queries") + (warp >> 2) * (64 * 128), ROWS * 128, steps)
+            return wgmma.along_rows(
+                self._at("queries") + (warp >> 2) * (_GROUP_ROWS * 128), ROWS * 128, steps
+            )
         words = mma.load_a(self._at("queries") + warp * 16 * 128, ROWS * 128, steps)
         hopper.arrive(self._at("queries_empty"))
         return wgmma.in_registers(words)
@@ -251,31 +255,17 @@ class Hopper:
             self._start_values(rO, rP, sV)
             hopper.signal_group(other, 256, both & ((warp < 4) | (tile + 1 < work.stop)))
             wgmma.finish(rS, pending=1)
-
-            scale, rFactors = batch.scale, ptx.registers(2, Float32, 1.0)
-            masked = needs_mask(rS, work, tile, limits)
-            if masked:
-                apply_mask(rS, batch, work, tile, limits)
-                scale = Float32(1)
-                ptx.write(rFactors, softmax.cover_apart(rS, scale))
-            rSums = ptx.registers(2, Float32)
-            ptx.write(rSums, softmax.weigh(rS, scale))
-            failed = hopper.any_in_warpgroup(
-                _VOTE_BARRIER + (warp >> 2), overflow(ptx.read(rSums), self.dtype)
-            )
+            self._release_keys(k_barrier, tile + 1 == work.stop)
+            scale = mask(rS, batch, work, tile, limits)
             wgmma.finish(rO)
             hopper.arrive(v_barrier)
-            if cute.arch.vote_any_sync(masked | (failed != 0)):
-                scale_rows(rO, ptx.read(rFactors))
-                if cute.arch.vote_any_sync(failed != 0):  # the vote shows the assembler that lanes agree
-                    self._start_scores(rS, q, sK)
-                    wgmma.finish(rS)
-                    apply_mask(rS, batch, work, tile, limits)
-                    softmax.cover(rS, Float32(1), rO)
-                    ptx.write(rSums, softmax.weigh(rS, Float32(1)))
+
+            rSums = ptx.registers(2, Float32)
+            ptx.write(rSums, softmax.weigh_into(rP, rS, scale, self.dtype))
+            if cute.arch.vote_any_sync(overflow(ptx.read(rSums), self.dtype)):
+                softmax.cover(rS, scale, rO)
+                ptx.write(rSums, softmax.weigh_into(rP, rS, scale, self.dtype))
             softmax.count(ptx.read(rSums))
-            self._release_keys(k_barrier, tile + 1 == work.stop)
-            ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
 
         sV, v_barrier = self._take(cursor)
         self._start_values(rO, rP, sV)

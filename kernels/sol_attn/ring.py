@@ -98,12 +98,26 @@ class Receiver:
     def start(consumer: Int32) -> "Receiver":
         return Receiver(consumer, ptx.registers(1, Int32, -1))
 
-    def receive(self) -> Int32:
-        """Wait for the next message and return its first word."""
+    def _next(self) -> tuple[Int32, Int32]:
+        """The next message's place, and its barrier's parity."""
+        number = self.received[0] + 1
+        return _letter(self.consumer, number), (number >> 3) & 1
+
+    def peek(self) -> Int32:
+        """The next message's first word if it has come, or else -1."""
+        text = "mbarrier.test_wait.parity.shared.b64 p, [$1+16], $2; @p ld.shared.b32 $0, [$1];"
+        return ptx.uniform(ptx.emit(f"{{ .reg .pred p; {text} }}", *self._next(), updates=[Int32(-1)])[0])
+
+    @cute.jit
+    def receive(self, peeked: Any = -1) -> Int32:
+        """Take the next message and return its first word. Waits, unless `peek` has seen it."""
+        header = Int32(peeked)
+        if header < 0:
+            letter, parity = self._next()
+            hopper.wait(letter + 16, parity)
+            header = ptx.uniform(memory.load(letter)[0])
         self.received[0] += 1
-        letter = _letter(self.consumer, self.received[0])
-        hopper.wait(letter + 16, (self.received[0] >> 3) & 1)
-        return ptx.uniform(memory.load(letter)[0])
+        return header
 
     def payload(self) -> list[Int32]:
         """The other three words of the latest message; valid until its slot is released."""

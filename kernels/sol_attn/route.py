@@ -126,8 +126,9 @@ def _route_word(
 
 
 class Router:
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, early: bool) -> None:
         self.dtype = dtype
+        self.early = early
 
     @cute.jit
     def __call__(
@@ -152,7 +153,7 @@ class Router:
         """counters[0] is left 0, for the attention kernel; the rest count each head's exact blocks."""
         batches, heads, blocks, words = route.shape
         items = batches * heads * blocks * summaries.ROW_THREADS
-        summaries.summarize(q, k, v, q_mean, k_mean, v_mean, counters, self.dtype).launch(
+        summaries.summarize(q, k, v, q_mean, k_mean, v_mean, counters, self.dtype, self.early).launch(
             grid=(cute.ceil_div(items, summaries.SUMMARY_THREADS), 3, 1),
             block=(summaries.SUMMARY_THREADS, 1, 1),
             min_blocks_per_mp=5,
@@ -160,10 +161,11 @@ class Router:
             stream=stream,
         )
         if not exact_threshold:
-            summaries.key_moments(k_mean, moments, self.dtype).launch(
+            summaries.key_moments(k_mean, moments, self.dtype, self.early).launch(
                 grid=(batches * heads, 1, 1),
                 block=(summaries.MOMENT_THREADS, 1, 1),
                 smem=summaries.MOMENT_SHARED_BYTES,
+                use_pdl=self.early,
                 stream=stream,
             )
         rule = Rule(scale * ptx.LOG2_E, tau, exact_threshold, sink_start, sink_stop, dense_sink_queries)
@@ -171,6 +173,7 @@ class Router:
         self.kernel(q_mean, k_mean, moments, route, counters, rule, span).launch(
             grid=(batches * heads * cute.ceil_div(blocks, _ROWS), (words + span - 1) // span, 1),
             block=(32 * _WARPS, 1, 1),
+            use_pdl=self.early,
             stream=stream,
         )
 
@@ -185,6 +188,8 @@ class Router:
         rule: Rule,
         span: Int32,
     ) -> None:
+        memory.admit_next_kernel(self.early)
+        memory.await_earlier_kernels(self.early)
         _, heads, blocks, words = gRoute.shape
         thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
         tile, part, _ = cute.arch.block_idx()
@@ -223,9 +228,9 @@ class Router:
             ptx.emit("red.global.add.u64 [$0], $1;", memory.address(gCounters, 1 + sequence), Int64(exact))
 
 
-def build(dtype: str) -> tuple[Router, tuple[Any, ...]]:
+def build(dtype: str, early: bool) -> tuple[Router, tuple[Any, ...]]:
     batches, tokens, heads, blocks, words, counters = signature.sizes(6)
-    return Router(dtype), (
+    return Router(dtype, early), (
         *(signature.rows(dtype, batches, tokens, heads, HEAD_DIM) for _ in "qkv"),
         *(signature.compact(kind, batches, heads, blocks, HEAD_DIM) for kind in ("fp32", dtype, dtype)),
         signature.compact("fp32", batches, heads, 2, HEAD_DIM),

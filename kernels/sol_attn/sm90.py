@@ -125,6 +125,9 @@ def _send_exact(
 def _produce(
     maps: tuple[TensorMap, ...], gRoute: cute.Tensor, gCounters: cute.Tensor, problem: Problem
 ) -> None:
+    for i in cutlass.range_constexpr(len(maps)):
+        hopper.prefetch_map(maps[i])
+    memory.await_earlier_kernels()  # for the route; the consumers touch memory only after a message
     sender = ring.Sender.start()
     index = cute.arch.block_idx()[0]
     while index < problem.total_tiles:
@@ -169,6 +172,7 @@ class Attention:
             block=(_THREADS, 1, 1),
             smem=ring.SHARED_BYTES,
             min_blocks_per_mp=1,
+            use_pdl=True,
             stream=stream,
         )
 
@@ -231,9 +235,10 @@ class Attention:
                     ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
                     values = wgmma.down_columns(sK + TILE_BYTES, PANEL_BYTES, BLOCK // 16)
                     wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
+                    peeked = receiver.peek()  # waiting here could deadlock, as a slot is still held
                     wgmma.finish(rO)
                     ring.release(header)
-                    header = receiver.receive()
+                    header = receiver.receive(peeked)
 
             batch, head, split, tile = problem.locate(index)
             place = (batch, head, split, tile * CONSUMERS * BLOCK + warp * 16)

@@ -64,8 +64,10 @@ def summarize(
     gVMean: cute.Tensor,
     gCounters: cute.Tensor,
     dtype: cutlass.Constexpr,
+    early: cutlass.Constexpr,
 ) -> None:
     """Grid dimension y picks the tensor. Also clears the counters that later kernels add to."""
+    memory.admit_next_kernel(early)
     block, which, _ = cute.arch.block_idx()
     if which == 0:
         _block_mean(gV, gVMean, dtype, dtype)
@@ -84,8 +86,12 @@ def _add_deviations(rSum: cute.Tensor, words: list[Int32], pivot: list[Any], dty
 
 
 @cute.kernel
-def key_moments(gKMean: cute.Tensor, gMoments: cute.Tensor, dtype: cutlass.Constexpr) -> None:
+def key_moments(
+    gKMean: cute.Tensor, gMoments: cute.Tensor, dtype: cutlass.Constexpr, early: cutlass.Constexpr
+) -> None:
     """gMoments[batch, head, 0 and 1] = the mean and the population variance of the key means."""
+    memory.admit_next_kernel(early)
+    memory.await_earlier_kernels(early)
     _, heads, blocks, _ = gKMean.shape
     thread = cute.arch.thread_idx()[0]
     batch, head = ptx.divide(cute.arch.block_idx()[0], heads)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jitattn
+from jitattn.ops import _splits
 from jitattn.reference import paged as reference
 
 # Query tokens and cached tokens of each request: decode, chunked prefill, a first chunk and an idle request.
@@ -217,6 +218,22 @@ def test_one_long_request(device, verify, tokens, page, num_splits):
             device, [(tokens, 33001)], heads=(4, 1), width=128, page=page, causal=True, num_splits=num_splits
         )
     )
+
+
+@pytest.mark.parametrize(
+    ("requests", "tokens", "most_keys", "sensible"),
+    [
+        (1, 1, 2**17, range(8, 34)),  # one request fills the GPU only in pieces
+        (1, 1, 128, [1]),
+        (17, 1, 2**17, range(2, 4)),  # a little over one wave
+        (256, 1, 2**17, [1]),
+        (1, 128, 2**17, range(2, 5)),
+        (1, 128, 128, [1]),
+        (1, 600, 2**17, [1]),  # it may be a first chunk, where partial results would double the time
+    ],
+)
+def test_splits_are_chosen_only_where_they_pay(requests, tokens, most_keys, sensible):
+    assert _splits.choose("sm90", 132, requests, requests * tokens, 32, 8, tokens, most_keys) in sensible
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
