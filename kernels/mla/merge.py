@@ -55,9 +55,7 @@ def _merge_rows(
 def merge_pieces(
     queries: Queries, results: Results, dtype: cutlass.Constexpr, early: cutlass.Constexpr
 ) -> None:
-    """`early`: the launch overlaps the end of the attention kernel, which SM90 and later allow."""
-    if cutlass.const_expr(early):
-        cute.arch.griddepcontrol_wait()
+    memory.await_earlier_kernels(early)
     block, cut, _ = cute.arch.block_idx()
     request, first_part, parts, _ = memory.load(results.cuts + Int64(cut * CUT_BYTES), 4)
     piece = Piece(request, Int32(0), Int32(0), first_part, parts)

@@ -55,8 +55,6 @@ class Portable:
 
     @cute.kernel
     def kernel(self, source: Any, queries: Queries, results: Results) -> None:
-        if cutlass.const_expr(self.early):
-            cute.arch.griddepcontrol_launch_dependents()
         schedule = self.schedule.start(source, queries.requests, results.parts)
         if cutlass.const_expr(self.schedule is Balanced):
             results.record_cut(None)
@@ -66,6 +64,7 @@ class Portable:
                 results.record_cut(piece)
             self.attend(piece, source, queries, results)
             cute.arch.sync_threads()
+        memory.admit_next_kernel(self.early)
 
     @cute.jit
     def attend(self, piece: Piece, source: Any, queries: Queries, results: Results) -> None:

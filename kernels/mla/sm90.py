@@ -60,7 +60,6 @@ class Hopper:
     def kernel(
         self, panels: GridConstant[hopper.TensorMap], source: Any, queries: Queries, results: Results
     ) -> None:
-        cute.arch.griddepcontrol_launch_dependents()
         warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
         if (warp >= 4) & (warp < 12):
             if warp == 4:
@@ -94,6 +93,7 @@ class Hopper:
                 piece = schedule.take(source)
                 keys = source.keys(piece.request, queries.tile(ROWS)[0])
                 self.feed.send(position, panels, keys, piece, queries)
+            memory.admit_next_kernel()  # the merge; any sooner, its launch slows this kernel
 
     def _take_slot(self, position: Position) -> Int32:
         position.slot.wait(self.stages.at("full"))

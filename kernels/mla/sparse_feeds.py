@@ -1,5 +1,6 @@
 """The producers of sparse prefill and sparse decode on SM90."""
 
+from dataclasses import replace
 from typing import Any
 
 import cutlass
@@ -79,8 +80,9 @@ class GatherFeed(SelectingFeed):
 class QuantisedFeed(SelectingFeed):
     """Selected FP8 rows, through registers. This producer is what binds, and it takes the scorer's registers.
 
-    L2 prefetches run two blocks ahead. The assembler gives all the loads one counter, so that a wait for any
-    is a wait for all: they go in batches of two passes, each started just as the previous one is needed.
+    L2 prefetches run two blocks ahead. Neighbouring tiles of rows take the blocks in turn, and even a lone
+    tile is fastest when it prefetches every other one. The assembler gives all the loads one counter, so that
+    a wait for any is a wait for all: they go in batches of two passes, each started as the last is needed.
     """
 
     needs_fence = True
@@ -96,7 +98,8 @@ class QuantisedFeed(SelectingFeed):
     def _find(self, keys: Any, block: Int32, entry: Int32) -> list[Int64]:
         """The addresses of the row that this lane looks up, the first 0 if it is invalid; and prefetch it."""
         token = keys.token(block * BLOCK, entry)
-        self.layout.prefetch(token, lane_index() >> 4)
+        my_turn = ((block ^ cute.arch.block_idx()[0]) & 1) == 0
+        self.layout.prefetch(replace(token, valid=token.valid & my_turn), lane_index() >> 4)
         return [ptx.select(token.valid, token.data, Int64(0)), token.trailer]
 
     def _fetch(self, found: list[Int64], first_step: int, after: Any = 0) -> list[Int32]:
