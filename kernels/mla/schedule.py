@@ -1,7 +1,7 @@
 """Which blocks of keys a thread block works on. Every warp works this out for itself, from live lengths.
 
 Grid dimension y is the part. `Balanced` lays the requests' blocks end to end, with a gap between
-requests for the cost of starting one, and cuts the line into equal parts. A request that crosses a cut
+requests for the source's `overhead`, and cuts the line into equal parts. A request that crosses a cut
 is split, and its pieces are merged afterwards. There is no plan to store, so none can be stale.
 """
 
@@ -15,7 +15,6 @@ from cutlass import Boolean, Int32
 from ..common import ptx
 
 BLOCK = 64
-_GAP = 2  # blocks: about what loading Q and storing a result cost
 
 
 def count_blocks(length: Int32) -> Int32:
@@ -70,7 +69,7 @@ class Balanced:
                 total += _cost(source, chunk + i + lane, requests, 0)
         total = ptx.warp_sum(total)
         # Short parts take a narrower gap: just enough that none of them starts two requests.
-        gap = ptx.uniform(cutlass.min(parts.divide(total - 1)[0], _GAP))
+        gap = ptx.uniform(cutlass.min(parts.divide(total - 1)[0], source.overhead()))
         quota = parts.divide(total + (requests - 1) * gap + parts.value - 1)[0]
 
         # Skip, 32 at a time, the requests that end before this part.

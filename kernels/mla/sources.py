@@ -50,6 +50,10 @@ class Paged:
         q, k = (descale.get(request, Float32(1)) for descale in (self.descale_q, self.descale_k))
         return self.scale * ptx.LOG2_E * q * k, k
 
+    def overhead(self) -> int:
+        """The blocks of keys that take about as long as loading Q and storing a result."""
+        return 4 if self.gCache.element_type.width == 8 else 2
+
     def keys(self, request: Int32, kv_head: Int32) -> "PagedKeys":
         return PagedKeys(self, ptx.uniform(self.length(request, True)), request, kv_head)
 
@@ -174,6 +178,9 @@ class Quantised:
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
         return self.scale * ptx.LOG2_E, Float32(1)
+
+    def overhead(self) -> int:
+        return 2
 
     def keys(self, request: Int32, kv_head: Int32) -> "QuantisedKeys":
         batch, token = (ptx.uniform(x) for x in self.tokens.divide(request))
