@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("jitattn")
 
+# Distinct calls remembered per operator, about 1 MB. Forgetting one costs microseconds, never a load.
+MEMO_SIZE = 4096
+
 
 class CallMemo(dict[tuple[Any, ...], tuple[Any, ...]]):
     """An operator's recent calls, in front of the default manager."""
@@ -30,6 +33,11 @@ class CallMemo(dict[tuple[Any, ...], tuple[Any, ...]]):
     def __init__(self) -> None:
         self.hits = 0
         _memos.append(self)
+
+    def remember(self, call: tuple[Any, ...], answer: tuple[Any, ...]) -> None:
+        if len(self) >= MEMO_SIZE:
+            self.clear()
+        self[call] = answer
 
 
 class CompileManager:

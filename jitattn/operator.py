@@ -13,9 +13,6 @@ from jitattn.keys import STANDARD_SIZES, KernelKey, Variant
 
 __all__ = ["ALL", "Choice", "Operator", "Size", "Variant"]
 
-# Distinct calls remembered per operator, about 1 MB. Forgetting one costs microseconds, never a load.
-MEMO_SIZE = 4096
-
 
 class Operator:
     """Puts a family of kernels behind the manager, the cache and shapes files, under `name`.
@@ -65,15 +62,13 @@ class Operator:
         key = KernelKey._of_checked(self.name, arch.device_pairing(device), values)
         functions = manager.default().load_variants(key, self.rule(key))
         if functions is not None:
-            if len(self._calls) >= MEMO_SIZE:
-                self._calls.clear()
             # Sizes as checked, so that the memo never keeps a caller's tensor alive. Choices as given,
             # for torch.bfloat16 does not equal the "bf16" that it stands for.
             spelled = (
                 given if isinstance(field, Choice) else values[name]
                 for (name, field), given in zip(self.fields.items(), call[1:], strict=True)
             )
-            self._calls[(device, *spelled)] = functions
+            self._calls.remember((device, *spelled), functions)
         return functions
 
     def complete(self, key: KernelKey) -> KernelKey:

@@ -23,7 +23,7 @@ from jitattn import (
     Size,
     Variant,
     arch,
-    operator,
+    manager,
     registry,
 )
 from jitattn.shapes.plan import plan
@@ -94,7 +94,7 @@ def test_mistakes_are_named(call, error, message):
 
 
 def test_a_thousand_lengths_keep_artifacts_and_memory_flat(store, monkeypatch):
-    monkeypatch.setattr(operator, "MEMO_SIZE", 100)
+    monkeypatch.setattr(manager, "MEMO_SIZE", 100)
 
     def memory_after(lengths):
         for length in lengths:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jitattn import arch
 from jitattn.keys import KernelKey
 from jitattn.manager import CallMemo
-from jitattn.operator import ALL, MEMO_SIZE, Choice, Operator, Size, Variant
+from jitattn.operator import ALL, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops import _mla
 from jitattn.ops._families import launches_early
@@ -101,15 +101,8 @@ def _plan(device: int | None, shape: Any, cache_shape: Any, q_dtype: Any) -> tup
     parts, allocate = _mla.plan_decode(
         device, arch.device_arch(device), shape, tokens * heads, kv_heads, dtype
     )
-    if len(_plans) >= MEMO_SIZE:
-        _plans.clear()
-    plan = _plans[device, shape, cache_shape, q_dtype] = (
-        dtype,
-        kernels[0],
-        allocate,
-        parts,
-        page_size.bit_length() - 1,
-    )
+    plan = dtype, kernels[0], allocate, parts, page_size.bit_length() - 1
+    _plans.remember((device, shape, cache_shape, q_dtype), plan)
     return plan
 
 

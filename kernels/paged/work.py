@@ -179,21 +179,16 @@ def copy_queries(sQ: Int32, batch: Batch, work: Work, tile_rows: int) -> None:
         memory.copy_row(sQ, row, tile_rows * 128, at, token < work.live, 2 * batch.gQ.shape[2])
 
 
-def _hide(rS: cute.Tensor, scale: Float32, counts: list[Int32]) -> None:
-    """Scale the scores, and hide the keys past each row's count."""
-    shift = (cute.arch.lane_idx() & 3) * 2
-    for i in range(cute.size(rS)):
-        rS[i] = ptx.select(column_of(i) < counts[row_of(i)] - shift, rS[i] * scale, -ptx.INF)
-
-
 @cute.jit
 def mask(rS: cute.Tensor, batch: Batch, work: Work, tile: Int32, limits: list[Int32]) -> Float32:
-    """Hide the keys that the rows do not see, if any. Returns the scale that the scores still need."""
-    scale, keys = batch.scale, 2 * cute.size(rS)
-    position, stop = work.span(tile, keys)
+    """Hide the keys that the rows do not see, and return the scale that the scores still need."""
+    position, stop = work.span(tile, 2 * cute.size(rS))
     counts = [cutlass.min(limit, stop) - position for limit in limits]
-    if cute.arch.vote_any_sync(cutlass.min(*counts) < keys):
-        _hide(rS, scale, counts)
+    scale = batch.scale
+    if cute.arch.vote_any_sync(cutlass.min(*counts) < 2 * cute.size(rS)):
+        shift = (cute.arch.lane_idx() & 3) * 2
+        for i in cutlass.range_constexpr(cute.size(rS)):
+            rS[i] = ptx.select(column_of(i) < counts[row_of(i)] - shift, rS[i] * batch.scale, -ptx.INF)
         scale = Float32(1)
     return scale
 
