@@ -191,6 +191,7 @@ def test_an_unknown_uid_with_no_home_compiles_and_serves_from_memory(tmp_path):
     assert result.out == "[3] 1\n", result.err
     assert "set JITATTN_CACHE_DIR" in result.err
     assert list(empty.rglob("kernel.so")) == [] and not (empty / "~").exists()
+    assert not (empty / "jitattn").exists(), "it would shadow an editable install, for a script in TMPDIR"
 
 
 @pytest.mark.parametrize("umask", [0o002, 0o027])

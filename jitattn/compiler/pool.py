@@ -63,7 +63,9 @@ class _Worker:
         self.variables, self.search_path = artifact.inputs["env"], list(sys.path)
         self.imported: dict[str, str] = {}
         hidden = (*toolchain.CODE_VARIABLES, *toolchain.OVERRIDDEN_VARIABLES)
-        environment = {"USER": "jitattn"}  # the DSL asks for a user name, which an unknown uid lacks
+        # The DSL asks for a user name, which an unknown uid lacks, and makes a folder of that name in TMPDIR.
+        # With a hyphen, a script beside the folder cannot import it in place of this package.
+        environment = {"USER": "jitattn-worker"}
         environment |= {name: value for name, value in os.environ.items() if name not in hidden}
         environment["CUTE_DSL_ARCH"] = "sm_100a"  # each compile overrides it; unset, the DSL asks the driver
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_DISABLE_FILE_CACHING": "1", **self.variables}
