@@ -33,12 +33,18 @@ class BundleError(ValueError):
 
 def export(path: str, names: Iterable[str], read: Callable[[str], Entry]) -> int:
     """Write a bundle of the named entries, whole or not at all, and return their number."""
+    zipped = path.endswith((".gz", ".tgz"))
     if os.path.exists(path) and not os.path.isfile(path):  # the rename would put a file in place of /dev/null
         raise BundleError(f"{path} is not a regular file")
     path, ordered = os.path.realpath(path), sorted(set(names))
     staging = f"{path}.{os.urandom(4).hex()}.part"
     try:
-        with tarfile.open(staging, "x", format=tarfile.GNU_FORMAT) as archive:
+        with (
+            open(staging, "xb") as output,
+            # With no name and no time in gzip's header, the bytes stay reproducible.
+            gzip.GzipFile("", "wb", 6, output, mtime=0) if zipped else output as stream,
+            tarfile.open(fileobj=stream, mode="w", format=tarfile.GNU_FORMAT) as archive,
+        ):
 
             def add(name: str, data: bytes) -> None:
                 member = tarfile.TarInfo(name)  # mode 644, owner 0 and time 0

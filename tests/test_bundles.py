@@ -33,6 +33,15 @@ def test_equal_entries_give_equal_bytes_however_they_were_stored(cli, tmp_path, 
         assert (tmp_path / "out.tar").read_bytes() == good.read_bytes()
 
 
+def test_an_export_named_as_gzip_is_the_same_tar_gzipped_reproducibly(tmp_path, good, monkeypatch):
+    first, second = tmp_path / "first.tar.gz", tmp_path / "second.tgz"
+    bundle.export(str(first), ENTRIES, ENTRIES.get)
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    bundle.export(str(second), ENTRIES, ENTRIES.get)
+    assert gzip.decompress(first.read_bytes()) == good.read_bytes()
+    assert first.read_bytes() == second.read_bytes()
+
+
 def test_an_import_takes_gzip_skips_what_is_there_and_heals_damage(cli, store, good, tmp_path):
     (zipped := tmp_path / "good.tgz").write_bytes(gzip.compress(good.read_bytes()))
     assert cli("cache", "import", zipped, "--json").json == {"imported": 3, "present": 0}

@@ -58,7 +58,9 @@ def _open_remote(cache_dir: str | None, url: str | None) -> tuple[Cache, Remote]
 
 
 def export(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="The tar file to write.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="The tar file to write; .gz and .tgz are gzipped.")
+    ],
     shapes: OnlyShapes = None,
     arch: Arch = None,
     shard: Shard = None,
