@@ -10,8 +10,9 @@ from jitattn.operator import ALL, Choice, Operator, Size, Variant
 from jitattn.ops import _arguments as arguments
 from jitattn.ops import _splits
 from jitattn.ops._arguments import HALVES
+from jitattn.ops._families import launches_early
 from jitattn.ops._tracing import traceable
-from jitattn.ops.combine import MAX_ELEMENTS, MAX_SPLITS, combine_variant
+from jitattn.ops.combine import MAX_ELEMENTS, MAX_SPLITS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,10 +23,8 @@ _MAX_ROWS = 2**30  # tokens times heads, which the kernels count in 32 bits
 
 
 def _variants(key: KernelKey) -> list[Variant]:
-    attention = Variant(
-        "jitattn.kernels.paged.launch:build", dtype=key.dtype, width=key["head_dim"], wgmma=key.arch == "sm90"
-    )
-    return [attention, combine_variant(key, "fp32", key.dtype)]
+    family = {"wgmma": key.arch == "sm90", "early": launches_early(key)}
+    return [Variant("jitattn.kernels.paged.launch:build", dtype=key.dtype, width=key["head_dim"], **family)]
 
 
 PAGED_ATTENTION = Operator(
@@ -123,15 +122,17 @@ def paged_attention(
         table = (page_table.data_ptr(), 4 * page_table.stride(0), 4 * page_table.stride(1))
         pages = page_table.shape[1]
     capacity, sm_count = min(pages * page_size, _MAX_ROWS), arch.sm_count(device)
+    short = -1
     if q.numel() > MAX_ELEMENTS:
         splits = 1
     elif not splits:
+        longest = min(longest, tokens)
+        new = 0 if k_new is None else longest
         # A power of two, so that a table which widens as requests grow seldom needs a new choice.
-        most = 1 << (capacity + (0 if k_new is None else longest) - 1).bit_length()
+        most = 1 << (capacity + new - 1).bit_length()
         family = arch.device_arch(device)
-        splits = _splits.choose(
-            family, sm_count, requests, tokens, heads, kv_heads, min(longest, tokens), most
-        )
+        splits, short = _splits.choose(family, sm_count, requests, tokens, heads, kv_heads, longest, most)
+        short = max(short - new, -1)
     partials = splits * q.numel() if splits > 1 else 0
     workspace = lse.new_empty(4 + partials + partials // width)
     q = arguments.aligned_rows(-q if scale < 0 else q)
@@ -152,13 +153,10 @@ def paged_attention(
         block if causal else 0,
         kv_heads,
         splits,
+        short,
         abs(scale),
         sm_count,
     )
-    if splits > 1:
-        partial = workspace.as_strided((splits, *q.shape), (q.numel(), heads * width, width, 1), 4)
-        partial_lse = workspace.as_strided((splits, heads, tokens), (heads * tokens, tokens, 1), 4 + partials)
-        kernels[1](partial, partial_lse, out, lse, splits, 0, 0)
     return (out, lse) if return_lse else out
 
 

@@ -3,14 +3,23 @@
 Blocks of 128 threads run `merge` on consecutive 16-byte items of the output. Shared memory: 6 KiB.
 """
 
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from ..common import memory, ptx, signature
+from ..common.memory import Vector
 from . import merge
+
+
+@runtime_checkable  # the DSL checks a kernel's arguments against their annotations
+class MaybeSplit(Protocol):
+    """An attention call that decides on the GPU whether to split its keys."""
+
+    def is_split(self) -> Boolean:
+        """Asked by whole warps. It may read only what was written before the attention kernel began."""
 
 
 class Combine:
@@ -33,10 +42,25 @@ class Combine:
         stream: CUstream,
     ) -> None:
         """Merge `limit` splits, or fewer where `counts`, the address of int32 values or 0, says so."""
+        self.launch(out_partial, lse_partial, out, lse, limit, Vector(counts, count_step), None, stream)
+
+    @cute.jit
+    def launch(
+        self,
+        out_partial: cute.Tensor,
+        lse_partial: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        limit: Int32,
+        counts: Vector,
+        call: MaybeSplit | None,
+        stream: CUstream,
+    ) -> None:
+        """Nothing is written for a `call` that turns out not to be split."""
         _, tokens, heads, width = out_partial.shape
         items = tokens * heads * (width // self.columns)
         ways_log2 = merge.choose_ways_log2(items, limit)
-        self.kernel(out_partial, lse_partial, out, lse, limit, counts, count_step, ways_log2).launch(
+        self.kernel(out_partial, lse_partial, out, lse, limit, counts, call, ways_log2).launch(
             grid=((items - 1) // (merge.THREADS >> ways_log2) + 1, 1, 1),
             block=(merge.THREADS, 1, 1),
             smem=merge.SHARED_BYTES,
@@ -54,8 +78,25 @@ class Combine:
         gOut: cute.Tensor,
         gLse: cute.Tensor,
         limit: Int32,
-        counts: Int64,
-        count_step: Int64,
+        counts: Vector,
+        call: MaybeSplit | None,
+        ways_log2: Int32,
+    ) -> None:
+        if call is None or call.is_split():
+            self.merge_block(gPartial, gPartialLse, gOut, gLse, limit, counts, ways_log2)
+        elif cute.arch.block_idx()[0] == 0:
+            # The other blocks leave while attention still runs. This one keeps later kernels behind it.
+            memory.await_earlier_kernels(self.early)
+
+    @cute.jit
+    def merge_block(
+        self,
+        gPartial: cute.Tensor,
+        gPartialLse: cute.Tensor,
+        gOut: cute.Tensor,
+        gLse: cute.Tensor,
+        limit: Int32,
+        counts: Vector,
         ways_log2: Int32,
     ) -> None:
         _, tokens, heads, width = gPartial.shape
@@ -66,9 +107,7 @@ class Combine:
         inside = token < tokens
 
         memory.await_earlier_kernels(self.early)
-        (count,) = memory.load(
-            counts + Int64(token) * count_step, when=inside & (counts != 0), otherwise=limit
-        )
+        count = counts.get(token, limit, inside)
         splits = merge.Splits(
             memory.address(gPartial, 0, token, head, column),
             memory.stride_bytes(gPartial, 0),

@@ -1,4 +1,4 @@
-"""The launcher of paged attention, and its signature.
+"""The launcher of paged attention, and its signature. A call that may be split is followed by the combine.
 
 Optional metadata arrives as an address, or 0, and steps in bytes. An absent cache or absent new keys
 are stood in for by any tensor of their rank, with `capacity` 0 or `has_new` false.
@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
+from ..combine.splits import Combine
 from ..common import memory, ptx, signature
 from ..common.memory import Vector
 from .keys import Keys
@@ -22,9 +23,18 @@ def _as_one_page(tensor: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tensor.iterator, cute.make_layout((1, *tensor.shape), stride=(0, *tensor.stride)))
 
 
+def _partials(start: cute.Pointer, splits: Int32, q: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
+    tokens, heads, width = q.shape
+    rows = Int64(tokens * heads)
+    results = cute.make_layout((splits, *q.shape), stride=(rows * width, Int64(heads) * width, width, 1))
+    lses = cute.make_layout((splits, heads, tokens), stride=(rows, tokens, 1))
+    return cute.make_tensor(start, results), cute.make_tensor(start + rows * width * Int64(splits), lses)
+
+
 class PagedAttention:
-    def __init__(self, attention: Hopper | Portable) -> None:
+    def __init__(self, attention: Hopper | Portable, combine: Combine) -> None:
         self.attention = attention
+        self.combine = combine
 
     @cute.jit
     def __call__(
@@ -52,14 +62,13 @@ class PagedAttention:
         causal_block: Int32,
         kv_heads: Int32,
         splits: Int32,
+        short: Int32,
         scale: Float32,
         sm_count: Int32,
         stream: CUstream,
     ) -> None:
         """The workspace holds a counter in 16 bytes, then the partial results and their LSE."""
-        tokens, heads, width = q.shape
-        counter = memory.address(workspace)
-        partials = counter + 16
+        partials = _partials(workspace.iterator + 4, splits, q)
         batch = Batch(
             q,
             cu_seqlens_q,
@@ -70,24 +79,26 @@ class PagedAttention:
             has_new,
             causal_block,
             kv_heads,
-            heads // kv_heads,
+            q.shape[1] // kv_heads,
             splits,
+            short,
             scale * ptx.LOG2_E,
             out,
             lse,
-            partials,
-            partials + Int64(splits) * Int64(tokens * heads) * (4 * width),
+            *partials,
         )
         keys = Keys(
             k_cache, v_cache, _as_one_page(k_new), _as_one_page(v_new), table, request_step, entry_step
         )
-        self.attention.launch(batch, keys, counter, sm_count, stream)
+        self.attention.launch(batch, keys, memory.address(workspace), sm_count, stream)
+        if splits > 1:
+            self.combine.launch(*partials, out, lse, splits, Vector(Int64(0), Int64(0)), batch, stream)
 
 
-def build(dtype: str, width: int, wgmma: bool) -> tuple[PagedAttention, tuple[Any, ...]]:
+def build(dtype: str, width: int, wgmma: bool, early: bool) -> tuple[PagedAttention, tuple[Any, ...]]:
     tokens, heads = signature.sizes(2)
     cache, new = signature.sizes(3), (tokens, *signature.sizes(1))
-    return PagedAttention((Hopper if wgmma else Portable)(dtype, width)), (
+    return PagedAttention((Hopper if wgmma else Portable)(dtype, width), Combine("fp32", dtype, early)), (
         signature.rows(dtype, tokens, heads, width),
         *(signature.rows(dtype, *shape, width) for shape in (cache, cache, new, new)),
         signature.strided("int32", *signature.sizes(1)),
@@ -95,6 +106,6 @@ def build(dtype: str, width: int, wgmma: bool) -> tuple[PagedAttention, tuple[An
         signature.strided("fp32", heads, tokens),
         signature.compact("fp32", cute.sym_int64()),
         *(Int64(0) for _ in range(9)),
-        *(Int32(0), Boolean(False), Int32(0), Int32(0), Int32(0), Float32(0), Int32(0)),
+        *(Int32(0), Boolean(False), Int32(0), Int32(0), Int32(0), Int32(0), Float32(0), Int32(0)),
         signature.stream(),
     )

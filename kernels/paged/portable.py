@@ -38,7 +38,7 @@ class Portable:
 
     @cute.kernel
     def kernel(self, batch: Batch, keys: Keys) -> None:
-        item = cute.arch.block_idx()[0]
+        batch, item = batch.settled(), cute.arch.block_idx()[0]
         work = batch.work(item, batch.find_request(item, ROWS), ROWS, self.keys)
         if work.exists != 0:
             self.attend(batch, keys, work)

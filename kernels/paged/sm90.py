@@ -92,6 +92,7 @@ class Hopper:
         if thread == 0:
             hopper.init_barrier(self._at("queries_full"), hopper.FILL_ARRIVALS)
             hopper.init_barrier(self._at("queries_empty"), 256)
+        batch = batch.settled()
         hopper.publish_barriers()
         if warp >= 8:
             cute.arch.setmaxregister_decrease(40)

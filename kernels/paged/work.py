@@ -9,12 +9,12 @@ unused for each request, and finding an item's request is a search of `cu_seqlen
 The tokens after the last request form one more, with no live rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32
 
 from ..common import epilogue, memory, ptx
 from ..common.memory import Vector
@@ -40,14 +40,28 @@ class Batch:
     kv_heads: Int32
     group: Int32
     splits: Int32
+    short: Int32  # the splits apply only if a request has more cached keys than this; always at -1
     scale: Float32  # in base 2, and not negative
     gOut: cute.Tensor
     gLse: cute.Tensor  # [head, token]
-    partials: Int64  # fp32 [split, token, head, column], used when there are splits
-    partial_lses: Int64  # [split, head, token]
+    gPartial: cute.Tensor  # fp32 [split, token, head, column], used when there are splits
+    gPartialLse: cute.Tensor  # [split, head, token]
 
     def requests(self) -> Int32:
         return self.gStarts.shape[0] - 1
+
+    @cute.jit
+    def is_split(self) -> Boolean:
+        longest, looked_at = Int32(0), ptx.select(self.short < 0, 0, self.requests())
+        for request in cutlass.range(cute.arch.lane_idx(), looked_at, 32, unroll=1):
+            longest = cutlass.max(longest, self.cached.get(request, Int32(0)))
+        return cute.arch.vote_any_sync(longest > self.short)
+
+    def settled(self) -> "Batch":
+        """The batch with the number of splits that its lengths call for."""
+        # The starts then arrive with the lengths. From every thread, this prefetch would cost 2 µs.
+        memory.prefetch(memory.address(self.gStarts), when=cute.arch.thread_idx()[0] == 0)
+        return replace(self, splits=ptx.select(self.is_split(), self.splits, 1))
 
     def start(self, request: Int32) -> Int32:
         tokens = self.gQ.shape[0]
@@ -182,10 +196,11 @@ def copy_queries(sQ: Int32, batch: Batch, work: Work, tile_rows: int) -> None:
 @cute.jit
 def mask(rS: cute.Tensor, batch: Batch, work: Work, tile: Int32, limits: list[Int32]) -> Float32:
     """Hide the keys that the rows do not see, and return the scale that the scores still need."""
-    position, stop = work.span(tile, 2 * cute.size(rS))
+    tile_keys = 2 * cute.size(rS)
+    position, stop = work.span(tile, tile_keys)
     counts = [cutlass.min(limit, stop) - position for limit in limits]
     scale = batch.scale
-    if cute.arch.vote_any_sync(cutlass.min(*counts) < 2 * cute.size(rS)):
+    if cute.arch.vote_any_sync(cutlass.min(*counts) < tile_keys):
         shift = (cute.arch.lane_idx() & 3) * 2
         for i in cutlass.range_constexpr(cute.size(rS)):
             rS[i] = ptx.select(column_of(i) < counts[row_of(i)] - shift, rS[i] * batch.scale, -ptx.INF)
@@ -216,14 +231,12 @@ def store_result(
 def _store_row(
     rO: cute.Tensor, half: int, lse: Float32, row: Any, batch: Batch, work: Work, dtype: str
 ) -> None:
-    tokens, heads, width = batch.gQ.shape
     inside, token, head = row[0] < work.tokens, work.start + row[0], row[1]
     leads = inside & ((cute.arch.lane_idx() & 3) == 0)
     if batch.splits == 1:
         epilogue.store_row(rO, half, memory.address(batch.gOut, token, head), dtype, when=inside)
         memory.store(memory.address(batch.gLse, head, token), [lse], when=leads)
     else:
-        first = Int64(work.split) * Int64(tokens * heads)
-        at = batch.partials + (first + Int64(token * heads + head)) * (4 * width)
+        at = memory.address(batch.gPartial, work.split, token, head)
         epilogue.store_row(rO, half, at, "fp32", when=inside & (lse != -ptx.INF))
-        memory.store(batch.partial_lses + (first + Int64(head * tokens + token)) * 4, [lse], when=leads)
+        memory.store(memory.address(batch.gPartialLse, work.split, head, token), [lse], when=leads)

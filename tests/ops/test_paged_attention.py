@@ -233,7 +233,36 @@ def test_one_long_request(device, verify, tokens, page, num_splits):
     ],
 )
 def test_splits_are_chosen_only_where_they_pay(requests, tokens, most_keys, sensible):
-    assert _splits.choose("sm90", 132, requests, requests * tokens, 32, 8, tokens, most_keys) in sensible
+    splits, short = _splits.choose("sm90", 132, requests, requests * tokens, 32, 8, tokens, most_keys)
+    assert splits in sensible
+    assert short == -1 if splits == 1 else 256 <= short < 2048
+
+
+@pytest.mark.parametrize("new", [False, True])
+@pytest.mark.parametrize("longest", [0, 33, 69])
+def test_one_graph_splits_only_while_a_request_is_long(gpu, captured, monkeypatch, longest, new):
+    """Splits change the rounding, so the bits tell whether the kernels took them."""
+    monkeypatch.setattr(_splits, "choose", lambda *call: (3, 400))
+    lengths = [(2, 700 if r == longest else 300 + r) for r in range(70)]
+    case = batch(gpu, lengths, new=new, causal=True, spare_rows=3)
+    graph, (out, lse) = captured(lambda: jitattn.paged_attention(**case, return_lse=True))
+    for keys, taken, other in [(700, 3, 1), (400, 1, 3), (401, 3, 1), (0, 1, 3)]:
+        case["cache_seqlens"][longest] = max(keys - 2 * new, 0)
+        for result in (out, lse):
+            result.fill_(torch.nan)
+        graph.replay()
+        check((out, lse), case)
+        assert torch.equal(out, jitattn.paged_attention(**case, num_splits=taken))
+        assert not torch.equal(out, jitattn.paged_attention(**case, num_splits=other))
+
+
+def test_later_work_waits_for_a_call_that_leaves_its_splits_unused(gpu, captured, monkeypatch):
+    monkeypatch.setattr(_splits, "choose", lambda *call: (2, 2**20))
+    case = batch(gpu, [(1, 33001)], heads=(4, 1))
+    out = torch.empty_like(case["q"])
+    graph, copy = captured(lambda: jitattn.paged_attention(**case, out=out.fill_(torch.nan)).clone())
+    graph.replay()
+    check_rows(copy, expected(case)[0])
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
