@@ -83,43 +83,32 @@ class Combine:
         ways_log2: Int32,
     ) -> None:
         if call is None or call.is_split():
-            self.merge_block(gPartial, gPartialLse, gOut, gLse, limit, counts, ways_log2)
+            _, tokens, heads, width = gPartial.shape
+            item, way = merge.locate(cute.arch.block_idx()[0], ways_log2)
+            row, chunk = ptx.divide(item, width // self.columns)
+            token, head = ptx.divide(row, heads)
+            column = chunk * self.columns
+            inside = token < tokens
+
+            memory.await_earlier_kernels(self.early)
+            count = counts.get(token, limit, inside)
+            splits = merge.Splits(
+                memory.address(gPartial, 0, token, head, column),
+                memory.stride_bytes(gPartial, 0),
+                memory.address(gPartialLse, 0, head, token),
+                memory.stride_bytes(gPartialLse, 0),
+                ptx.select(inside, min(count, limit), 0),
+            )
+            values, lse = merge.merge(splits, way, ways_log2, self.dtype)
+
+            writes = inside & (way == 0)
+            memory.store(
+                memory.address(gOut, token, head, column), ptx.pack(values, self.out_dtype), when=writes
+            )
+            memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
         elif cute.arch.block_idx()[0] == 0:
             # The other blocks leave while attention still runs. This one keeps later kernels behind it.
             memory.await_earlier_kernels(self.early)
-
-    @cute.jit
-    def merge_block(
-        self,
-        gPartial: cute.Tensor,
-        gPartialLse: cute.Tensor,
-        gOut: cute.Tensor,
-        gLse: cute.Tensor,
-        limit: Int32,
-        counts: Vector,
-        ways_log2: Int32,
-    ) -> None:
-        _, tokens, heads, width = gPartial.shape
-        item, way = merge.locate(cute.arch.block_idx()[0], ways_log2)
-        row, chunk = ptx.divide(item, width // self.columns)
-        token, head = ptx.divide(row, heads)
-        column = chunk * self.columns
-        inside = token < tokens
-
-        memory.await_earlier_kernels(self.early)
-        count = counts.get(token, limit, inside)
-        splits = merge.Splits(
-            memory.address(gPartial, 0, token, head, column),
-            memory.stride_bytes(gPartial, 0),
-            memory.address(gPartialLse, 0, head, token),
-            memory.stride_bytes(gPartialLse, 0),
-            ptx.select(inside, min(count, limit), 0),
-        )
-        values, lse = merge.merge(splits, way, ways_log2, self.dtype)
-
-        writes = inside & (way == 0)
-        memory.store(memory.address(gOut, token, head, column), ptx.pack(values, self.out_dtype), when=writes)
-        memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
 
 
 def build(dtype: str, out_dtype: str, early: bool) -> tuple[Combine, tuple[Any, ...]]:

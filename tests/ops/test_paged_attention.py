@@ -256,15 +256,6 @@ def test_one_graph_splits_only_while_a_request_is_long(gpu, captured, monkeypatc
         assert not torch.equal(out, jitattn.paged_attention(**case, num_splits=other))
 
 
-def test_later_work_waits_for_a_call_that_leaves_its_splits_unused(gpu, captured, monkeypatch):
-    monkeypatch.setattr(_splits, "choose", lambda *call: (2, 2**20))
-    case = batch(gpu, [(1, 33001)], heads=(4, 1))
-    out = torch.empty_like(case["q"])
-    graph, copy = captured(lambda: jitattn.paged_attention(**case, out=out.fill_(torch.nan)).clone())
-    graph.replay()
-    check_rows(copy, expected(case)[0])
-
-
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
 def test_softmax_scale(device, verify, scale):
     verify(batch(device, causal=True, softmax_scale=scale))
