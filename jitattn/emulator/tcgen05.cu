@@ -13,7 +13,7 @@ enum { LANES = 128, COLUMNS = 512, SLOTS = 288, QUEUE = 256 };
 enum { AT_ISSUE, AT_COMMIT, AT_WAIT };  // the mode: when an MMA runs, from the earliest legal moment to the last
 enum { F16, F8, COMMIT };
 enum { LOADS, STORES };
-constexpr long long PATIENCE_NS = 4'000'000'000;
+constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000;
 
 struct Op { u64 a, b; u32 kind, d, idesc, a_in_tmem, accumulate, barrier; };
 struct __align__(16) Slot {
@@ -213,7 +213,14 @@ LOCAL __noinline__ void run(Slot& s, u32 end, bool whole_warp) {
 LOCAL bool try_lock(u32& lock) { const bool won = !atomicExch(&lock, 1); __threadfence_block(); return won; }
 LOCAL void lock(u32& lock) { while (!try_lock(lock)) __nanosleep(1000); }
 LOCAL void unlock(u32& lock) { __threadfence_block(); atomicExch(&lock, 0); }
-LOCAL void drain(Slot& s) { lock(s.running); run(s, s.tail, false); unlock(s.running); }
+
+// A thread is ten times slower than a warp, so it first leaves the queue to any warp that is waiting.
+LOCAL void drain(Slot& s) {
+  for (const u64 start = now(); s.head != s.tail && now() - start < HELP_NS;) __nanosleep(1000);
+  lock(s.running);
+  run(s, s.tail, false);
+  unlock(s.running);
+}
 
 LOCAL void push(Slot& s, const Op& op, bool run_now) {
   lock(s.pushing);
@@ -249,7 +256,11 @@ API void emu_commit(u32 barrier) {
   push(s, {0, 0, COMMIT, 0, 0, 0, 0, barrier}, emu_mode != AT_WAIT);
 }
 
-// A try_wait on `barrier` has just failed. If a queued commit would arrive on it, run up to that commit.
+LOCAL bool is_due(const Op& op, u32 awaited) {
+  return emu_mode == AT_ISSUE || (op.kind == COMMIT && (emu_mode == AT_COMMIT || op.barrier == awaited));
+}
+
+// A try_wait on `barrier` has just failed. Run the queue up to the first operation that is due.
 API void emu_waiting(u32 barrier) {
   Slot& s = slot();
   const bool whole_warp = __activemask() == ~0u, leader = !whole_warp || lane() == 0;
@@ -261,11 +272,11 @@ API void emu_waiting(u32 barrier) {
       for (int i = 0; i < 200; i++) __nanosleep(1'000'000);  // let the other warps speak
     }
     REQUIRE(!deadlock, "deadlock");
-    if (emu_mode == AT_WAIT && s.head != s.tail && try_lock(s.running)) {
+    if ((emu_mode == AT_WAIT || whole_warp) && s.head != s.tail && try_lock(s.running)) {
       const u32 tail = s.tail, head = s.owner == identity() ? s.head : tail;
       __threadfence_block();
       for (u32 at = head; at != tail && !end; at++)
-        if (s.queue[at % QUEUE].kind == COMMIT && s.queue[at % QUEUE].barrier == barrier) end = at + 1;
+        if (is_due(s.queue[at % QUEUE], barrier)) end = at + 1;
       if (!end) unlock(s.running);
     }
   }
