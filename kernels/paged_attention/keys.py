@@ -34,13 +34,16 @@ class Run:
     def start(self, tile: Int32, tile_keys: int) -> Int32:
         return self.origin + tile * tile_keys
 
-    def may_read(self, position: Int32, count: int = 1) -> Boolean:
-        """Whether all of `count` keys from a position may be read."""
-        last = position + (count - 1)
-        in_hole = Uint32(last - self.hole_start) < Uint32(self.hole_length + (count - 1))
-        if count > 1:
-            in_hole &= self.hole_length > 0
-        return (position >= self.low) & (last < self.stop) & ~in_hole
+    def may_read(self, position: Int32) -> Boolean:
+        in_hole = Uint32(position - self.hole_start) < Uint32(self.hole_length)
+        return (position >= self.low) & (position < self.stop) & ~in_hole
+
+    def whole_tiles(self, tile: Int32, tile_keys: int) -> Int32:
+        """How many tiles in a row, from this one on, have only keys that may be read. It may be negative."""
+        start = self.start(tile, tile_keys)
+        meets_hole = (self.hole_length > 0) & (start < self.hole_start + self.hole_length)
+        stop = ptx.select(meets_hole, cutlass.min(self.hole_start, self.stop), self.stop)
+        return ptx.select(start >= self.low, (stop - start) >> tile_keys.bit_length() - 1, 0)
 
 
 @dataclass(frozen=True)

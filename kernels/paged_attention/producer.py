@@ -55,11 +55,7 @@ class Producer:
                 if cutlass.const_expr(batch.heads.fp8):
                     self._send_fp8(work, page)
                 else:
-                    for tile in cutlass.range(work.first, work.stop, unroll=1):
-                        following = self._page(work, tile + 1)
-                        self._send(maps[0], False, work, tile, page)
-                        self._send(maps[1], True, work, tile, page)
-                        page = following
+                    self._send(maps, work, page)
 
             # Take the next item.
             barriers.sync_named(_BARRIER, 32 * _WARPS)
@@ -96,29 +92,52 @@ class Producer:
         return int(self.batch.heads.columns if values else self.batch.heads.width)
 
     @cute.jit
-    def _send(self, maps: Any, values: bool, work: Work, tile: Int32, page: Int32) -> None:
-        count, panels = self.attention.tile_keys, -(-self._width(values) // 64)
-        run, position = self._locate(work, tile)
-        rows = ptx.select(tile < work.cached_tiles, self.box, count)
-        to, full = self.attention.ring.acquire(self.state)
-        queries = work.tokens * self.batch.group.value
-        if run.may_read(run.start(tile, count), count) & (rows >= _SMALLEST_BOX) & _may_use_tma(queries):
-            source = ptx.select(tile < work.cached_tiles, *maps)
-            row = paging.lookup_row(count, _WARPS)
-            offset = ptx.select(
-                tile < work.cached_tiles, self.keys.table.offset(position), work.new_row + position
-            )
-            if ((row & (rows - 1)) == 0) & (cute.arch.lane_idx() < count // _WARPS):
-                barriers.expect_bytes(full, rows * 128 * panels, arrives=False)
-                policy = memory.l2_policy(streams=queries <= self.attention.tile_rows)
-                column, head = work.first_column(self.batch) * values, work.kv_head(self.batch)
-                for panel in cutlass.range_constexpr(panels):
-                    at = to + (panel * count + row) * 128
-                    tma.load_panel(at, source, full, policy, column + panel * 64, offset, head, page)
-            barriers.arrive(full, count=2)
-        else:
-            self._gather(to, values, work, tile, page)
-            barriers.arrive_after_copies(full)
+    def _send(self, maps: Any, work: Work, page: Int32) -> None:
+        tile = work.first
+        while tile < work.stop:
+            run, position = self._locate(work, tile)
+            is_cached = tile < work.cached_tiles
+            box = ptx.select(is_cached, self.box, self.attention.tile_keys)
+            whole = run.whole_tiles(tile, self.attention.tile_keys)
+            if (whole > 0) & (box >= _SMALLEST_BOX) & _may_use_tma(work.tokens * self.batch.group.value):
+                sources = [ptx.select(is_cached, *pair) for pair in maps]
+                position += ptx.select(is_cached, 0, work.new_row)
+                self._load_tiles(sources, box, work, run, position, page, whole)
+                tile += whole
+                page = self._page(work, tile)
+            else:
+                following = self._page(work, tile + 1)
+                for kind in cutlass.range_constexpr(2):
+                    to, full = self.attention.ring.acquire(self.state)
+                    self._gather(to, kind == 1, work, tile, page)
+                    barriers.arrive_after_copies(full)
+                tile, page = tile + 1, following
+
+    @cute.jit
+    def _load_tiles(
+        self, maps: Any, box: Int32, work: Work, run: Run, position: Int32, page: Int32, tiles: Int32
+    ) -> None:
+        """Whole tiles, by TMA. The consumers lose each issue slot of this loop, so it decides nothing."""
+        count, table = self.attention.tile_keys, self.keys.table
+        row = paging.lookup_row(count, _WARPS)
+        loads = ((row & (box - 1)) == 0) & (cute.arch.lane_idx() < count // _WARPS)
+        policy = memory.l2_policy(streams=work.tokens * self.batch.group.value <= self.attention.tile_rows)
+        column, head = work.first_column(self.batch), work.kv_head(self.batch)
+        for left in cutlass.range(tiles, 0, -1, unroll=1):
+            offset = self.keys.offset(run, position)
+            position += count
+            entry, looks = table.page_size.divide(position)[0], loads & (left > 1) & (run.entries != 0)
+            following = paging.read_index(run.entries, table.entry_step, entry, looks, page)
+            for kind in cutlass.range_constexpr(2):
+                panels = -(-self._width(kind == 1) // 64)
+                to, full = self.attention.ring.acquire(self.state)
+                if loads:
+                    barriers.expect_bytes(full, box * 128 * panels, arrives=False)
+                    for panel in cutlass.range_constexpr(panels):
+                        at, first = to + (panel * count + row) * 128, column * kind + panel * 64
+                        tma.load_panel(at, maps[kind], full, policy, first, offset, head, page)
+                barriers.arrive(full, count=2)
+            page = following
 
     @cute.jit
     def _send_fp8(self, work: Work, page: Int32) -> None:
