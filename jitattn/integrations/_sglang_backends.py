@@ -125,7 +125,7 @@ class PagedBackend(_Backend):
             causal=causal,
             window_size=(left, -1 if causal else left),
             softcap=layer.logit_cap or 0.0,
-            sinks=sinks.float() if sinks is not None and sinks.dtype == torch.float16 else sinks,
+            sinks=sinks,
             k_descale=k_scale,
             v_descale=v_scale,
         )

@@ -86,7 +86,7 @@ class PagedImpl(AttentionImpl):
         refuse(quantised_output=any(scale is not None for scale in scales.values()))
         if batch is None:
             return output.zero_()
-        (k_cache, v_cache, k_scale, v_scale), sinks = self._caches(layer, kv_cache), self.sinks
+        k_cache, v_cache, k_scale, v_scale = self._caches(layer, kv_cache)
         jitattn.paged_attention(
             q[: batch.num_actual_tokens],
             k_cache,
@@ -99,7 +99,7 @@ class PagedImpl(AttentionImpl):
             causal=batch.causal,
             window_size=(self.left, -1 if batch.causal else self.left),
             softcap=self.softcap,
-            sinks=sinks.float() if sinks is not None and sinks.dtype == torch.float16 else sinks,
+            sinks=self.sinks,
             k_descale=k_scale,
             v_descale=v_scale,
             out=output[: batch.num_actual_tokens],

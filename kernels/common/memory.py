@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint8
+from cutlass import Int32, Int64, Uint8
 
 from .ptx import emit, guarded, operand_list, pure, select, uniform
 
@@ -61,9 +61,9 @@ def load(at: Any, count: int = 1, kind: Any = Int32, *, when: Any = None, otherw
     return emit(guarded(count + 1, text), at, when, updates=[kind(otherwise)] * count)
 
 
-def load_bf16(at: Int64, *, when: Any, otherwise: Float32) -> Float32:
-    text = "{ .reg .b16 a, z; mov.b16 z, 0; " + guarded(2, "ld.global.b16 a, [$1]; @p mov.b32 $0, {z, a};")
-    return emit(text + "}", at, when, updates=[otherwise.bitcast(Int32)])[0].bitcast(Float32)
+def load_half(at: Int64, *, when: Any) -> Int32:
+    """16 bits, as the low half of a word. Zero where `when` is false."""
+    return emit(guarded(2, "ld.global.u16 $0, [$1];"), at, when, updates=[Int32(0)])[0]
 
 
 def l2_policy(*, streams: Any) -> Int64:

@@ -81,7 +81,7 @@ class PagedAttention:
         hole_stop_step: Int64,
         sinks: Int64,
         sink_step: Int64,
-        sink_bytes: Int32,
+        sink_dtype: Int32,
         k_descale: Int64,
         k_request_step: Int64,
         k_head_step: Int64,
@@ -142,7 +142,7 @@ class PagedAttention:
         scores = Scores.of(scale, softcap, Matrix(k_descale, k_request_step, k_head_step))
         v_descales = Matrix(v_descale, v_request_step, v_head_step)
         first = ptx.select(two_passes, 0, -1)
-        results = Results(out, gLse, *partials, first, Vector(sinks, sink_step), sink_bytes, v_descales)
+        results = Results(out, gLse, *partials, first, Vector(sinks, sink_step), sink_dtype, v_descales)
         pages = PageTable(table, request_step, entry_step, Divisor.of(k_cache.shape[1]))
         new = (_as_one_page(k_new), _as_one_page(v_new))
 

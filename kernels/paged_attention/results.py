@@ -23,15 +23,17 @@ class Results:
     gPartialLse: cute.Tensor  # [split, head, token]
     first_split: Int32  # of this pass, or -1 if it is the only one
     sinks: Vector
-    sink_bytes: Int32
+    sink_dtype: Int32  # 0 for fp32, 1 for bf16 and 2 for fp16
     descales: Matrix  # of an FP8 cache's values: [request, KV head]
 
     def _sink(self, work: Work, head: Int32) -> Float32:
         """It counts in the first split alone."""
         counts = (self.sinks.at != 0) & (work.split == 0) & (self.first_split <= 0)
         at = self.sinks.at + Int64(head) * self.sinks.step
-        (sink,) = memory.load(at, kind=Float32, when=counts & (self.sink_bytes == 4), otherwise=-ptx.INF)
-        return memory.load_bf16(at, when=counts & (self.sink_bytes == 2), otherwise=sink)
+        (wide,) = memory.load(at, kind=Float32, when=counts & (self.sink_dtype == 0))
+        half = memory.load_half(at, when=counts & (self.sink_dtype != 0))
+        narrow = ptx.select(self.sink_dtype == 1, *(ptx.unpack([half], x)[0] for x in ("bf16", "fp16")))
+        return ptx.select(counts, ptx.select(self.sink_dtype == 0, wide, narrow), -ptx.INF)
 
     def store(
         self,

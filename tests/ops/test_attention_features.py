@@ -93,7 +93,7 @@ def test_a_window_within_a_prefix_and_dead_rows(verify):
     ("kernel", "dtype", "new"),
     [
         (Kernel("bf16", 64), torch.bfloat16, False),
-        (Kernel("fp16", 64), torch.float32, True),
+        (Kernel("fp16", 64), torch.float16, True),
         (CODED, torch.float32, True),
     ],
     ids=str,
@@ -299,7 +299,7 @@ def test_against_flash_attention_3(gpu, kernel, options, size):
         ("softcap", lambda x: None, TypeError),
         ("sinks", lambda x: x[1:], ValueError),
         ("sinks", lambda x: x[None], ValueError),
-        ("sinks", lambda x: x.half(), TypeError),
+        ("sinks", lambda x: x.double(), TypeError),
         ("sinks", lambda x: x.tolist(), TypeError),
         ("sinks", lambda x: x.to("meta"), ValueError),
         ("k_descale", lambda x: 0.5, TypeError),

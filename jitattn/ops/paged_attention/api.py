@@ -50,7 +50,7 @@ def paged_attention(
         `causal_block_size` positions; those within `prefix_lens` see all of that prefix.
     window_size: (left, right). The query at p sees only keys from p - left to p + right; -1 is no bound.
     softcap: above 0, a scaled score s becomes softcap * tanh(s / softcap).
-    sinks: bf16 or fp32 [Hq], one more logit in each row's softmax, with no value. The LSE includes it.
+    sinks: bf16, fp16 or fp32 [Hq], one more logit in each row's softmax, with no value. The LSE includes it.
     k_descale, v_descale: fp32, broadcastable to [R, Hkv]. They multiply the codes of an FP8 cache.
     num_splits: how many pieces the keys are cut into, at most 256; 0 chooses.
     """

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 UNBOUNDED = 2**30  # a position, or a distance, past every key
+SINK_DTYPES = ("fp32", "bf16", "fp16")  # as the kernels number them
 
 
 class Call(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.arguments import HALVES, short_name
 from jitattn.ops.combine.config import MAX_ELEMENTS, MAX_SPLITS
-from jitattn.ops.paged_attention.call import UNBOUNDED, Call
+from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
 from jitattn.ops.paged_attention.config import HEAD_DIMS, HEAD_DIMS_IN_WORDS, MLA_DIMS
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def checked(call: Call) -> Call:
     _check_descales(call, requests, kv_heads)
     if call.sinks is not None:
         arguments.check_beside("sinks", call.sinks, q)
-        arguments.check_dtype("sinks", call.sinks.dtype, ("bf16", "fp32"))
+        arguments.check_dtype("sinks", call.sinks.dtype, SINK_DTYPES)
         arguments.check_shape("sinks", call.sinks, (heads,), "[Hq]")
     if call.out is not None:
         _check_like("out", call.out, q, q.dtype, (tokens, heads, value_dim), "[T, Hq, D]")

@@ -12,7 +12,7 @@ from jitattn.ops._shared import arguments
 from jitattn.ops._shared.buffers import Allocate, allocator
 from jitattn.ops._shared.tiling import Tiling
 from jitattn.ops.combine.config import MAX_ELEMENTS, MAX_SPLITS
-from jitattn.ops.paged_attention.call import UNBOUNDED, Call
+from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
 from jitattn.ops.paged_attention.candidates import Config, TensorTiling, width_of
 from jitattn.ops.paged_attention.checks import has_fp8_cache
 from jitattn.ops.paged_attention.config import PAGED_ATTENTION, VARLEN_ATTENTION
@@ -185,7 +185,7 @@ def _optional_tensors(call: Call) -> tuple[list[Any], list[tuple[int, int]]]:
     for name in _VECTORS:
         add(name, 1)
     add("sinks", 1)
-    scalars.append(0 if call.sinks is None else call.sinks.element_size())
+    scalars.append(0 if call.sinks is None else SINK_DTYPES.index(arguments.short_name(call.sinks.dtype)))
     add("k_descale", 2)
     add("v_descale", 2)
     return scalars, addresses
