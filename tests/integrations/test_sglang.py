@@ -11,6 +11,7 @@ from engine_support import DEVICE, HEADS, LONGEST, SCALE, Traffic, models, start
 from sglang.srt import runtime_context, utils
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache import memory_pool as pools
@@ -148,8 +149,10 @@ def test_paged(started, resolve, models, kind, dtype, cache, page_size):
 
 @pytest.mark.parametrize("cache", ["bfloat16", "fp8_e4m3"])
 @pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
-def test_mla(started, resolve, models, kind, cache):
+def test_mla(started, resolve, models, monkeypatch, kind, cache):
     """A sparse model's indexer and cache writer are compiled parts of SGLang, so their results are inputs."""
+    monkeypatch.setattr(dsa_backend, "resolve_num_sms", lambda: 1)  # these plan the indexer, in DeepGEMM
+    monkeypatch.setattr(dsa_backend, "resolve_paged_mqa_logits_metadata_fn", lambda: lambda *_: torch.ones(1))
     arguments, fp8, sparse = resolve(kind, kv_cache_dtype=cache), cache != "bfloat16", kind == "deepseek_v32"
     dtype, layer = FP8 if fp8 else torch.bfloat16, RadixAttention(HEADS, 576, SCALE, 1, 0, v_head_dim=512)
     pool = pools.MLATokenToKVPool(SLOTS, 16, dtype, 512, 64, 1, DEVICE, False)

@@ -42,7 +42,10 @@ else:  # the V2 model runner's views of host memory are compiled, as are weak re
 
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     vllm.utils.torch_utils.weak_ref_tensor = lambda x: x
+from vllm.model_executor.models import registry
 from vllm.v1.worker import gpu_worker
+
+registry._run_in_subprocess = lambda inspect: inspect()  # a child would take the stock platform
 
 
 class Worker(CPUWorker if ON_CPU else gpu_worker.Worker):
