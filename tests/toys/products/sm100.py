@@ -12,7 +12,7 @@ from jitattn.kernels.common import barriers, memory, ptx, signature, tma
 from jitattn.kernels.common.ptx import emit, guarded, operand_list, select
 from jitattn.kernels.common.tma import TensorMap
 
-_SHARED = memory.SharedStorage(a=16384, b=8192, loaded=8, first=8, stored=8, second=8, tmem=4)
+_SHARED = memory.SharedStorage(a=16384, b=8192, loaded=8, issued=8, first=8, stored=8, second=8, tmem=4)
 _IDESC = 1 << 4 | 1 << 7 | 1 << 10 | 64 // 8 << 17 | 128 // 16 << 24  # bf16 into fp32, N = 64, M = 128
 _MMA = "{{ .reg .pred p; setp.ne.b32 p, $4, 0; tcgen05.mma.cta_group::1.kind::f16 [$0], {}, $2, $3, p; }}"
 _COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
@@ -33,7 +33,7 @@ def _products(a: GridConstant[TensorMap], b: GridConstant[TensorMap], out: cute.
     warp, lane = ptx.uniform(thread >> 5), thread & 31
     planted = {name: fault == number for number, name in enumerate(FAULTS)}
     sound = {name: fault != number for number, name in enumerate(FAULTS)}
-    for name in ("loaded", "first", "stored", "second"):
+    for name in ("loaded", "issued", "first", "stored", "second"):
         barriers.init(_SHARED[name], 128 if name == "stored" else 1, thread == 0)
     if warp == 4:
         emit("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 128;", _SHARED["tmem"])
@@ -52,6 +52,7 @@ def _products(a: GridConstant[TensorMap], b: GridConstant[TensorMap], out: cute.
             adds = planted["accumulates at first"] | (k > 0)
             emit(_MMA.format("$1"), tmem, left, _descriptor(_SHARED["b"] + 32 * k), _IDESC, adds)
         emit(guarded(1, _COMMIT), _SHARED["first"], sound["no commit"])
+        barriers.arrive(_SHARED["issued"])
         _wait("stored")
         for k in (0, 1, 2, 3):
             idesc = _IDESC | select(planted["wrong major"], 0, 1 << 16)
@@ -62,6 +63,7 @@ def _products(a: GridConstant[TensorMap], b: GridConstant[TensorMap], out: cute.
 
     if warp < 4:
         own = tmem + (select(planted["another warp's lanes"], warp ^ 1, warp) << 21)
+        _wait("issued")  # so that a missing wait reads too soon, and does not also meet the MMA's issue
         if sound["no wait for the MMA"]:
             _wait("first")
         load = f"tcgen05.ld.sync.aligned.32x32b.x64.b32 {operand_list(0, 64)}, [$64];"
