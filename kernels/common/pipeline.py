@@ -95,7 +95,7 @@ class Ring:
 
 @dataclass(frozen=True)
 class PinnedRing:
-    """`Ring.wait` for a loop where cycles count. The assembler would read the base address in each step."""
+    """A `Ring` for a loop where cycles count. The assembler would read the base address in each step."""
 
     ring: cutlass.Constexpr
     base: Int32
@@ -104,9 +104,18 @@ class PinnedRing:
     def of(ring: Ring) -> "PinnedRing":
         return PinnedRing(ring, ptx.uniform(shared_base()))
 
+    def __getitem__(self, region: str) -> Int32:
+        return self.base + self.ring.storage.offsets[region]
+
+    def acquire(self, state: PipelineState) -> tuple[Int32, Int32]:
+        state.wait(self["empty"], previous_lap=True)
+        return self._take(state, "full")
+
     def wait(self, state: PipelineState) -> tuple[Int32, Int32]:
-        tiles, full, empty = (self.base + self.ring.storage.offsets[x] for x in ("ring", "full", "empty"))
-        state.wait(full)
-        taken = tiles + self.ring.offset(state.stage()), state.barrier(empty)
+        state.wait(self["full"])
+        return self._take(state, "empty")
+
+    def _take(self, state: PipelineState, name: str) -> tuple[Int32, Int32]:
+        taken = self["ring"] + self.ring.offset(state.stage()), state.barrier(self[name])
         state.advance(self.ring.stages)
         return taken

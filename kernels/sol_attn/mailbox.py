@@ -15,7 +15,7 @@ from cutlass import Int32
 from ..common import barriers, memory, ptx
 from ..common.barriers import BARRIER_BYTES
 from ..common.pipeline import Ring
-from .blocks import PANEL_BYTES, TILE_BYTES
+from .blocks import TILE_BYTES
 
 CONSUMERS = 3
 STAGES = 7
@@ -115,11 +115,6 @@ def wait_for(header: Int32) -> Int32:
     """Wait until a message's tile has landed, and return its address."""
     barriers.wait(_RING.barrier("full", header & 7), (header >> 3) & 1)
     return _RING.tile(header & 7)
-
-
-def last_panel(stage: Int32) -> Int32:
-    """The end of a stage, which is free where tiles are small."""
-    return _RING.tile(stage) + 2 * TILE_BYTES - PANEL_BYTES
 
 
 def release(header: Int32) -> None:

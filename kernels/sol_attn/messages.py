@@ -58,7 +58,7 @@ class Work:
 
 def send_block(
     sender: Any,
-    source: Any,
+    source: Tensors,
     work: Work,
     block: Int32,
     readers: Int32,
@@ -72,7 +72,7 @@ def send_block(
 
 
 @cute.jit
-def send_means(sender: Any, source: Any, gRoute: cute.Tensor, work: Work) -> None:
+def send_means(sender: Any, source: Tensors, gRoute: cute.Tensor, work: Work) -> None:
     """Send each group of means to the consumers for which some block of it is not exact."""
     lane = cute.arch.lane_idx()
     mine = lane < work.count

@@ -142,6 +142,14 @@ class Router:
             stream=stream,
         )
         rule = Rule(scale * ptx.LOG2_E, tau, exact_threshold, sink_start, sink_stop, dense_sink_queries)
+        self.launch(q_mean, k_mean, moments, route, counters, rule, stream)
+
+    @cute.jit
+    def launch(
+        self, q_mean: Any, k_mean: Any, moments: Any, route: Any, counters: Any, rule: Rule, stream: CUstream
+    ) -> None:
+        """What follows the means."""
+        batches, heads, blocks, _ = route.shape
         if blocks <= SHORT_BLOCKS:
             short_route.route_short(q_mean, k_mean, route, counters, rule, self.dtype, self.pdl).launch(
                 grid=(batches * heads, cute.ceil_div(blocks, short_route.WARPS), 1),
@@ -151,10 +159,10 @@ class Router:
                 stream=stream,
             )
         else:
-            self.launch(q_mean, k_mean, moments, route, counters, rule, stream)
+            self._launch_long(q_mean, k_mean, moments, route, counters, rule, stream)
 
     @cute.jit
-    def launch(
+    def _launch_long(
         self, q_mean: Any, k_mean: Any, moments: Any, route: Any, counters: Any, rule: Rule, stream: CUstream
     ) -> None:
         batches, heads, blocks, words = route.shape

@@ -34,7 +34,7 @@ _CHUNK = 32 * 32  # key blocks whose route bits the producer warp holds at once
 
 
 @cute.jit
-def _send_neighbours(sender: mailbox.Sender, source: Any, work: Work, problem: Problem) -> None:
+def _send_neighbours(sender: mailbox.Sender, source: Tensors, work: Work, problem: Problem) -> None:
     """The blocks that are exact whatever the route. In a short sequence, they are half of the work."""
     first, stop = cutlass.max(work.block - 1, work.start), cutlass.min(work.block + work.count + 1, work.stop)
     for block in cutlass.range(first, stop, unroll=1):
@@ -59,7 +59,7 @@ def _take_block(rWanted: cute.Tensor, consumer: int) -> tuple[Int32, Int32]:
 @cute.jit
 def _send_exact(
     sender: mailbox.Sender,
-    source: Any,
+    source: Tensors,
     gRoute: cute.Tensor,
     work: Work,
     chunk: Int32,
@@ -102,13 +102,7 @@ def _produce(
 ) -> None:
     for i in cutlass.range_constexpr(len(maps)):
         tma.prefetch_map(maps[i])
-    send_all([Tensors(x, tile_bytes) for x in (maps[:1], maps[1:3], maps[3:])], gRoute, gCounters, problem)
-
-
-@cute.jit
-def send_all(sources: list[Any], gRoute: cute.Tensor, gCounters: cute.Tensor, problem: Problem) -> None:
-    """The producer warp's loop. Each source has the `load` of `Tensors`."""
-    queries, exact, means = sources
+    queries, exact, means = [Tensors(x, tile_bytes) for x in (maps[:1], maps[1:3], maps[3:])]
     sender = mailbox.Sender.start()
     index = cute.arch.block_idx()[0]
     while index < problem.total_tiles:

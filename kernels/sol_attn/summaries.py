@@ -8,6 +8,8 @@ The value summary is the mean, where the definition has the sum: the attention k
 the block's length to its score, which weighs numerator and denominator at once and cannot overflow fp16.
 """
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import cutlass
@@ -18,6 +20,9 @@ from ..common import barriers, memory, ptx
 from .blocks import BLOCK
 
 SUMMARY_THREADS = 128
+# A mean adds these rows first, then the four such quads that lie 16 rows apart, and then those sums as a
+# tree. The INT8 quantiser keeps that order, and so gets the same bits.
+QUAD = (0, 1, 8, 9)
 MOMENT_THREADS = 512
 MOMENT_SHARED_BYTES = MOMENT_THREADS * 16 * 4  # two sums of each of a thread's 8 channels
 
@@ -31,21 +36,35 @@ def _add(rSum: cute.Tensor, values: list[Float32]) -> None:
     ptx.write(rSum, [so_far + value for so_far, value in zip(ptx.read(rSum), values, strict=True)])
 
 
+def quad_sums(rows: list[list[Int32]], dtype: str) -> list[Float32]:
+    return [ptx.fsum(*column) for column in zip(*(ptx.unpack(row, dtype) for row in rows), strict=True)]
+
+
 def _block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
     (batches, tokens, heads, head_dim), thread = gX.shape, cute.arch.thread_idx()[0]
     index = cute.arch.block_idx()[0] * blocks_summarized(head_dim) + (thread >> head_dim.bit_length() - 2)
     rest, head = ptx.divide(index, heads)
     batch, block = ptx.divide(rest, gMean.shape[2])
-    first, column = (thread >> 3) & 3, (thread & head_dim // 2 - 32) * 2 + (thread & 7) * 8
+    first, column = (thread >> 2) & 6, (thread & head_dim // 2 - 32) * 2 + (thread & 7) * 8
     count = ptx.select(batch < batches, cutlass.min(tokens - block * BLOCK, BLOCK), 0)
     at, step = memory.address(gX, batch, block * BLOCK + first, head, column), memory.stride_bytes(gX, 1)
-    rSum = ptx.registers(8, Float32, 0.0)
-    for words in [memory.load_once(at + i * step, when=first + i < count) for i in range(0, BLOCK, 4)]:
-        _add(rSum, ptx.unpack(words, dtype))
+    quads = [
+        [memory.load_once(at + (start + i) * step, when=first + start + i < count) for i in QUAD]
+        for start in range(0, BLOCK, 16)
+    ]
+    sums = [reduce(add, x) for x in zip(*(quad_sums(quad, dtype) for quad in quads), strict=True)]
     for distance in (8, 16):
-        _add(rSum, [cute.arch.shuffle_sync_bfly(value, distance) for value in ptx.read(rSum)])
-    mean = ptx.pack([value / Float32(count) for value in ptx.read(rSum)], mean_dtype)
+        sums = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in sums]
+    mean = ptx.pack([value / Float32(count) for value in sums], mean_dtype)
     memory.store(memory.address(gMean, batch, head, block, column), mean, when=(first == 0) & (count > 0))
+
+
+@cute.jit
+def clear(gCounters: cute.Tensor) -> None:
+    """The counters that later kernels add to, by blocks of SUMMARY_THREADS."""
+    counter = cute.arch.block_idx()[0] * SUMMARY_THREADS + cute.arch.thread_idx()[0]
+    if counter < gCounters.shape[0]:
+        gCounters[counter] = Int64(0)
 
 
 @cute.kernel
@@ -60,18 +79,16 @@ def summarize(
     dtype: cutlass.Constexpr,
     pdl: cutlass.Constexpr,
 ) -> None:
-    """Grid dimension y picks the tensor. Also clears the counters that later kernels add to."""
+    """Grid dimension y picks the tensor."""
     barriers.launch_dependents(pdl)
-    block, which, _ = cute.arch.block_idx()
+    which = cute.arch.block_idx()[1]
     if which == 0:
         _block_mean(gV, gVMean, dtype, dtype)
     elif which == 1:
         _block_mean(gK, gKMean, dtype, dtype)
     else:
         _block_mean(gQ, gQMean, dtype, "fp32")
-        counter = block * SUMMARY_THREADS + cute.arch.thread_idx()[0]
-        if counter < gCounters.shape[0]:
-            gCounters[counter] = Int64(0)
+        clear(gCounters)
 
 
 def _add_deviations(rSum: cute.Tensor, words: list[Int32], pivot: list[Any], dtype: str) -> None:

@@ -31,7 +31,6 @@ class Config(NamedConfig):
     tma: bool = False  # in place of cp.async, in the mma.sync kernel
     query_blocks_per_sm: int = 3  # in flight at once
     min_split_tokens: int = 2048  # "auto" makes no shorter split
-    q_in_registers: bool = False  # in the INT8 wgmma kernel, which then takes the halves of P V in turn
 
 
 # A name gives a warp's rows and keys.
@@ -62,7 +61,7 @@ def _retiled(config: Config, stages: int, shared_q_panels: int, blocks: int) -> 
 
 def _int8_candidates(facts: Architecture) -> list[Config]:
     if "sm90" in facts.families:
-        return [_WGMMA, Config("wgmma-q-registers", "sm90", q_in_registers=True)]
+        return [replace(_WGMMA, query_blocks_per_sm=2)]
     # From SM90 on, the kernel spills if it is held to three blocks an SM.
     first = _retiled(_TMA, 3, 1, 2) if facts.tma else _retiled(_CP_ASYNC, 3, 1, 3)
     return [first, _retiled(_CP_ASYNC_2_BLOCKS, 4, 1, 2)]
@@ -93,10 +92,11 @@ def candidates(key: KernelKey) -> list[Config]:
 
 
 def variants(key: KernelKey, config: Config) -> list[Variant]:
-    """The router, in INT8 the quantiser, the attention and, for a split call, the combine."""
+    """The router, which in INT8 also quantises, the attention and, for a split call, the combine."""
     dtype, split, folder = key.dtype, key.splits > 1, "jitattn.kernels.sol_attn"
     width = {} if _head_dim(key) == HEAD_DIM else {"head_dim": _head_dim(key)}
-    result = [Variant(f"{folder}.route:build", dtype=dtype, pdl=ARCHITECTURES[key.arch].pdl, **width)]
+    router = "int8.route" if is_int8(key) else "route"
+    result = [Variant(f"{folder}.{router}:build", dtype=dtype, pdl=ARCHITECTURES[key.arch].pdl, **width)]
     module, settings = (
         "sm120" if config.tma else config.family,
         config.tiling._asdict() if config.tiling else {},
@@ -107,9 +107,8 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
             "polynomial": ARCHITECTURES[key.arch].slow_exp,
         }
     if is_int8(key):
-        result.append(Variant(f"{folder}.int8.quantize:build", dtype=dtype))
         module = f"int8.{config.family}"
-        settings |= {"tma": config.tma} if config.tiling else {"q_in_registers": config.q_in_registers}
+        settings |= {"tma": config.tma} if config.tiling else {}
     result.append(Variant(f"{folder}.{module}:build", dtype=dtype, split=split, **width, **settings))
     return [*result, combine_variant(key, "fp32", dtype)] if split else result
 

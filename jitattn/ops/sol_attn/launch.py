@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 _KV_SPLITS = (*range(1, MAX_SPLITS + 1), "auto")
-_RECORD_BYTES = 2 * BLOCK * HEAD_DIM + 4 * BLOCK + 128  # see kernels/sol_attn/int8/records.py
+_RECORD_BYTES = 2 * BLOCK * HEAD_DIM + 8 * BLOCK + 128  # see kernels/sol_attn/int8/records.py
 
 
 class Routing(NamedTuple):
@@ -175,18 +175,19 @@ def _launch(
 
     (batch, tokens, heads, _), device = q.shape, q.get_device()
     q_mean, k_mean, v_mean, moments, route, counters = _router_buffers(device, *q.shape, q.dtype)(q)
-    kernels[0](q, k, v, q_mean, k_mean, v_mean, moments, route, counters, *routing)
-    del q_mean, moments  # before the output exists, so that they add nothing to the peak
-
-    inputs: tuple[Tensor, ...] = (q, k, v, k_mean, v_mean)
-    first_block = routing.sink_start if routing.dense_sink_queries else 0
-    settings: tuple[float, ...] = (routing.scale, first_block, arch.sm_count(device))
+    quantised: tuple[Tensor, ...] = ()
     if int8:
         count = 2 * _blocks(tokens) + _blocks(_blocks(tokens))
-        records = q.new_empty((batch, heads, count, _RECORD_BYTES), dtype=torch.uint8)
-        channels = q.new_empty((batch, heads, 3, 2, HEAD_DIM), dtype=torch.float32)
-        kernels[1](*inputs, records, channels, routing.scale)
-        kernels, inputs, settings = kernels[1:], (records, channels), settings[1:]
+        quantised = (
+            q.new_empty((batch, heads, count, _RECORD_BYTES), dtype=torch.uint8),
+            q.new_empty((batch, heads, 3, 2, HEAD_DIM), dtype=torch.float32),
+        )
+    kernels[0](*quantised, q, k, v, q_mean, k_mean, v_mean, moments, route, counters, *routing)
+    del q_mean, moments  # before the output exists, so that they add nothing to the peak
+
+    inputs = quantised or (q, k, v, k_mean, v_mean)
+    first_block = routing.sink_start if routing.dense_sink_queries else 0
+    settings = (*(() if int8 else (routing.scale,)), first_block, arch.sm_count(device))
     out = q.new_empty(q.shape)
     if num_splits == 1:
         kernels[1](*inputs, route, counters, out[None], None, *settings)

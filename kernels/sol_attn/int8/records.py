@@ -6,8 +6,13 @@ has one for each query block, then for each key block, then for each group of 64
     offset    queries                         keys and values, or their means
     0         int8 codes, a swizzled panel    the same
     SECOND    what they left out, in 128ths   V transposed, uint8 about 128: row r has channels r and 64 + r
-    SCALES    an fp32 scale for each token    the same
-    TOP       the largest of those            the scale of V
+    SCALES    an fp32 scale for each token    the same, as a share of the largest
+    OFFSETS                                   `offset_of` each
+    TOP       the largest scale, and 0        the largest scale, and the scale of V
+
+Only a sharp query block has its second tile. Q K^T starts from BIAS, which keeps its sums positive: their
+bits are then those of subnormal floats, and one FMA converts and scales each. That gives a level: a float
+from 0 to 1, where 0.5 stands for a score of 0. Levels have the order of their bits, so integer maxima serve.
 
 Scales and V have each 16 tokens in the order 0 1 8 9 2 3 10 11 ..., in which the lanes of an accumulator
 hold their columns. Scores thus become an A fragment of 8-bit weights with no shuffle.
@@ -24,33 +29,50 @@ from ...mma import fragments
 from .. import blocks
 from ..blocks import BLOCK, HEAD_DIM, PANEL_BYTES
 
-SECOND, SCALES, TOP = PANEL_BYTES, 2 * PANEL_BYTES, 2 * PANEL_BYTES + 4 * BLOCK
+SECOND, SCALES, OFFSETS, TOP = PANEL_BYTES, *(2 * PANEL_BYTES + 4 * BLOCK * i for i in range(3))
 USED_BYTES, RECORD_BYTES = TOP + 16, TOP + 128
 RESIDUAL_BITS = 7
 VALUE_ZERO = 128.0
-QUERIES, KEYS, MEANS = range(3)  # the runs of a head's records
 CENTRE, SPREAD = range(2)  # of each channel of q, k and v, in the tensor `channels`
-ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which then fills the low bits
+BIAS = 32 * 255 * 255  # what one step of a product of unsigned bytes can make, and more than any Q K^T
+SHARE_GAIN, TOP_GAIN = 2.0**127, 2.0**22  # of the keys' scales; together they undo a subnormal's 2^-149
 # With a larger scale, a query's scores have a standard deviation above 2 or so, and its rounding shows.
-_SHARP = 0.007
+SHARP = 0.007
 
 
-def query_scales(record: Any, first_row: Int32) -> tuple[list[Float32], Boolean]:
-    """Those of this thread's two rows, and whether the block is sharp enough to need its second tile."""
+def query_scales(record: Any, first_row: Int32) -> list[Float32]:
+    """Those of this thread's two rows."""
     row = cute.arch.lane_idx() >> 2
     first = record + SCALES + 4 * (first_row + (row >> 1) * 4 + (row & 1))
-    return [memory.load(first + i, kind=Float32)[0] for i in (0, 8)], ptx.uniform(tile_scale(record)) > _SHARP
+    return [memory.load(first + i, kind=Float32)[0] for i in (0, 8)]
 
 
-def key_scales(record: Any) -> list[Float32]:
-    """The one for each register of this thread's scores."""
-    mine = record + SCALES + fragments.lane_column() * 8
-    scales = [x for group in range(4) for x in memory.load(mine + 64 * group, 4, Float32)]
-    return [scales[i // 4 * 2 + i % 2] for i in range(32)]
+def is_sharp(record: Any) -> Boolean:
+    """Whether a query block has its second tile."""
+    return ptx.uniform(Int32(top_scales(record)[0] > SHARP)) != 0
 
 
-def tile_scale(record: Any) -> Float32:
-    return memory.load(record + TOP, kind=Float32)[0]
+def lane_offset() -> Int32:
+    """Of this thread's first scale. The shuffle keeps the assembler from working it out in each step."""
+    return ptx.shuffle(fragments.lane_column() * 8, cute.arch.lane_idx())
+
+
+def load_terms(mine: Any) -> list[Float32]:
+    """This thread's 16 of a record's SCALES or OFFSETS, from their `lane_offset`."""
+    return [x for group in range(4) for x in memory.load(mine + 64 * group, 4, Float32)]
+
+
+def offset_of(scale: Float32) -> Float32:
+    return cute.math.fma(scale, Float32(-BIAS / TOP_GAIN / SHARE_GAIN), Float32(0.5))
+
+
+def levels(sums: list[Int32], scales: list[Float32], offsets: Any = None) -> list[Float32]:
+    terms = list(zip(scales, offsets or map(offset_of, scales), strict=True))
+    return [cute.math.fma(x.bitcast(Float32), *terms[i // 4 * 2 + i % 2]) for i, x in enumerate(sums)]
+
+
+def top_scales(record: Any) -> list[Float32]:
+    return memory.load(record + TOP, 2, Float32)
 
 
 def tensors(batches: Any, heads: Any) -> list[Any]:

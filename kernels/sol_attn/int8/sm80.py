@@ -17,14 +17,13 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ...attention import sm80 as core
 from ...common import barriers, memory, ptx, tma
 from ...common.pipeline import PipelineState
+from ...mma import fragments
 from ...mma import sm80 as mma
 from .. import sm80
 from ..blocks import BLOCK, HEAD_DIM, PANEL_BYTES, Problem
 from . import records, softmax
-from .records import RECORD_BYTES, RESIDUAL_BITS, ROUNDER, SECOND
+from .records import BIAS, RECORD_BYTES, RESIDUAL_BITS, SCALES, SECOND
 from .softmax import Softmax
-
-_ROUNDER_BITS = 0x4B400000  # scores start from here, so that they are floats with no conversion
 
 
 @dataclass(frozen=True)
@@ -80,32 +79,35 @@ class Mainloop(core.Mainloop):
     def run_rows(self, route: Route, state: Softmax) -> cute.Tensor:
         first_row, _ = self.warp_origin()
         sQ = self.ring.tile(0) + self.q_offset + first_row * 128
-        query_scales, sharp = records.query_scales(route.query_record(), first_row)
+        query_scales = records.query_scales(route.query_record(), first_row)
+        sharp = records.is_sharp(route.query_record())
         rQ = self._prologue(route, sQ)
-        rS, rScales = ptx.registers(32, Float32), ptx.registers(2, Float32)
+        rS, rScales = ptx.registers(32, Float32), ptx.registers(4, Float32)
         rO, position = ptx.registers(HEAD_DIM // 2, Float32, 0.0), PipelineState.start()
 
         for _ in cutlass.range(route.steps(), unroll=1):
             # S = Q K^T.
             record, _ = route.next_record()
-            key_scales, value_scale = records.key_scales(record), records.tile_scale(record)
+            key_scales = records.load_terms(record + SCALES + fragments.lane_column() * 8)
+            top_scale, value_scale = records.top_scales(record)
             sK, refill = self._wait(route, position, core.KEYS)
             refill()
             if sharp:
                 ptx.write(rS, self._add_scores(self._residual_scores(sQ, sK), rQ, sK, key_scales))
             else:
-                ptx.write(rS, self._add_scores([Int32(_ROUNDER_BITS)] * 32, rQ, sK, key_scales))
+                ptx.write(rS, self._add_scores([Int32(BIAS)] * 32, rQ, sK, key_scales))
             sV, refill = self._wait(route, position, core.VALUES)
             refill()
             # P, as bytes.
-            ptx.write(rScales, query_scales)
+            softmax.set_scales(rScales, query_scales, top_scale)
             route.mask_rows(rS, rScales)
             shifts = softmax.shifts_of(rS, rScales)
-            state.update_max(shifts, rO)
+            score_shifts = softmax.of_scores(shifts, rScales)
+            state.update_max(score_shifts, rO)
             route.advance_step()
             route.look_ahead()
-            words = softmax.weights(rS, rScales, shifts)
-            factors = state.add(words, shifts, value_scale)
+            words = mma.pack_bytes(softmax.weights(rS, rScales, shifts), "u8")
+            factors = state.add(softmax.totals(words), score_shifts, value_scale)
             # O += P V.
             self._add_values(rO, words, sV, factors)
         cute.arch.cp_async_wait_group(0)
@@ -116,14 +118,13 @@ class Mainloop(core.Mainloop):
             return mma.load_a(sQ + SECOND, 0, [step])
 
         scores = mma.product([Int32(0)] * 32, queries, self.tiles.keys(sK, 0), 4, "s8")
-        return [(x >> RESIDUAL_BITS) + _ROUNDER_BITS for x in scores]
+        return [(x >> RESIDUAL_BITS) + BIAS for x in scores]
 
     def _add_scores(
         self, start: list[Int32], rQ: list[Int32], sK: Int32, scales: list[Float32]
     ) -> list[Float32]:
         codes = mma.product(start, lambda step: rQ[4 * step :][:4], self.tiles.keys(sK, 0), 4, "s8")
-        pairs = zip(codes, scales, strict=True)
-        return [cute.math.fma(x.bitcast(Float32), scale, scale * -ROUNDER) for x, scale in pairs]
+        return records.levels(codes, scales)
 
     def _add_values(self, rO: cute.Tensor, words: list[Int32], sV: Int32, factors: list[Float32]) -> None:
         def values(columns: int, step: int, _: int) -> list[Int32]:
