@@ -72,7 +72,7 @@ class Producer:
         steps = masked + cute.arch.warp_redux_sync(exact, "add")
 
         self._send(records + Int64(block) * RECORD_BYTES, [index, steps, masked, 0])
-        for group in cutlass.range(*groups, unroll=1):
+        for group in cutlass.range(groups[0], groups[1], unroll=1):
             words = memory.load(route + group * 8, 2)
             live = [~words[i] & word_in_range(2 * group + i, start, stop) for i in (0, 1)]
             self._send(means + Int64(group) * RECORD_BYTES, [group, *live, 0])
