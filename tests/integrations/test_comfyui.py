@@ -237,6 +237,13 @@ def test_a_run_that_stays_dense_is_unchanged_and_says_why(comfy, caplog, cause):
     assert f"{LAYERS} for {cause}" in warning
 
 
+@pytest.mark.parametrize(("heads", "rounds"), [(2, True), (4, False)])
+def test_int8_changes_a_sample_a_little_unless_heads_are_of_64(comfy, seen, heads, rounds):
+    model = wan(comfy, num_heads=heads)
+    wide, narrow = (sample(comfy, patched(model, precision=x), steps=2) for x in ("16bit", "int8"))
+    assert len(seen) == 4 * LAYERS and error(narrow, wide) < 0.025 and torch.equal(narrow, wide) != rounds
+
+
 @pytest.mark.parametrize("skip_output_reshape", [False, True])
 @pytest.mark.parametrize("skip_reshape", [False, True])
 def test_each_layout_of_comfyuis_attention(comfy, skip_reshape, skip_output_reshape):
