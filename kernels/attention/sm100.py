@@ -131,11 +131,12 @@ class Issuer:
             tcgen05.commit(empty, frees)
         self._post_values()
 
-    def take_queries(self, empty: Int32) -> None:
+    def take_queries(self, *empties: Int32) -> None:
         """A step with no products, for `SoftmaxWarp.store_queries`. No other step may be open."""
         self.post_scores()
         _wait(self.at, _WEIGHED, self.counts[1])
-        tcgen05.commit(empty)
+        for empty in empties:
+            tcgen05.commit(empty)
         self._post_values()
 
     def finish(self) -> None:

@@ -10,7 +10,7 @@ from ..attention import mask
 from ..common import barriers, memory, ptx, tma
 from ..common.signature import element_bytes
 from ..mma import fragments
-from .producer import Producer, warp_row
+from .producer import Producer
 from .rows import Queries
 from .scheduler import BLOCK, Split
 from .sources import Paged, PagedKeys
@@ -26,13 +26,8 @@ class PagedProducer(Producer):
 
     head_dim = 576
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-        self.staggers = dtype != "fp8"  # where the accumulators are what binds
-        if dtype == "fp8":
-            self.smem, self.register_steps, self.registers = Storage(9, 2, 2), 18, (136, 176, 24)
-        else:
-            self.smem, self.register_steps, self.registers = Storage(5, 4, 4), 24, (168, 160, 24)
+    def __init__(self, dtype: str, smem: Storage) -> None:
+        self.dtype, self.smem = dtype, smem
 
     def describe(self, source: Paged) -> Any:
         return tma.panel_map(source.gCache, cutlass.min(source.gCache.shape[1], BLOCK))
@@ -80,19 +75,18 @@ class PagedProducer(Producer):
         self, rS: cute.Tensor, scale: Float32, buffer: Int32, keys: Any, block: Int32, queries: Queries
     ) -> Float32:
         if keys.hides_any(block * BLOCK, block * BLOCK + BLOCK) | (scale < 0.0):
-            visible = mask.in_bits(_visible_bits(keys, block * BLOCK, queries))
+            visible = mask.in_bits(_visible_bits(keys, block * BLOCK, queries, self.scorer_row(queries)))
             scale = mask.apply(rS, scale, visible, branches=False)  # it is long enough, and 3% faster so
         return scale
 
 
-def _visible_bits(keys: PagedKeys, first: Int32, queries: Queries) -> list[list[Int32]]:
+def _visible_bits(keys: PagedKeys, first: Int32, queries: Queries, first_row: Int32) -> list[list[Int32]]:
     page_size, count = cutlass.min(keys.source.gCache.shape[1], BLOCK), keys.length - first
     gap_start, gap = count & -page_size, -count & (page_size - 1)  # the zeros before the last page's keys
-    kv_head, first_row = queries.tile(ROWS)
 
     def word(row: Int32, at: int) -> Int32:
-        place = queries.row(keys.request, kv_head, row)
+        place = queries.row(keys.request, queries.tile(ROWS)[0], row)
         before, after = (keys.visible_bits(place, first + at - shift) for shift in (0, gap))
         return before & ptx.bits_below(gap_start - at) | after & ~ptx.bits_below(gap_start + gap - at)
 
-    return [[word(row, 0), word(row, 32)] for row in fragments.thread_rows(first_row + warp_row())]
+    return [[word(row, 0), word(row, 32)] for row in fragments.thread_rows(first_row)]

@@ -37,12 +37,10 @@ class Producer(ABC):
     dtype: str  # of Q and the key tiles
     head_dim: int
     smem: Storage
-    register_steps: int  # of Q, that the scorer keeps
-    registers: tuple[int, int, int]  # of the scorer, each accumulator, and the producer
     # Whether the scorer needs a proxy fence, since threads stored the keys. The fence waits for all of a
     # thread's loads, so in the producer it would expose their latency.
     needs_fence = False
-    staggers: bool  # the accumulators
+    notes_validity = False  # of the keys, in a block's buffer
 
     @property
     def row_bytes(self) -> int:
@@ -64,6 +62,17 @@ class Producer(ABC):
             self.send(position, panels, source.keys(split.request, queries.tile(ROWS)[0]), split, queries)
         barriers.launch_dependents()  # the merge; any sooner, its launch slows this kernel
 
+    def first_row(self, queries: Queries) -> Int32:
+        """A tile of 128 rows belongs to two thread blocks, each with half of the values."""
+        return queries.tile(ROWS)[1] & -self.smem.rows
+
+    def scorer_row(self, queries: Queries) -> Int32:
+        """The first of a scoring warp's 16 rows. In a tile of 128, they are its lanes of tensor memory."""
+        thread = cute.arch.thread_idx()[0]
+        return self.first_row(queries) + (
+            warp_row() if self.smem.rows == ROWS else thread & 96 | thread >> 3 & 16
+        )
+
     def for_masks(self, keys: Any) -> Any:
         """A request's keys as `mask` wants them."""
         return keys
@@ -76,18 +85,21 @@ class Producer(ABC):
 
     @cute.jit
     def send_queries(self, position: Position, queries: Queries, request: Int32) -> None:
-        kv_head, first_row = queries.tile(ROWS)
-        passing = self.smem.passing_panels * 128
-        stage, full = self.smem.ring.acquire(position.stage)
-        barriers.wait(self.smem["queries_empty"], position.stage.next_query_phase() ^ 1)
-        for step in cutlass.range(PASSES, unroll=1):
-            index = warp_row() + row_in_warp(step)
-            row = queries.row(request, kv_head, first_row + index)
-            at = queries.address(row)
-            memory.copy_row(stage, index, PANEL_BYTES, at, row.inside, passing)
-            staying = self.smem["queries"]
-            memory.copy_row(staying, index, PANEL_BYTES, at + passing, row.inside, self.row_bytes - passing)
-        barriers.arrive_after_copies(full)
+        kv_head, passing = queries.tile(ROWS)[0], self.smem.passing_panels * 128
+        rows, count = self.smem.rows, self.smem.passing_rows
+        for first in cutlass.range_constexpr(0, rows, count):
+            stage, full = self.smem.ring.acquire(position.stage)
+            if cutlass.const_expr(first == 0):
+                barriers.wait(self.smem["queries_empty"], position.stage.next_query_phase() ^ 1)
+            for step in cutlass.range(PASSES * count // ROWS, unroll=1):
+                index = warp_row() // (ROWS // count) + row_in_warp(step)
+                row = queries.row(request, kv_head, self.first_row(queries) + first + index)
+                at, staying = queries.address(row), self.smem["queries"] + first * 128
+                memory.copy_row(stage, index, count * 128, at, row.inside, passing)
+                memory.copy_row(
+                    staying, index, rows * 128, at + passing, row.inside, self.row_bytes - passing
+                )
+            barriers.arrive_after_copies(full)
 
     def acquire_half(self, position: Position, half: int) -> tuple[dict[int, Int32], Int32]:
         """Wait for a free stage. Returns where the panels of half a block go, and its `full` barrier."""

@@ -165,22 +165,20 @@ class Results:
         rTop: cute.Tensor,
         queries: Queries,
         split: Split,
-        warp: Int32,
+        first_row: Int32,
         out_scale: Float32,
         *,
         bounded: bool = False,
     ) -> tuple[list[Float32], list[Int32]]:
-        """Store the statistics of this thread's two rows, in a tile of 64. Returns their factors and targets.
+        """Store the statistics of this thread's two rows, of 16. Returns their factors and targets.
 
         A partial that is `bounded` needs no gain but `out_scale`.
         """
         lane, whole = cute.arch.lane_idx(), split.is_whole()
-        kv_head, first_row = queries.tile(64)
+        kv_head = cute.arch.block_idx()[2]
         rFactors = ptx.registers(4, Float32, ptx.select(whole | (not bounded), out_scale, 1.0))
         factors, targets = [], []
-        rows = [
-            queries.row(split.request, kv_head, row) for row in fragments.thread_rows(first_row + warp * 16)
-        ]
+        rows = [queries.row(split.request, kv_head, row) for row in fragments.thread_rows(first_row)]
         for half, (row, lse) in enumerate(zip(rows, softmax.finish(rFactors), strict=True)):
             factors.append(rFactors[2 * half] * self.store_lse(row, lse, split, writes=(lane & 3) == 0))
             targets.append(self.target(row, split))

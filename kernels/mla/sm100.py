@@ -1,13 +1,13 @@
-"""MLA on SM100: one persistent block of 384 threads on each SM, for 64 query rows and 64 keys a step.
+"""MLA on SM100: one persistent block on each SM, for 64 or 128 query rows and 64 keys a step.
 
-- Warps 0 to 3 (168 registers) run the softmax and store the results. Warp 8 (104) issues the products.
-- Warps 4 to 7 (232) are the producer of the SM90 kernel, with its ring of half blocks (see `producer` and
-  `storage`).
+- A warp for each 16 rows runs the softmax and stores the results. The next four are the producer of the SM90
+  kernel, with its ring of half blocks (see `producer` and `storage`). The one after them issues the products.
 - Shared memory is five stages of 32 KiB, or nine of 16 KiB for FP8, with their buffers and Q: up to 227 KiB.
 - Tensor memory holds the output, two tiles of scores, and the panels of Q that pass through a stage.
 
-An output of 128 rows would fill tensor memory, and a product of 64 rows runs at half of the peak rate.
-FP8 keys and values are multiplied as they are.
+A product of 64 rows runs at half of the peak rate, but an output of 128 rows would fill tensor memory. So two
+blocks share a tile of 128: both compute its scores, and each takes half of the values. That pays only in FP8,
+whose keys and values are multiplied as they are. In 16 bits, shared memory binds.
 """
 
 from functools import partial
@@ -24,6 +24,7 @@ from ..attention.formats import SPARSE_FORMATS
 from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
 from ..common import barriers, ptx, tma
+from ..common.pipeline import PipelineState
 from ..mma import fragments
 from ..mma import sm80 as mma
 from ..mma import sm100 as tcgen05
@@ -36,8 +37,6 @@ from .scheduler import BLOCK, Balanced, RoundRobin, Split
 from .sparse_producers import GatherProducer, QuantisedProducer
 from .storage import PANEL_BYTES, ROWS, Position, Storage
 
-_ISSUER = 8
-
 
 class AttentionSm100:
     def __init__(self, producer: Producer, scheduler: Any, overlaps: bool) -> None:
@@ -46,16 +45,17 @@ class AttentionSm100:
         That holds two blocks in a ring of two and a half, so it pays only where the producer is quick.
         """
         self.producer, self.scheduler, self.overlaps = producer, scheduler, overlaps
-        stages, panels = (9, 2) if producer.dtype == "fp8" else (5, 4)
-        self.smem = producer.smem = Storage(stages, panels, panels, readers=1, steps=steps.STEP_BYTES)
-        self.plan = Plan(producer.dtype, ROWS, BLOCK, VALUE_DIM, query_steps=4 * panels)
+        self.smem, self.sharers = producer.smem, producer.smem.rows // ROWS
+        columns, query_steps = VALUE_DIM // self.sharers, 4 * self.smem.passing_panels
+        self.plan = Plan(producer.dtype, self.smem.rows, BLOCK, columns, query_steps=query_steps)
         self.shared_bytes, self.tmem_columns = self.smem.bytes, self.plan.used_columns
 
     @cute.jit
     def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
+        tiles, *others = queries.grid(self.plan.rows, parts)
         self.kernel(self.producer.describe(source), source, queries, results).launch(
-            grid=queries.grid(ROWS, parts),
-            block=(384, 1, 1),
+            grid=(tiles * self.sharers, *others),
+            block=(32 * self.plan.softmax_warps + 256, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
             stream=stream,
@@ -65,54 +65,82 @@ class AttentionSm100:
     def kernel(
         self, panels: GridConstant[tma.TensorMap], source: Any, queries: Queries, results: Results
     ) -> None:
-        warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
-        if warp == 4:
+        warp, issuer = ptx.uniform(cute.arch.thread_idx()[0] >> 5), self.plan.softmax_warps + 4
+        if warp == issuer - 4:
             self.smem.initialise()
         schedule = partial(self.scheduler.start, source, queries.requests, results.parts)  # for each role
-        base = steps.set_up(self.plan, self.smem["steps"], warp == _ISSUER)
-        if warp >= _ISSUER:
-            cute.arch.setmaxregister_decrease(104)
-            if warp == _ISSUER:
+        base = steps.set_up(self.plan, self.smem["steps"], warp == issuer)
+        if warp >= issuer:
+            if cutlass.const_expr(self.sharers == 1):
+                cute.arch.setmaxregister_decrease(104)
+            if warp == issuer:
                 self.issue(Issuer.start(self.plan, self.smem["steps"], base), schedule(), source)
-        elif warp >= 4:
-            cute.arch.setmaxregister_increase(232)
+        elif warp >= issuer - 4:
+            if cutlass.const_expr(self.sharers == 1):
+                cute.arch.setmaxregister_increase(232)
             self.producer.run(schedule(), panels, source, queries)
         else:
             mine = SoftmaxWarp.start(self.plan, self.smem["steps"], base, warp)
-            self.attend(mine, schedule(), source, queries, results, warp)
+            self.attend(mine, schedule(), source, queries, results)
+
+    def _first_column(self) -> Any:
+        """Of this block's values."""
+        return (cute.arch.block_idx()[0] & (self.sharers - 1)) * self.plan.columns
+
+    def _wait_for_queries(self, position: Position) -> list[tuple[Int32, Int32]]:
+        return [self.smem.ring.wait(position.stage) for _ in range(0, self.plan.rows, self.smem.passing_rows)]
+
+    def _take_queries(self, mine: SoftmaxWarp, position: Position, queries: Queries) -> None:
+        """Move the first panels of this warp's rows to tensor memory."""
+        row, count = self.producer.scorer_row(queries) & (self.plan.rows - 1), self.smem.passing_rows
+        sQ = Int32(0)
+        for i, (stage, _) in enumerate(self._wait_for_queries(position)):
+            sQ = ptx.select(row >= i * count, stage + (row - i * count) * 128, sQ)
+        words = mma.load_a(sQ, count * 128, range(self.plan.query_steps))
+        barriers.fence_async()
+        mine.store_queries(words)
 
     def _score(self, issuer: Issuer, position: Position) -> None:
         """S = Q K^T, a stage at a time. The last panel is in the block's buffer."""
-        count = self.plan.query_steps
-        rest = self.producer.row_bytes // 32 - count
+        count, rest = 4 * self.smem.stage_panels, self.producer.row_bytes // 32 - self.plan.query_steps
+        q, empties = issuer.queries(0) + along_rows(self.smem["queries"], self.plan.rows * 128, rest), []
         for half in (0, 1):
-            k = along_rows(self.smem.ring.wait(position.stage)[0], PANEL_BYTES, count)
+            stage, empty = self.smem.ring.wait(position.stage)
+            k = along_rows(stage, PANEL_BYTES, count)
             barriers.fence_async()
             if half:
-                k += along_rows(self.smem.probabilities(position.buffer.stage()), 0, rest - count)
-            q = along_rows(self.smem["queries"], PANEL_BYTES, rest) if half else issuer.queries(0)
-            issuer.score(q, k, fresh=half == 0)
+                k += along_rows(self.smem.probabilities(position.buffer.stage()), 0, len(q) - 2 * count)
+            issuer.score(q[half * count :][: len(k)], k, fresh=half == 0)
+            empties.append(empty)
         issuer.post_scores()
+        if self.sharers > 1:  # the other block's values have served as keys
+            tcgen05.commit(ptx.select(self._first_column() != 0, *empties))
         position.buffer.advance(self.smem.buffers)
+
+    def _add_values(self, issuer: Issuer, position: PipelineState) -> None:
+        halves = [self.smem.ring.take(position, "empty") for _ in range(2)]
+        if self.sharers > 1:
+            halves = [tuple(ptx.select(self._first_column() == 0, *x) for x in zip(*halves, strict=True))]
+        issuer.add_values(0, [(*half, True) for half in halves])
 
     @cute.jit
     def issue(self, issuer: Issuer, scheduler: Any, source: Any) -> None:
         position, lag = Position.start(), int(self.overlaps)
         while scheduler.has_more():
             split = scheduler.take(source)
-            issuer.take_queries(self.smem.ring.wait(position.stage)[1])
+            issuer.take_queries(*[empty for _, empty in self._wait_for_queries(position)])
             values = position.stage.copy()
             for block in cutlass.range(split.first, split.stop + lag, unroll=1):
                 if block < split.stop:
                     self._score(issuer, position)
                     tcgen05.commit(self.smem["queries_empty"], block == split.stop - 1)
                 if block >= split.first + lag:
-                    issuer.add_values(0, [(*self.smem.ring.take(values, "empty"), True) for _ in range(2)])
+                    self._add_values(issuer, values)
         issuer.finish()
 
     @cute.jit
     def attend(
-        self, mine: SoftmaxWarp, scheduler: Any, source: Any, queries: Queries, results: Results, warp: Int32
+        self, mine: SoftmaxWarp, scheduler: Any, source: Any, queries: Queries, results: Results
     ) -> None:
         position = Position.start()
         results.record_cut(None)
@@ -121,18 +149,14 @@ class AttentionSm100:
             results.record_cut(split)
             keys = self.producer.for_masks(source.keys(split.request, queries.tile(ROWS)[0]))
             scale, out_scale = source.scales(split.request)
-
-            # Move the first panels of Q to tensor memory.
-            sQ = self.smem.ring.wait(position.stage)[0] + warp * 16 * 128
-            words = mma.load_a(sQ, PANEL_BYTES, range(self.plan.query_steps))
-            barriers.fence_async()
-            mine.store_queries(words)
+            self._take_queries(mine, position, queries)
 
             softmax, rTop = PairedSoftmax.of(polynomial=False), ptx.registers(2, Float32, -ptx.INF)
             for block in cutlass.range(split.first, split.stop, unroll=1):
-                # The second stage brings the producer's note of which keys are valid.
-                position.stage.advance(self.smem.ring.stages)
-                self.smem.ring.wait(position.stage)
+                position.stage.advance(self.smem.stages)
+                if cutlass.const_expr(self.producer.notes_validity):  # which comes with the second stage
+                    position.stage.wait(self.smem["full"])
+                position.stage.advance(self.smem.stages)
                 rS = mine.scores()
                 pending = self.producer.mask(rS, scale, position.buffer.stage(), keys, block, queries)
                 results.track_max_logit(rTop, rS, pending)
@@ -140,7 +164,7 @@ class AttentionSm100:
                 position.buffer.advance(self.smem.buffers)
 
             factors, targets = results.finish_split(
-                softmax, rTop, queries, split, warp, out_scale * mine.gain
+                softmax, rTop, queries, split, self.producer.scorer_row(queries), out_scale * mine.gain
             )
             self._store(mine, results, split, factors, targets)
         mine.finish()
@@ -148,8 +172,9 @@ class AttentionSm100:
     @cute.jit
     def _store(self, mine: SoftmaxWarp, results: Results, split: Split, factors: Any, targets: Any) -> None:
         dtype, whole = "fp16" if self.plan.dtype == "fp16" else "bf16", split.is_whole()
-        for group in cutlass.range(VALUE_DIM // GROUP, unroll=1):
-            rO, rWords = mine.take_output(0, group * GROUP, GROUP), ptx.registers(GROUP // 4, Int32)
+        for column in cutlass.range(0, self.plan.columns, GROUP, unroll=1):
+            rO, rWords = mine.take_output(0, column, GROUP), ptx.registers(GROUP // 4, Int32)
+            group = (self._first_column() + column) // GROUP
             if whole:
                 ptx.write(rWords, ptx.pack(fragments.scaled(rO, factors), dtype))
             else:
@@ -159,14 +184,22 @@ class AttentionSm100:
                 epilogue.store_packed(ptx.read(rWords)[row::2], at, when=targets[row] >= 0)
 
 
-def decode(dtype: str, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
-    return launch.decode(AttentionSm100(PagedProducer(dtype), Balanced, overlaps), dtype, pdl=True)
+def _storage(dtype: str, rows: int = ROWS) -> Storage:
+    """For 128 rows, all that tensor memory can hold of Q goes there."""
+    stages, panels = (9, 2) if dtype == "fp8" else (5, 4)
+    return Storage(stages, panels, 4 if rows > ROWS else panels, rows, readers=1, steps=steps.STEP_BYTES)
+
+
+def decode(dtype: str, overlaps: bool, rows: int = ROWS) -> tuple[Any, tuple[Any, ...]]:
+    producer = PagedProducer(dtype, _storage(dtype, rows))
+    return launch.decode(AttentionSm100(producer, Balanced, overlaps), dtype, pdl=True)
 
 
 def sparse_decode(head_dim: int, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
-    producer = QuantisedProducer(SPARSE_FORMATS[head_dim]())
+    producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), _storage("bf16"))
     return launch.sparse_decode(AttentionSm100(producer, Balanced, overlaps), head_dim, pdl=True)
 
 
 def sparse_prefill(head_dim: int, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
-    return launch.sparse_prefill(AttentionSm100(GatherProducer(head_dim), RoundRobin, overlaps), head_dim)
+    producer = GatherProducer(head_dim, _storage("bf16"))
+    return launch.sparse_prefill(AttentionSm100(producer, RoundRobin, overlaps), head_dim)

@@ -32,7 +32,7 @@ from .producer import Producer
 from .rows import Queries, Results
 from .scheduler import BLOCK, Balanced, RoundRobin, Split
 from .sparse_producers import GatherProducer, QuantisedProducer
-from .storage import ENDS_SPLIT, IS_WHOLE, MORE_SPLITS, PANEL_BYTES, ROWS, Position
+from .storage import ENDS_SPLIT, IS_WHOLE, MORE_SPLITS, PANEL_BYTES, ROWS, Position, Storage
 
 _LAUNCH_REGISTERS = 128
 _SCORER_BARRIER = 1
@@ -47,10 +47,19 @@ def _set_registers(count: int) -> None:
 
 
 class AttentionSm90:
-    def __init__(self, producer: Producer, scheduler: Any) -> None:
-        self.producer = producer
+    def __init__(
+        self,
+        producer: Producer,
+        scheduler: Any,
+        register_steps: int,
+        registers: tuple[int, ...],
+        *,
+        staggers: bool,
+    ) -> None:
+        """The scorer keeps `register_steps` of Q. `registers` has a count for each of the three roles."""
+        self.producer, self.scheduler, self.staggers = producer, scheduler, staggers
+        self.register_steps, self.registers = register_steps, registers
         self.smem, self.shared_bytes = producer.smem, producer.smem.bytes
-        self.scheduler = scheduler
         self.accumulator: Any = Transposed() if producer.dtype == "fp8" else Direct(producer.dtype)
 
     @cute.jit
@@ -76,7 +85,7 @@ class AttentionSm90:
                     tma.prefetch_map(panels)
                 barriers.arrive_named(_READY_BARRIER, 256 + 32)
             barriers.sync_named(_WORK_BARRIER, 256 + 32)
-            _set_registers(self.producer.registers[1])
+            _set_registers(self.registers[1])
             self.accumulate(results, warp - 4)
         else:
             self.lead(panels, source, queries, results, warp)
@@ -91,15 +100,15 @@ class AttentionSm90:
             barriers.arrive_named(_WORK_BARRIER, 256 + 32)
         barriers.sync_named(_READY_BARRIER, 256 + 32)
         if warp < 4:
-            _set_registers(self.producer.registers[0])
+            _set_registers(self.registers[0])
             self.score(scheduler, source, queries, results, warp)
         else:
-            _set_registers(self.producer.registers[2])
+            _set_registers(self.registers[2])
             self.producer.run(scheduler, panels, source, queries)
 
     def _take_queries(self, position: Position, warp: Int32) -> list[Any]:
         """Wait for a split's Q, and return it as an operand."""
-        passing, kept = 4 * self.smem.passing_panels, self.producer.register_steps
+        passing, kept = 4 * self.smem.passing_panels, self.register_steps
         tile, empty = self.smem.ring.wait(position.stage)
         words = mma.load_a(tile + warp * 16 * 128, PANEL_BYTES, range(passing))
         words += mma.load_a(self.smem["queries"] + warp * 16 * 128, PANEL_BYTES, range(kept - passing))
@@ -139,7 +148,7 @@ class AttentionSm90:
                 # S = Q K^T, a stage at a time. Once it is issued, the second accumulator may go on.
                 last = block == split.stop - 1
                 self._start_scores(rS, q, position)
-                if cutlass.const_expr(self.producer.staggers):
+                if cutlass.const_expr(self.staggers):
                     barriers.arrive(self._resume(buffer), block > split.first)
                 wgmma.finish(rS)
                 buffer = position.buffer.stage()
@@ -158,7 +167,7 @@ class AttentionSm90:
                 leads = cute.arch.thread_idx()[0] == 0
                 memory.store(self.smem.note("ending", buffer), [ptx.select(last, ending, 0)], when=leads)
                 barriers.arrive(position.buffer.barrier(self.smem["scored"]))
-                if cutlass.const_expr(not self.producer.staggers):
+                if cutlass.const_expr(not self.staggers):
                     barriers.arrive(self._resume(buffer), block < split.stop - 1)
                 position.buffer.advance(self.smem.buffers)
 
@@ -186,9 +195,9 @@ class AttentionSm90:
         warp: Int32,
     ) -> None:
         """Store the statistics of this thread's two rows, and note what becomes of their outputs."""
-        out_scale = source.scales(split.request)[1]
+        out_scale, first_row = source.scales(split.request)[1], queries.tile(ROWS)[1] + warp * 16
         factors, targets = results.finish_split(
-            softmax, rTop, queries, split, warp, out_scale, bounded=self.accumulator.bounded
+            softmax, rTop, queries, split, first_row, out_scale, bounded=self.accumulator.bounded
         )
         self._note("normalise", buffer, factors, warp)
         self._note("targets", buffer, targets, warp)
@@ -242,13 +251,26 @@ class AttentionSm90:
 
 
 def decode(dtype: str) -> tuple[Any, tuple[Any, ...]]:
-    return launch.decode(AttentionSm90(PagedProducer(dtype), Balanced), dtype, pdl=True)
+    if dtype == "fp8":  # the accumulators are what binds, so neither waits
+        attention = AttentionSm90(
+            PagedProducer(dtype, Storage(9, 2, 2)), Balanced, 18, (136, 176, 24), staggers=False
+        )
+    else:
+        attention = AttentionSm90(
+            PagedProducer(dtype, Storage(5, 4, 4)), Balanced, 24, (168, 160, 24), staggers=True
+        )
+    return launch.decode(attention, dtype, pdl=True)
 
 
 def sparse_decode(head_dim: int) -> tuple[Any, tuple[Any, ...]]:
-    producer = QuantisedProducer(SPARSE_FORMATS[head_dim]())
-    return launch.sparse_decode(AttentionSm90(producer, Balanced), head_dim, pdl=True)
+    """The producer takes the scorer's registers."""
+    producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), Storage(4, 4, 0))
+    attention = AttentionSm90(producer, Balanced, 0, (72, 160, 120), staggers=False)
+    return launch.sparse_decode(attention, head_dim, pdl=True)
 
 
 def sparse_prefill(head_dim: int) -> tuple[Any, tuple[Any, ...]]:
-    return launch.sparse_prefill(AttentionSm90(GatherProducer(head_dim), RoundRobin), head_dim)
+    producer = GatherProducer(head_dim, Storage(5, 4, 4))
+    return launch.sparse_prefill(
+        AttentionSm90(producer, RoundRobin, 20, (152, 160, 40), staggers=True), head_dim
+    )

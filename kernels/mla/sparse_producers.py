@@ -20,6 +20,7 @@ class SparseProducer(Producer):
     """Rows by index. Lanes l and l + 16 look up a warp's row l, and pass it to the lanes that move it."""
 
     dtype = "bf16"
+    notes_validity = True
 
     def entry(self, keys: Any, block: Int32, split: Split) -> Int32:
         return keys.entry(block * BLOCK, block < split.stop, warp_row() + (lane_index() & 15))
@@ -42,13 +43,8 @@ class SparseProducer(Producer):
 class GatherProducer(SparseProducer):
     """Selected 16-bit rows by cp.async."""
 
-    staggers = True
-    register_steps = 20
-    registers = (152, 160, 40)
-
-    def __init__(self, head_dim: int) -> None:
-        self.head_dim = head_dim
-        self.smem = Storage(5, 4, 4)
+    def __init__(self, head_dim: int, smem: Storage) -> None:
+        self.head_dim, self.smem = head_dim, smem
 
     @cute.jit
     def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
@@ -77,7 +73,7 @@ class GatherProducer(SparseProducer):
 
 
 class QuantisedProducer(SparseProducer):
-    """Selected FP8 rows, through registers. This producer is what binds, and it takes the scorer's registers.
+    """Selected FP8 rows, through registers. This producer is what binds.
 
     L2 prefetches run two blocks ahead. Neighbouring tiles of rows take the blocks in turn, and even a lone
     tile is fastest when it prefetches every other one. The assembler gives all the loads one counter, so that
@@ -85,14 +81,9 @@ class QuantisedProducer(SparseProducer):
     """
 
     needs_fence = True
-    staggers = False
-    register_steps = 0
-    registers = (72, 160, 120)
 
-    def __init__(self, fp8: Fp8) -> None:
-        self.fp8 = fp8
-        self.head_dim = fp8.panels * 64
-        self.smem = Storage(4, 4, 0)
+    def __init__(self, fp8: Fp8, smem: Storage) -> None:
+        self.fp8, self.head_dim, self.smem = fp8, fp8.panels * 64, smem
 
     def _find(self, keys: Any, block: Int32, entry: Int32) -> list[Int64]:
         """The addresses of the row that this lane looks up, the first 0 if it is invalid; and prefetch it."""

@@ -5,7 +5,8 @@ half blocks where three would not fit. Its last panel of keys is not part of the
 the scorer overwrites with the probabilities, and some notes make up the block's buffer. A buffer needs no
 `empty` barrier: there are enough of them that one is free by the time its block's second stage is.
 
-Each split's Q takes one stage, from which the scorer moves the first panels to registers. The rest stays.
+The first panels of a split's Q pass through one or more stages, from which the scorer moves them to
+registers or tensor memory. The rest stays.
 """
 
 from dataclasses import dataclass
@@ -43,11 +44,18 @@ class Position:
 
 class Storage(memory.SharedStorage):
     def __init__(
-        self, stages: int, stage_panels: int, passing_panels: int, readers: int = 128, **regions: int
+        self,
+        stages: int,
+        stage_panels: int,
+        passing_panels: int,
+        rows: int = ROWS,
+        readers: int = 128,
+        **regions: int,
     ) -> None:
         """`passing_panels` of Q go through a stage. A stage, or Q, is free once its `readers` arrive."""
         self.stages, self.stage_panels, self.passing_panels = stages, stage_panels, passing_panels
-        self.buffers = (stages + 1) // 2
+        self.rows, self.buffers = rows, (stages + 1) // 2
+        self.passing_rows = ROWS * stage_panels // max(passing_panels, stage_panels)  # in one stage
         # The producer reaches `full` by an offset from `empty`, and racecheck misreads a negative one.
         self._barriers = {  # how many, and their arrivals
             "empty": (stages, readers),
@@ -59,7 +67,7 @@ class Storage(memory.SharedStorage):
         super().__init__(
             ring=stages * stage_panels * PANEL_BYTES,
             probabilities=self.buffers * PANEL_BYTES,
-            queries=(2 * stage_panels + 1 - passing_panels) * PANEL_BYTES,
+            queries=(2 * stage_panels + 1 - passing_panels) * rows * 128,
             **{name: self.buffers * size for name, size in _NOTES.items()},
             **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
             **regions,

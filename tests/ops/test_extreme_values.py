@@ -136,10 +136,12 @@ def test_paged_attention(device, kind, magnitude, dtype, head_dim, num_splits):
 @huge
 @kinds
 @pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
+@pytest.mark.parametrize(
+    ("dtype", "heads"), [(torch.bfloat16, HEADS), (torch.float16, HEADS), (FP8, HEADS), (FP8, 80)]
+)
 @pytest.mark.operators("mla_decode")
-def test_mla_dense_decode(device, kind, magnitude, dtype, split):
-    q, k, _, scale = problem(kind, magnitude, HEADS, 576, dtype)
+def test_mla_dense_decode(device, kind, magnitude, dtype, heads, split):
+    q, k, _, scale = problem(kind, magnitude, heads, 576, dtype)
     out, lse = dense_decode(
         q.to(device), in_pages(k, device), requests(split, device), KEYS, softmax_scale=scale
     )

@@ -102,11 +102,11 @@ def test_dense(device, poisoned, among_nans, case, dtype):
     assert result[0].dtype == (torch.bfloat16 if dtype == FP8 else dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize(("dtype", "heads"), [(torch.bfloat16, 20), (FP8, 20), (FP8, 100)])
 @pytest.mark.parametrize("scale", [1, -1])
 @pytest.mark.operators("mla_decode")
-def test_dense_with_a_maximum_that_keeps_moving(device, scale, dtype):
-    q, cache, table, lengths = paged([2000] * (2 if device == "cpu" else 40), 1, 20, device, dtype=dtype)
+def test_dense_with_a_maximum_that_keeps_moving(device, scale, dtype, heads):
+    q, cache, table, lengths = paged([2000] * (2 if device == "cpu" else 40), 1, heads, device, dtype=dtype)
     one = torch.ones(1, device=device)
     scale *= 0.3 if dtype == FP8 else 30
     result = decode(q, cache, table, lengths, softmax_scale=scale, descale_q=one, descale_k=one)

@@ -18,7 +18,8 @@ _PARTIAL_WORDS = VALUE_DIM // 2 + 5  # a row in fp16, four gains and the LSE
 
 def parts(device: int, config: Config, rows: int, kv_heads: int = 1) -> int:
     """How many thread blocks share the keys of one tile of rows, so that all tiles fill the GPU once."""
-    return max(1, config.blocks_per_sm * arch.sm_count(device) // (kv_heads * -(-rows // config.tile_rows)))
+    tiles = kv_heads * -(-rows // config.tile_rows)
+    return max(1, config.blocks_per_sm * arch.sm_count(device) // (tiles * config.sharers))
 
 
 @lru_cache(maxsize=4096)

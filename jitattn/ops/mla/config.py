@@ -35,12 +35,13 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class Config(NamedConfig):
     tiling: Tiling | None = None  # None for the wgmma and tcgen05 kernels
-    overlaps: bool = False  # in the tcgen05 kernel; `kernels/mla/sm100.py` explains it
+    overlaps: bool = False  # in the tcgen05 kernel; `kernels/mla/sm100.py` explains both
+    sharers: int = 1  # the thread blocks that share a tile of rows, each with a part of the values
 
     @property
     def tile_rows(self) -> int:
         """Of queries: tokens times heads in dense decode, and one token's heads in the others."""
-        return 16 * self.tiling.row_warps if self.tiling else 64
+        return 16 * self.tiling.row_warps if self.tiling else 64 * self.sharers
 
     @property
     def blocks_per_sm(self) -> int:
@@ -49,6 +50,7 @@ class Config(NamedConfig):
 
 _WGMMA = Config("wgmma", "sm90")
 _TCGEN05 = [Config("tcgen05", "sm100", overlaps=True), Config("tcgen05-serial", "sm100")]
+_TCGEN05_128_ROWS = Config("tcgen05-128rows", "sm100", overlaps=True, sharers=2)
 
 
 def _mma_16_rows(key: KernelKey) -> Config:
@@ -86,7 +88,9 @@ def candidates(key: KernelKey) -> list[Config]:
     fitting = [x for x in configs if tokens * key.heads <= x.tile_rows and tokens < _TOKEN_EDGES[-1]]
     default = fitting[0] if fitting else configs[-1]
     others = [config for config in configs if config is not default]
-    return [default, *others, *(_TCGEN05 if "sm100" in ARCHITECTURES[key.arch].families else ())]
+    if "sm100" in ARCHITECTURES[key.arch].families:
+        others += _TCGEN05 + [_TCGEN05_128_ROWS] * (key.dtype == "fp8" and not fitting)
+    return [default, *others]
 
 
 def variants(key: KernelKey, config: Config) -> list[Variant]:
@@ -100,6 +104,8 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
             params["native_fp8"] = facts.fp8 and key.dtype == "fp8"
     if config.family == "sm100":
         params["overlaps"] = config.overlaps
+    if config.sharers > 1:
+        params["rows"] = config.tile_rows
     return [Variant(f"jitattn.kernels.mla.{config.family}:{operation}", **params)]
 
 
