@@ -37,8 +37,8 @@ class PagedProducer(Producer):
         page_size = keys.source.gCache.shape[1]
         rows = cutlass.min(page_size, BLOCK)
         offset = ptx.uniform((cute.arch.thread_idx()[0] >> 5) & 3) * rows
-        # Keys stream by once, unless the blocks of other rows are about to read them too.
-        policy = memory.l2_policy(streams=queries.rows.value <= ROWS)
+        # Keys stream by once, unless other blocks are about to read them too.
+        policy = memory.l2_policy(streams=cute.arch.grid_dim()[0] == 1)
         entry = keys.entry(split.first * BLOCK, offset < BLOCK, offset)
         self.send_queries(position, queries, split.request)
         for block in cutlass.range(split.first, split.stop, unroll=1):

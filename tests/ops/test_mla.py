@@ -81,6 +81,7 @@ DENSE_CASES = {  # lengths, query tokens, heads, KV heads, page size, causal
     "large pages": ([64, 65, 127, 128, 200, 2100], 2, 64, 2, 128, True),
     "skewed": ([9000] + [7] * 40, 1, 16, 1, 64, False),
     "more requests than SMs": ([n * 37 % 200 for n in range(170)], 1, 3, 1, 64, True),
+    "the same, with two row tiles": ([n * 37 % 150 for n in range(200)], 1, 66, 1, 64, True),
 }
 
 

@@ -138,6 +138,7 @@ class Consumer:
             wgmma.finish(self.rSums)
 
         # A branch that is taken costs 2% of a step, so this loop ends where the maximum has to move.
+        # A warp may leave it alone, so the wgmmas stay aligned only while there is one copy of its body.
         left = steps - slow
         self._fetch_terms(offsets=True)
         while left > 0:

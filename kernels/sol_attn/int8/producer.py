@@ -34,6 +34,7 @@ class Producer:
     @cute.jit
     def _send(self, record: Int64, note: Any = None) -> None:
         tile, full = self.ring.acquire(self.state)
+        barriers.fence_async()  # the consumer read the record's scales with plain loads
         with cute.arch.elect_one():
             if cutlass.const_expr(note is not None):
                 memory.store(tile + NOTE, note)
