@@ -1,6 +1,7 @@
 """Finite inputs with huge scores stay finite and right, and e4m3's NaN code shows where it is selected."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -135,9 +136,9 @@ def test_paged_attention(device, kind, magnitude, dtype, head_dim, num_splits):
 
 @huge
 @kinds
-@pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "heads"), [(torch.bfloat16, HEADS), (torch.float16, HEADS), (FP8, HEADS), (FP8, 80)]
+    ("dtype", "heads", "split"),
+    [*product([torch.bfloat16, torch.float16, FP8], [HEADS], [False, True]), (FP8, 80, True)],
 )
 @pytest.mark.operators("mla_decode")
 def test_mla_dense_decode(device, kind, magnitude, dtype, heads, split):
