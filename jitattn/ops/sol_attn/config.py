@@ -62,9 +62,8 @@ def _retiled(config: Config, stages: int, shared_q_panels: int, blocks: int) -> 
 def _int8_candidates(facts: Architecture) -> list[Config]:
     if "sm90" in facts.families:
         return [replace(_WGMMA, query_blocks_per_sm=2)]
-    # From SM90 on, the kernel spills if it is held to three blocks an SM.
-    first = _retiled(_TMA, 3, 1, 2) if facts.tma else _retiled(_CP_ASYNC, 3, 1, 3)
-    return [first, _retiled(_CP_ASYNC_2_BLOCKS, 4, 1, 2)]
+    # The kernel spills if it is held to three blocks an SM.
+    return [_retiled(_TMA, 3, 1, 2)] * facts.tma + [_retiled(_CP_ASYNC_2_BLOCKS, 4, 1, 2)]
 
 
 def _narrow_candidates(facts: Architecture) -> list[Config]:

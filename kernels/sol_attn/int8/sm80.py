@@ -2,8 +2,7 @@
 
 A block of four warps owns one query block, each warp 16 rows of it, and a step is 64 keys. A stage is 8 KiB
 of K or V, loaded by cp.async or by one thread's bulk copy. Q stays in registers, and its second tile in 8 KiB
-more. The keys' scales go straight from global memory to registers, during Q K^T: with them in the ring, three
-blocks of three stages would not fit in 100 KiB.
+more. The keys' scales go straight from global memory to registers, during Q K^T.
 """
 
 from dataclasses import dataclass
