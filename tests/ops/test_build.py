@@ -35,7 +35,7 @@ PAGED = {
         {"head_dim": 64, "dtype": "fp16", "softcap": True},
         {"op": "varlen_attention", "head_dim": 192, "value_dim": 128},
     ],
-    "sm100": [{"head_dim": [96, 256]}],
+    "sm100": [{"head_dim": [96, 256]}, {"head_dim": 256, "kv_dtype": "fp8", "softcap": True}],
     "sm120": [{"head_dim": [128, 256]}, {"head_dim": 56, "kv_dtype": "fp8", "softcap": True}],
 }
 

@@ -133,6 +133,8 @@ def candidates(key: KernelKey) -> list[Config]:
     decode, *prefill = (_fp8_tilings if fp8 else _tilings)(facts, width_of(key["head_dim"]))
     if key.fields.get("softcap"):  # it would spill from 32 rows a warp
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
+        if fp8 and "sm100" in facts.families and width_of(key["head_dim"]) == 256:  # or with Q in registers
+            prefill = [tiling._replace(shared_q_panels=4) for tiling in prefill]
     if "sm90" in facts.families:
         both = [Config("wgmma", "sm90"), Config("wgmma-mma-decode", "sm90", decode)]
         # In decode, one warpgroup cannot widen FP8 as fast as memory delivers it.
