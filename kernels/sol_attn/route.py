@@ -134,10 +134,12 @@ class Router:
     ) -> None:
         """counters[0] is left 0, for the attention kernel; the rest count each head's exact blocks."""
         batches, heads, blocks, _ = route.shape
+        grid, block = summaries.grid_and_block(batches * heads * blocks, q.shape[3], self.pdl)
         summaries.summarize(q, k, v, q_mean, k_mean, v_mean, counters, self.dtype, self.pdl).launch(
-            grid=(cute.ceil_div(batches * heads * blocks, summaries.blocks_summarized(q.shape[3])), 3, 1),
-            block=(summaries.SUMMARY_THREADS, 1, 1),
-            min_blocks_per_mp=5,
+            grid=grid,
+            block=block,
+            max_number_threads=(5 * summaries.SUMMARY_THREADS, 1, 1),  # registers for five narrow blocks
+            min_blocks_per_mp=1,
             preferred_smem_carveout=0,
             stream=stream,
         )

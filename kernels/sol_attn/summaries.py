@@ -19,7 +19,7 @@ from cutlass import Float32, Int32, Int64
 from ..common import barriers, memory, ptx
 from .blocks import BLOCK
 
-SUMMARY_THREADS = 128
+SUMMARY_THREADS, WIDE_THREADS = 128, 512
 # A mean adds these rows first, then the four such quads that lie 16 rows apart, and then those sums as a
 # tree. The INT8 quantiser keeps that order, and so gets the same bits.
 QUAD = (0, 1, 8, 9)
@@ -27,9 +27,17 @@ MOMENT_THREADS = 512
 MOMENT_SHARED_BYTES = MOMENT_THREADS * 16 * 4  # two sums of each of a thread's 8 channels
 
 
-def blocks_summarized(head_dim: int) -> int:
-    """By one thread block."""
-    return SUMMARY_THREADS // (head_dim // 2)
+def grid_and_block(blocks: Int32, head_dim: int, pdl: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Of `summarize`, for this many blocks of each tensor.
+
+    Under PDL, the attention kernel starts early on any SM that is free. So a small call takes wide thread
+    blocks, if they leave some SMs free and keep enough busy to draw the memory's bandwidth.
+    """
+    wide = cute.ceil_div(blocks, WIDE_THREADS // (head_dim // 2))
+    narrow = cute.ceil_div(blocks, SUMMARY_THREADS // (head_dim // 2))
+    takes_wide = (wide >= 12) & (wide <= 36) & pdl
+    threads = cutlass.select_(takes_wide, Int32(WIDE_THREADS), Int32(SUMMARY_THREADS))
+    return (cutlass.select_(takes_wide, wide, narrow), 3, 1), (threads, 1, 1)
 
 
 def _add(rSum: cute.Tensor, values: list[Float32]) -> None:
@@ -42,7 +50,8 @@ def quad_sums(rows: list[list[Int32]], dtype: str) -> list[Float32]:
 
 def _block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
     (batches, tokens, heads, head_dim), thread = gX.shape, cute.arch.thread_idx()[0]
-    index = cute.arch.block_idx()[0] * blocks_summarized(head_dim) + (thread >> head_dim.bit_length() - 2)
+    shift = head_dim.bit_length() - 2  # a block has a thread for every two channels
+    index = cute.arch.block_idx()[0] * (cute.arch.block_dim()[0] >> shift) + (thread >> shift)
     rest, head = ptx.divide(index, heads)
     batch, block = ptx.divide(rest, gMean.shape[2])
     first, column = (thread >> 2) & 6, (thread & head_dim // 2 - 32) * 2 + (thread & 7) * 8
@@ -61,8 +70,8 @@ def _block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str
 
 @cute.jit
 def clear(gCounters: cute.Tensor) -> None:
-    """The counters that later kernels add to, by blocks of SUMMARY_THREADS."""
-    counter = cute.arch.block_idx()[0] * SUMMARY_THREADS + cute.arch.thread_idx()[0]
+    """The counters that later kernels add to."""
+    counter = cute.arch.block_idx()[0] * cute.arch.block_dim()[0] + cute.arch.thread_idx()[0]
     if counter < gCounters.shape[0]:
         gCounters[counter] = Int64(0)
 

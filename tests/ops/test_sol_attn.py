@@ -81,7 +81,9 @@ def test_matches_the_original(device, case):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("splits", [1, 3, 4])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 63, 3), (1, 64, 2), (1, 65, 1), (3, 449, 2), (1, 4161, 2)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (2, 63, 3), (1, 64, 2), (1, 65, 1), (3, 449, 2), (3, 900, 5), (1, 4161, 2)]
+)
 def test_ragged_strided_inputs_among_nans(gpu, poisoned, among_nans, shape, splits, dtype):
     q, k, v = (among_nans(x.to(dtype)) for x in inputs(*shape, 0.7, 0, gpu))
     check(poisoned(jitattn.sol_attn, q, k, v, kv_splits=splits, return_density=True), q, k, v)
@@ -92,6 +94,7 @@ def test_ragged_strided_inputs_among_nans(gpu, poisoned, among_nans, shape, spli
     [
         ((2, 63, 3), 1, "diag", torch.float16),
         ((3, 449, 1), 3, "exact", torch.bfloat16),
+        ((2, 1050, 7), 1, "diag", torch.bfloat16),
         ((1, 2113, 1), 2, "exact", torch.float16),
         ((1, 4161, 1), 1, "diag", torch.bfloat16),
     ],
