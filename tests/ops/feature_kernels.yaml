@@ -13,7 +13,7 @@ kernels:
 
   - {op: paged_attention, dtype: bf16, head_dim: [72, 88, 112, 128, 256], kv_dtype: fp8}
   - {op: paged_attention, dtype: fp16, head_dim: [32, 64, 160], kv_dtype: fp8}
-  - {op: paged_attention, dtype: bf16, head_dim: 128, kv_dtype: fp8, softcap: true}
+  - {op: paged_attention, dtype: bf16, head_dim: [128, 256], kv_dtype: fp8, softcap: true}
   - {op: paged_attention, dtype: fp16, head_dim: 512, kv_dtype: fp8, softcap: true}
 
   - {op: varlen_attention, dtype: bf16, head_dim: 192, value_dim: 128}

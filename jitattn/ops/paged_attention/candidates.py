@@ -88,10 +88,9 @@ def _fp8_tilings(facts: Architecture, width: int) -> list[Tiling]:
     if width <= 128:
         return [Tiling(16, 1, 32, 4, 3, 0, 2), Tiling(16, 4, 64, 1, 4, 0, 2)]
     if width <= 256:
-        return [
-            Tiling(16, 1, 32, 4, 2, width // 64 if facts.shared_kib >= 160 else 3, 1),
-            Tiling(16, 8, 64, 1, 3, 3, 1),
-        ]
+        decode = Tiling(16, 1, 32, 4, 2, width // 64 if facts.shared_kib >= 160 else 3, 1)
+        # On SM100, a soft cap spills unless all of Q is in shared memory.
+        return [decode, Tiling(16, 8, 64, 1, 3, width // 64 if "sm100" in facts.families else 3, 1)]
     return [Tiling(16, 1, 32, 2, 2, 8, 1), Tiling(16, 4, 32, 1, 2, 8, 1)]
 
 
@@ -133,8 +132,6 @@ def candidates(key: KernelKey) -> list[Config]:
     decode, *prefill = (_fp8_tilings if fp8 else _tilings)(facts, width_of(key["head_dim"]))
     if key.fields.get("softcap"):  # it would spill from 32 rows a warp
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
-        if fp8 and "sm100" in facts.families and width_of(key["head_dim"]) == 256:  # or with Q in registers
-            prefill = [tiling._replace(shared_q_panels=4) for tiling in prefill]
     if "sm90" in facts.families:
         both = [Config("wgmma", "sm90"), Config("wgmma-mma-decode", "sm90", decode)]
         # In decode, one warpgroup cannot widen FP8 as fast as memory delivers it.

@@ -37,6 +37,7 @@ _PAGED_FEATURES = [
     ("fp16", 160, "fp8"),
     ("bf16", 256, "fp8 window"),
     ("bf16", 128, "fp8 softcap"),
+    ("bf16", 256, "fp8 softcap"),
     ("fp16", 512, "fp8 softcap"),
 ]
 _VARLEN_FEATURES = [  # with the dimensions of keys and of values
