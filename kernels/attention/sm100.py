@@ -182,15 +182,12 @@ class SoftmaxWarp:
 
     @staticmethod
     def start(plan: Plan, at: Int32, base: Int32, warp: Int32) -> "SoftmaxWarp":
-        mine = SoftmaxWarp(plan, at, base + (SoftmaxWarp.first_lane(warp) << 16), ptx.registers(1, Int32, 0))
+        lanes = base + (fragments.tensor_memory_row(warp) << 16)
+        mine = SoftmaxWarp(plan, at, lanes, ptx.registers(1, Int32, 0))
         for tile in range(plan.row_tiles):
             for column in range(0, plan.columns, 64):
                 mine._clear(tile, column, 64)
         return mine
-
-    @staticmethod
-    def first_lane(warp: Int32) -> Int32:
-        return (warp & 3) * 32 + (warp >> 2) * 16
 
     @property
     def gain(self) -> float:

@@ -14,7 +14,7 @@ from .producer import Producer
 from .rows import Queries
 from .scheduler import BLOCK, Split
 from .sources import Paged, PagedKeys
-from .storage import ROWS, Position, Storage
+from .storage import Position, Storage
 
 
 class PagedProducer(Producer):
@@ -85,7 +85,7 @@ def _visible_bits(keys: PagedKeys, first: Int32, queries: Queries, first_row: In
     gap_start, gap = count & -page_size, -count & (page_size - 1)  # the zeros before the last page's keys
 
     def word(row: Int32, at: int) -> Int32:
-        place = queries.row(keys.request, queries.tile(ROWS)[0], row)
+        place = queries.row(keys.request, queries.kv_head, row)
         before, after = (keys.visible_bits(place, first + at - shift) for shift in (0, gap))
         return before & ptx.bits_below(gap_start - at) | after & ~ptx.bits_below(gap_start + gap - at)
 

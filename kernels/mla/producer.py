@@ -12,6 +12,7 @@ from cutlass import Float32, Int32
 
 from ..common import barriers, memory
 from ..common.signature import element_bytes
+from ..mma import fragments
 from .rows import Queries
 from .scheduler import Split
 from .storage import PANEL_BYTES, ROWS, Position, Storage
@@ -59,19 +60,18 @@ class Producer(ABC):
         position = Position.start()
         while scheduler.has_more():
             split = scheduler.take(source)
-            self.send(position, panels, source.keys(split.request, queries.tile(ROWS)[0]), split, queries)
+            self.send(position, panels, source.keys(split.request, queries.kv_head), split, queries)
         barriers.launch_dependents()  # the merge; any sooner, its launch slows this kernel
 
     def first_row(self, queries: Queries) -> Int32:
         """A tile of 128 rows belongs to two thread blocks, each with half of the values."""
-        return queries.tile(ROWS)[1] & -self.smem.rows
+        return queries.first_row(ROWS) & -self.smem.rows
 
     def scorer_row(self, queries: Queries) -> Int32:
-        """The first of a scoring warp's 16 rows. In a tile of 128, they are its lanes of tensor memory."""
-        thread = cute.arch.thread_idx()[0]
-        return self.first_row(queries) + (
-            warp_row() if self.smem.rows == ROWS else thread & 96 | thread >> 3 & 16
-        )
+        """The first of a scoring warp's 16 rows."""
+        if self.smem.rows == ROWS:
+            return self.first_row(queries) + warp_row()
+        return self.first_row(queries) + fragments.tensor_memory_row(cute.arch.thread_idx()[0] >> 5)
 
     def for_masks(self, keys: Any) -> Any:
         """A request's keys as `mask` wants them."""
@@ -85,7 +85,7 @@ class Producer(ABC):
 
     @cute.jit
     def send_queries(self, position: Position, queries: Queries, request: Int32) -> None:
-        kv_head, passing = queries.tile(ROWS)[0], self.smem.passing_panels * 128
+        passing = self.smem.passing_panels * 128
         rows, count = self.smem.rows, self.smem.passing_rows
         for first in cutlass.range_constexpr(0, rows, count):
             stage, full = self.smem.ring.acquire(position.stage)
@@ -93,7 +93,7 @@ class Producer(ABC):
                 barriers.wait(self.smem["queries_empty"], position.stage.next_query_phase() ^ 1)
             for step in cutlass.range(PASSES * count // ROWS, unroll=1):
                 index = warp_row() // (ROWS // count) + row_in_warp(step)
-                row = queries.row(request, kv_head, self.first_row(queries) + first + index)
+                row = queries.row(request, queries.kv_head, self.first_row(queries) + first + index)
                 at, staying = queries.address(row), self.smem["queries"] + first * 128
                 memory.copy_row(stage, index, count * 128, at, row.inside, passing)
                 memory.copy_row(

@@ -53,10 +53,13 @@ class Queries:
         """Neighbours in it read the same keys."""
         return cute.ceil_div(self.rows.value, tile_rows), parts, self.kv_heads
 
-    def tile(self, tile_rows: int) -> tuple[Int32, Int32]:
-        """This thread block's KV head and first row."""
-        tile, _, kv_head = cute.arch.block_idx()
-        return kv_head, tile * tile_rows
+    @property
+    def kv_head(self) -> Int32:
+        """This thread block's."""
+        return cute.arch.block_idx()[2]
+
+    def first_row(self, tile_rows: int) -> Int32:
+        return cute.arch.block_idx()[0] * tile_rows
 
     def row(self, request: Int32, kv_head: Int32, row: Int32) -> Row:
         batch, first_token = self.per_batch.divide(request)
@@ -175,10 +178,9 @@ class Results:
         A partial that is `bounded` needs no gain but `out_scale`.
         """
         lane, whole = cute.arch.lane_idx(), split.is_whole()
-        kv_head = cute.arch.block_idx()[2]
         rFactors = ptx.registers(4, Float32, ptx.select(whole | (not bounded), out_scale, 1.0))
         factors, targets = [], []
-        rows = [queries.row(split.request, kv_head, row) for row in fragments.thread_rows(first_row)]
+        rows = [queries.row(split.request, queries.kv_head, row) for row in fragments.thread_rows(first_row)]
         for half, (row, lse) in enumerate(zip(rows, softmax.finish(rFactors), strict=True)):
             factors.append(rFactors[2 * half] * self.store_lse(row, lse, split, writes=(lane & 3) == 0))
             targets.append(self.target(row, split))

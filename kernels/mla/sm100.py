@@ -147,7 +147,7 @@ class AttentionSm100:
         while scheduler.has_more():
             split = scheduler.take(source)
             results.record_cut(split)
-            keys = self.producer.for_masks(source.keys(split.request, queries.tile(ROWS)[0]))
+            keys = self.producer.for_masks(source.keys(split.request, queries.kv_head))
             scale, out_scale = source.scales(split.request)
             self._take_queries(mine, position, queries)
 

@@ -114,18 +114,15 @@ class AttentionSm80:
         return warp >> count.bit_length() - 1, warp & (count - 1)
 
     def _rows(self, queries: Queries, request: Int32) -> list[Any]:
-        kv_head, first_row = queries.tile(self.tile_rows)
-        return [
-            queries.row(request, kv_head, row)
-            for row in fragments.thread_rows(first_row + 16 * self._warp()[0])
-        ]
+        first_row = queries.first_row(self.tile_rows) + 16 * self._warp()[0]
+        return [queries.row(request, queries.kv_head, row) for row in fragments.thread_rows(first_row)]
 
     @cute.jit
     def attend(
         self, split: Split, source: Any, queries: Queries, results: Results
     ) -> tuple[cute.Tensor, Softmax, cute.Tensor]:
         """A split's output, its softmax and its largest scores."""
-        keys = source.keys(split.request, queries.tile(self.tile_rows)[0])
+        keys = source.keys(split.request, queries.kv_head)
         start, stop = split.first * BLOCK, cutlass.min(split.stop * BLOCK, keys.length)
 
         # Prologue: `tiles_ahead` tiles are on their way at any time, and the next one has been looked up.

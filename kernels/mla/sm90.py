@@ -138,7 +138,7 @@ class AttentionSm90:
             ending = (
                 ENDS_SPLIT | Int32(split.is_whole()) * IS_WHOLE | Int32(scheduler.has_more()) * MORE_SPLITS
             )
-            keys = self.producer.for_masks(source.keys(split.request, queries.tile(ROWS)[0]))
+            keys = self.producer.for_masks(source.keys(split.request, queries.kv_head))
             scale = ptx.uniform(source.scales(split.request)[0])
             q = self._take_queries(position, warp)
             softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
@@ -195,7 +195,7 @@ class AttentionSm90:
         warp: Int32,
     ) -> None:
         """Store the statistics of this thread's two rows, and note what becomes of their outputs."""
-        out_scale, first_row = source.scales(split.request)[1], queries.tile(ROWS)[1] + warp * 16
+        out_scale, first_row = source.scales(split.request)[1], queries.first_row(ROWS) + warp * 16
         factors, targets = results.finish_split(
             softmax, rTop, queries, split, first_row, out_scale, bounded=self.accumulator.bounded
         )

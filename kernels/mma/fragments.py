@@ -30,6 +30,11 @@ def thread_rows(first: Int32, rows: int = 2) -> list[Int32]:
     return [first + (cute.arch.lane_idx() >> 2) + 8 * row for row in range(rows)]
 
 
+def tensor_memory_row(warp: Int32) -> Int32:
+    """The first of a warp's 16 rows, in a tile of 128. A warp reaches only its own quarter of the lanes."""
+    return (warp & 3) * 32 + (warp >> 2) * 16
+
+
 def row_values(acc: cute.Tensor | list[Float32], row: int, rows: int = 2) -> list[Float32]:
     return [value for i, value in enumerate(ptx.read(acc)) if row_of(i, rows) == row]
 

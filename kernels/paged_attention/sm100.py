@@ -24,6 +24,7 @@ from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
 from ..common import barriers, ptx
 from ..common.pipeline import PipelineState
+from ..mma import fragments
 from ..mma import sm100 as tcgen05
 from ..mma.panels import along_rows
 from . import launch, tickets
@@ -97,7 +98,7 @@ class AttentionSm100(Specialised):
             cute.arch.setmaxregister_increase(176)
             tickets.open_counter(counter)
             mine = SoftmaxWarp.start(self.plan, self.smem["steps"], base, warp)
-            self.attend(mine, SoftmaxWarp.first_lane(warp), own_batch(), keys, scores, results)
+            self.attend(mine, fragments.tensor_memory_row(warp), own_batch(), keys, scores, results)
 
     def _has_second_tile(self, batch: Batch, work: Work) -> Any:
         return self.plan.row_tiles > 1 and work.tokens * batch.group.value - work.first_row > _ROWS
