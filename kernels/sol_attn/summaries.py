@@ -27,17 +27,18 @@ MOMENT_THREADS = 512
 MOMENT_SHARED_BYTES = MOMENT_THREADS * 16 * 4  # two sums of each of a thread's 8 channels
 
 
-def grid_and_block(blocks: Int32, head_dim: int, pdl: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+@cute.jit
+def grid_and_block(blocks: Int32, head_dim: cutlass.Constexpr, pdl: cutlass.Constexpr) -> tuple[Any, Any]:
     """Of `summarize`, for this many blocks of each tensor.
 
     Under PDL, the attention kernel starts early on any SM that is free. So a small call takes wide thread
     blocks, if they leave some SMs free and keep enough busy to draw the memory's bandwidth.
     """
     wide = cute.ceil_div(blocks, WIDE_THREADS // (head_dim // 2))
-    narrow = cute.ceil_div(blocks, SUMMARY_THREADS // (head_dim // 2))
-    takes_wide = (wide >= 12) & (wide <= 36) & pdl
-    threads = cutlass.select_(takes_wide, Int32(WIDE_THREADS), Int32(SUMMARY_THREADS))
-    return (cutlass.select_(takes_wide, wide, narrow), 3, 1), (threads, 1, 1)
+    count, threads = cute.ceil_div(blocks, SUMMARY_THREADS // (head_dim // 2)), SUMMARY_THREADS
+    if (wide >= 12) & (wide <= 36) & pdl:
+        count, threads = wide, WIDE_THREADS
+    return (count, 3, 1), (threads, 1, 1)
 
 
 def _add(rSum: cute.Tensor, values: list[Float32]) -> None:
