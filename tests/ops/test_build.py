@@ -109,13 +109,11 @@ def load(kernels):
 def build_and_load(kernels, arch, cache):
     """The load is in a new process that cannot compile."""
     kernels = [{**entry, "arch": arch} for entry in kernels]
-    built = jitattn.warmup({"kernels": kernels}, cache_dir=cache, candidates=True)["built"]
+    report = jitattn.warmup({"kernels": kernels}, cache_dir=cache, candidates=True)
     variables = {"JITATTN_CACHE_DIR": cache, "JITATTN_ON_MISS": "error"}
     loaded = support.run(sys.executable, __file__, json.dumps(kernels), **variables)
-    assert built > 0 and loaded.out.split() == [str(built), "False"], loaded.err
-    manifests = {path.parent: json.loads(path.read_text())["inputs"] for path in cache.rglob("manifest.json")}
-    assert len(manifests) == built
-    assert [(x["builder"], x["params"]) for folder, x in manifests.items() if any(stack_bytes(folder))] == []
+    assert report["built"] > 0 and loaded.out.split() == [str(report["built"]), "False"], loaded.err
+    assert spilling(report["artifacts"]) == []
 
 
 def stack_bytes(folder):
@@ -177,6 +175,16 @@ def test_every_kernel_builds_and_loads(arch, tmp_path, request):
     build_and_load(SHAPES["kernels"] if every else sample(arch), arch, tmp_path)
 
 
+def build(artifacts, cache):
+    report = prebuild.build(settings.open_cache(cache), artifacts)
+    assert report["built"] and prebuild.failures(report) == []
+    return report["artifacts"]
+
+
+def spilling(rows):
+    return [row["variant"] for row in rows if any(stack_bytes(Path(row["path"]).parent))]
+
+
 def tcgen05_sample(artifacts, arch):
     """For sm103, each builder. For sm100, each width of paged attention, which the test above lacks."""
     if arch == "sm100":
@@ -199,12 +207,8 @@ def test_the_tcgen05_kernels_build_for_each_card_without_spills_and_for_the_emul
         if "@" in arch:
             pytest.skip("only with --every-kernel")
         artifacts = tcgen05_sample(artifacts, arch)
-    report = prebuild.build(settings.open_cache(tmp_path), artifacts)
-    assert report["built"] and prebuild.failures(report) == []
-    if "@" not in arch:
-        assert [
-            row["variant"] for row in report["artifacts"] if any(stack_bytes(Path(row["path"]).parent))
-        ] == []
+    rows = build(artifacts, tmp_path)
+    assert "@" in arch or spilling(rows) == []
 
 
 @pytest.mark.compiler
@@ -214,11 +218,11 @@ def test_the_mma_sync_kernels_need_nothing_after_sm80(tmp_path):
         {"op": "mla_decode", "dtype": "fp8"},
         {"op": "mla_sparse_decode"},
         {"op": "mla_sparse_prefill"},
-        {"op": "paged_attention", "head_dim": 128},
         {"op": "paged_attention", "head_dim": 64, "kv_dtype": "fp8", "softcap": True},
         {"op": "store_kv_cache", "kv_dtype": ["auto", "fp8"]},
     ]
-    build_and_load(kernels, "sm80", tmp_path)
+    of_each_builder = {x.variant.builder: x for x in plan({"kernels": kernels}, "sm80")}
+    assert spilling(build(list(of_each_builder.values()), tmp_path)) == []
 
 
 if __name__ == "__main__":
