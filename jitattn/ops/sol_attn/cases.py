@@ -47,7 +47,7 @@ def _cases() -> dict[str, Case]:
     kinds: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
         "T=37": ((2, 37, 3, 128), {}),
         "T=4,301": ((1, 4301, 1, 128), {}),  # more than one tile of block means
-        "T=1,001 exact, sink": ((2, 1001, 2, 128), {"thresh_type": "exact", **_SINK}),
+        "T=1,001 exact, sink": ((2, 1001, 3, 128), {"thresh_type": "exact", **_SINK}),
         "T=1,501 4 splits": ((1, 1501, 2, 128), {"kv_splits": 4}),
         "D=64 T=2,101": ((1, 2101, 2, 64), {}),
         "D=64 T=701 exact, 2 splits": ((2, 701, 1, 64), {"thresh_type": "exact", "kv_splits": 2}),
