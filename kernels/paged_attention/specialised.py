@@ -32,7 +32,7 @@ class Specialised:
             ring=stages * tile_keys * (key_bytes + value_bytes) // 2,
             queries=tile_rows * key_bytes,
             work=size_of(Work),
-            **dict.fromkeys(("full", "empty"), stages * BARRIER_BYTES),
+            **dict.fromkeys(("empty", "full"), stages * BARRIER_BYTES),  # racecheck needs this order
             **dict.fromkeys(("queries_full", "queries_empty", "ticket"), 8),
             **regions,
         )

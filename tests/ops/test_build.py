@@ -7,6 +7,7 @@ By default each architecture builds a sample of the dtypes, widths and features.
 import importlib.metadata
 import json
 import re
+import runpy
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -24,6 +25,7 @@ from jitattn.shapes import prebuild
 from jitattn.shapes.plan import plan, plan_all
 
 SHAPES = yaml.safe_load((support.ROOT / "examples/every-kernel.yaml").read_text())
+disassemble = runpy.run_path(str(support.ROOT / "benchmarks/budget.py"))["disassemble"]
 # The two 16-bit types differ only in an instruction's suffix. Each family meets both, on some operator.
 HALF = {"sm100": "fp16"}
 # Paged attention has hundreds of variants, so the architectures share out its widths and features.
@@ -114,6 +116,10 @@ def build_and_load(kernels, arch, cache):
     loaded = support.run(sys.executable, __file__, json.dumps(kernels), **variables)
     assert report["built"] > 0 and loaded.out.split() == [str(report["built"]), "False"], loaded.err
     assert spilling(report["artifacts"]) == []
+    for row in report["artifacts"]:
+        if re.search(r"(mla|paged_attention)\.sm90:", row["variant"]):
+            offsets = re.findall(r"ARRIVES\.LDGSTSBAR\S* (\S+)", disassemble(Path(row["path"])))
+            assert offsets and "-" not in "".join(offsets), f"racecheck would misread {row['variant']}"
 
 
 def stack_bytes(folder):
