@@ -572,7 +572,9 @@ def test_the_whole_way_on_the_gpu(cli, move_to, write, store, tmp_path, monkeypa
     if all(len((op := registry.find(key.op)).candidates(op.complete(key))) == 1 for key in keys):
         pytest.skip("no operator has a choice of config on this card")
     monkeypatch.setenv("JITATTN_CACHE_LAYERS", os.pathsep.join(filter(None, CALLERS_CACHES)))
-    go_the_whole_way(cli, move_to, write("gpu.yaml", json.dumps({"kernels": kernels})), store, tmp_path)
+    shapes = write("gpu.yaml", json.dumps({"arch": arch.device_arch(0), "kernels": kernels}))
+    assert cli("warmup", "--shapes", shapes, "--candidates").code == 0
+    go_the_whole_way(cli, move_to, shapes, store, tmp_path)
 
 
 @pytest.mark.gpu
