@@ -260,6 +260,16 @@ LOCAL bool is_due(const Op& op, u32 awaited) {
   return emu_mode == AT_ISSUE || (op.kind == COMMIT && (emu_mode == AT_COMMIT || op.barrier == awaited));
 }
 
+// Where the queue's first operation that is due ends, or 0. It is only a hint unless the caller holds `running`.
+LOCAL u32 end_of_due(Slot& s, u32 awaited) {
+  const u32 head = s.head, tail = s.tail;
+  __threadfence_block();
+  if (s.owner == identity())
+    for (u32 at = head; int(tail - at) > 0; at++)
+      if (is_due(s.queue[at % QUEUE], awaited)) return at + 1;
+  return 0;
+}
+
 // A try_wait on `barrier` has just failed. Run the queue up to the first operation that is due.
 API void emu_waiting(u32 barrier) {
   Slot& s = slot();
@@ -272,13 +282,9 @@ API void emu_waiting(u32 barrier) {
       for (int i = 0; i < 200; i++) __nanosleep(1'000'000);  // let the other warps speak
     }
     REQUIRE(!deadlock, "deadlock");
-    if ((emu_mode == AT_WAIT || whole_warp) && s.head != s.tail && try_lock(s.running)) {
-      const u32 tail = s.tail, head = s.owner == identity() ? s.head : tail;
-      __threadfence_block();
-      for (u32 at = head; at != tail && !end; at++)
-        if (is_due(s.queue[at % QUEUE], barrier)) end = at + 1;
-      if (!end) unlock(s.running);
-    }
+    // Warps wake in step, so one with nothing to run could win the lock every time, and starve one that has.
+    if ((emu_mode == AT_WAIT || whole_warp) && s.head != s.tail && end_of_due(s, barrier) && try_lock(s.running))
+      if (!(end = end_of_due(s, barrier))) unlock(s.running);
   }
   if (leader && !end) __nanosleep(2000);
   sync(whole_warp);
