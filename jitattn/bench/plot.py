@@ -1,6 +1,7 @@
 """A report as one figure: start-up times, and each case's speed-up over the fastest of its peers."""
 
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _STYLE: Any = {
     "svg.hashsalt": "jitattn",  # and the same for the same report
 }
 _WIDTH, _ROW, _MARGIN = 8.5, 0.3, 0.85  # inches
+_LABEL = 42  # characters a line: a longer one would leave no room for a title beside its legend
 
 Results = list[dict[str, Any]]
 
@@ -76,7 +78,7 @@ def _speedups(axes: Any, results: Results) -> None:
 
 
 def _label(axes: Any, rows: list[str], title: str) -> None:
-    axes.set_yticks(range(len(rows)), rows)
+    axes.set_yticks(range(len(rows)), [textwrap.fill(row, _LABEL) for row in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_title(title)
 

@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 import support
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from jitattn import bench
 from jitattn.bench import startup
@@ -47,6 +49,24 @@ def test_the_manuals_example_merges_reports_and_plots_them(cli, write, tmp_path,
     assert merged["results"] == [first[0], second[0], first[2], second[1]]
     assert texts("merged/bench.svg") >= {"1.5 ms", "4 s", "toy / Peer", "0.50x to 2.00x", "lone c", "30 µs"}
     assert cli("bench", "--from", "merged/bench.json", "--json").json == merged
+
+
+def test_a_long_label_does_not_push_the_legend_over_the_title(cli, write, tmp_path, monkeypatch):
+    figures = []
+    save = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *args, **kw: (figures.append(args[0]), save(*args, **kw)))
+    report = saved(
+        write,
+        "bench.json",
+        row("startup", "wait", 1500, **{startup.PEER: 4e6}),
+        row("paged_features", "R=2 s_q=2048 L=8192 H=32/16 D=128 softcap=50", 900),
+    )
+    assert cli("bench", "--from", report, "--output", tmp_path / "plot").code == 0
+    (figure,) = figures
+    figure.draw_without_rendering()
+    for axes in figure.axes:
+        (title,) = (x for x in axes.findobj(Text) if x.get_text() == axes.get_title("left"))
+        assert title.get_window_extent().x1 < axes.get_legend().get_window_extent().x0
 
 
 @pytest.mark.parametrize(
