@@ -3,6 +3,7 @@
 Inline PTX here is for the predicated forms, and for a wait without the DSL's suspend-time hint.
 """
 
+from enum import IntEnum
 from typing import Any
 
 import cutlass.cute as cute
@@ -12,6 +13,18 @@ from .ptx import emit, guarded
 
 BARRIER_BYTES = 8
 FILL_ARRIVALS = 256  # of an mbarrier that a warpgroup fills: two for each thread
+
+NAMED_BARRIERS = 16
+
+
+class NamedBarriers(IntEnum):
+    """The base of a kernel's enum of its named barriers. Barrier 0 is `sync_threads`'.
+
+    Where each warpgroup needs its own, list them in a row, and add the warpgroup's index to the first.
+    """
+
+    def __init__(self, number: int) -> None:
+        assert 0 < number < NAMED_BARRIERS, f"a block has no named barrier {number}"
 
 
 def _pointer(barrier: Int32) -> cute.Pointer:
