@@ -113,7 +113,7 @@ class Attention(torch.nn.Module):
             if k_cache is None:
                 return q.new_zeros((q.shape[0], self.num_heads * self.head_dim))
             if self.sliding_window:
-                options |= engine.hidden_new_keys(options, k_cache.shape[1])
+                options |= engine.hidden_new_keys(options, q.shape[0], k_cache.shape[1])
             options |= {"k_new": None, "v_new": None}
         return attend(Call(q, k_cache, v_cache, **options)).flatten(1)
 

@@ -27,7 +27,8 @@ import transformers
 
 from jitattn.integrations import _transformers_kernels as kernels
 from jitattn.integrations import transformers as integration
-from jitattn.ops.paged_attention import launch, reference
+from jitattn.ops.paged_attention import reference
+from jitattn.ops.paged_attention.api import DISPATCHER
 
 CPU_SECONDS, MEMORY = 30, 6 * 2**30  # for each architecture
 EXACT = 1e-3  # relative L2 in fp32, where rounding gives about 1e-6
@@ -57,9 +58,9 @@ def kernels_in_fp32():
 
     def attend(call):
         served.append(call)
-        return reference.attend(call)[0]
+        return reference.attend(call)
 
-    with mock.patch.object(kernels, "missing", lambda *_: ()), mock.patch.object(launch, "attend", attend):
+    with mock.patch.object(kernels, "missing", lambda *_: ()), mock.patch.object(DISPATCHER, "serve", attend):
         yield served
 
 

@@ -14,7 +14,8 @@ import torch
 import jitattn
 from jitattn.core import arch
 from jitattn.core.errors import CacheMissError, JitAttnError
-from jitattn.ops.paged_attention import fallback, launch
+from jitattn.ops.paged_attention import fallback
+from jitattn.ops.paged_attention.api import DISPATCHER
 from jitattn.runtime import manager
 
 transformers = pytest.importorskip("transformers")
@@ -92,8 +93,8 @@ def _registered(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The calls that reach the operators."""
-    seen, attend = [], launch.attend
-    monkeypatch.setattr(launch, "attend", lambda call: seen.append(call) or attend(call))
+    seen, attend = [], DISPATCHER.serve
+    monkeypatch.setattr(DISPATCHER, "serve", lambda call: seen.append(call) or attend(call))
     return seen
 
 

@@ -14,7 +14,7 @@ from test_paged_attention import GARBAGE, MIXED, batch
 
 import jitattn
 from jitattn.ops._shared.measures import DTYPES
-from jitattn.ops.paged_attention import plan
+from jitattn.ops.paged_attention import api, plan
 from jitattn.shapes import plan as planning
 
 SHAPES = support.ROOT / "tests/ops/feature_kernels.yaml"
@@ -61,16 +61,17 @@ def _prebuilt():
 @pytest.fixture(autouse=True)
 def only_listed_kernels(monkeypatch):
     """Fail, on the CPU too, a call whose kernels feature_kernels.yaml does not build."""
-    make = plan.make
+    check = api.DISPATCHER.check
 
     def checked(call):
+        call = check(call)
         operator, values = plan.operator_of(call)
         if call.q.numel():
             key = jitattn.KernelKey(operator.name, "sm90", **dict(zip(operator.fields, values, strict=True)))
             assert set(operator.variants(key, operator.candidates(key)[0])) <= _prebuilt(), key
-        return make(call)
+        return call
 
-    monkeypatch.setattr(plan, "make", checked)
+    monkeypatch.setattr(api.DISPATCHER, "check", checked)
 
 
 def _with_scores(case, kernel, sinks):

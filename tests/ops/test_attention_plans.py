@@ -12,7 +12,9 @@ from test_paged_attention import check_rows
 
 import jitattn
 from jitattn.core import arch
-from jitattn.ops.paged_attention import checks, fallback, memo
+from jitattn.ops._shared import dispatch, torch_private
+from jitattn.ops.paged_attention import fallback
+from jitattn.ops.paged_attention.api import DISPATCHER
 from jitattn.runtime import manager
 from jitattn.shapes.plan import plan
 
@@ -29,8 +31,8 @@ def decode(kernel=PLAIN, **options):
 @pytest.fixture
 def full_checks(monkeypatch):
     """A list that grows with each call that is not served from a remembered plan."""
-    seen, checked = [], checks.checked
-    monkeypatch.setattr(checks, "checked", lambda call: (seen.append(None), checked(call))[1])
+    seen, checked = [], DISPATCHER.check
+    monkeypatch.setattr(DISPATCHER, "check", lambda call: (seen.append(None), checked(call))[1])
     return seen
 
 
@@ -79,10 +81,9 @@ def shifted(x):
         ("causal", lambda x: False, ValueError),
     ],
 )
-@pytest.mark.parametrize("has_guards", [True, False])
-def test_a_plan_skips_no_check_that_another_call_fails(launches, monkeypatch, has_guards, name, make, kind):
-    if not has_guards:
-        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+@pytest.mark.parametrize("is_tested", [True, False])
+def test_a_plan_skips_no_check_that_another_call_fails(launches, monkeypatch, is_tested, name, make, kind):
+    monkeypatch.setattr(torch_private, "is_tested", is_tested and torch_private.is_tested)
     case = decode(causal_block_size=2)
     case["out"] = torch.empty_like(case["q"])
     jitattn.paged_attention(**case)
@@ -94,7 +95,6 @@ def test_a_plan_skips_no_check_that_another_call_fails(launches, monkeypatch, ha
 @pytest.mark.compiler
 @pytest.mark.parametrize("twice", [False, True])
 def test_calls_that_differ_only_in_a_layout_each_keep_their_plan(launches, full_checks, twice):
-    """A tensor that is given twice takes the other way of comparing."""
     case = decode()
     if twice:
         case["v_cache"] = case["k_cache"]
@@ -106,14 +106,14 @@ def test_calls_that_differ_only_in_a_layout_each_keep_their_plan(launches, full_
 
 
 def test_the_plans_are_bounded(launches, monkeypatch):
-    monkeypatch.setattr(memo, "MEMO_SIZE", 24)
+    monkeypatch.setattr(dispatch, "MEMO_SIZE", 24)
     case = decode()
     for longest in range(4, 9):
         for pages in range(1, 12):
             jitattn.paged_attention(
                 **case | {"max_seqlen_q": longest, "page_table": case["page_table"][:, :pages]}
             )
-            assert 0 < sum(map(len, memo._entries.values())) <= 24
+            assert 0 < sum(map(len, DISPATCHER.memo.values())) <= 24
 
 
 def test_a_plan_made_with_gradients_off_does_not_serve_with_them_on(launches):
@@ -198,7 +198,6 @@ def new_process(monkeypatch, tmp_path):
     """CPU tensors pass for a GPU's. The function starts a manager with an empty cache and some variables."""
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda self: DEVICE, raising=False)
-    monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)
     monkeypatch.setattr(arch, "_card", lambda device: "sm90")
     monkeypatch.setattr(arch, "sm_count", lambda device: 132)
     monkeypatch.setattr(fallback, "_warned", set())
@@ -230,7 +229,7 @@ def test_remembered_calls_count_as_hits_and_their_log_covers_them(new_process, t
         jitattn.paged_attention(**decode(Kernel("bf16", 72, fp8=True, capped=True)))
         jitattn.varlen_attention(**packed(MLA, [(3, 9)]))
         assert jitattn.stats()["hits"]["memory"] == count * len(needed)
-    assert len(memo._entries) == 2
+    assert len(DISPATCHER.memo) == 2
     logged = cli("shapes", tmp_path / "calls.jsonl", "--json").json
     assert [x.variant for x in plan(logged)] == [x.variant for x in needed]
 
@@ -259,4 +258,4 @@ def test_attention_needs_no_kernel_for_an_unusual_head_dimension(new_process, mo
     new_process(ON_MISS=policy)
     preload({"op": "paged_attention", "head_dim": 96})
     jitattn.attention(q, k, v)
-    assert len(memo._entries) == 1
+    assert len(DISPATCHER.memo) == 1

@@ -89,6 +89,14 @@ def real(name: str, value: Any) -> float:
         raise TypeError(f"{name} must be a number, got {type(value).__name__}") from None
 
 
+def pair(name: str, value: Any) -> tuple[Any, Any]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a pair, got {value!r}") from None
+    return first, second
+
+
 def has_aligned_rows(tensor: Tensor, alignment: int = 16) -> bool:
     """Whether rows are contiguous and start on boundaries of so many bytes, as vector loads and TMA need."""
     if tensor.data_ptr() % alignment:

@@ -1,15 +1,21 @@
 """`paged_attention` and `varlen_attention`: variable-length batches, with a paged KV cache and without."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from torch import Tensor
 
-from jitattn.ops._shared import tracing
-from jitattn.ops.paged_attention import launch
+from jitattn.ops._shared.dispatch import Dispatcher
+from jitattn.ops.paged_attention import checks, plan, reference
 from jitattn.ops.paged_attention.call import Call
 
-if TYPE_CHECKING:
-    from torch import Tensor
+DISPATCHER = Dispatcher(
+    "paged_attention",
+    Call,
+    outputs=checks.outputs,
+    check=checks.checked,
+    plan=plan.make,
+    reference=reference.attend,
+)
 
 
 def paged_attention(
@@ -43,7 +49,7 @@ def paged_attention(
         cu_seqlens_q[r] to [r + 1].
     k_cache, v_cache: [pages, page size, Hkv, D] in q's dtype or float8_e4m3fn, or None. They are only read.
     k_new, v_new: [T, Hkv, D], packed like q; they follow the request's `cache_seqlens` cached keys.
-    max_seqlen_q: an upper bound of the requests' query tokens.
+    max_seqlen_q: the most query tokens of a request. It only chooses the kernel.
     page_table: int32 [R, pages]; with None, request r owns page r.
     seqused_q: int32 [R], the live rows of each request. Dead rows and rows with no keys give 0 and -inf.
     causal: queries are the last positions of their request, and see up to the end of their own block of
@@ -102,7 +108,7 @@ def varlen_attention(
 
     q: [T, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]. Dv is D, or 128 where D is 192.
     cu_seqlens_q, cu_seqlens_k: int32 [R + 1], where each sequence's queries and keys start.
-    max_seqlen_q, max_seqlen_k: upper bounds of their lengths.
+    max_seqlen_q, max_seqlen_k: the longest of each. They only choose the kernel and its splits.
 
     A sequence's queries are its last positions. The keywords mean what they do for `paged_attention`.
     """
@@ -130,8 +136,5 @@ def varlen_attention(
 
 def attend(call: Call) -> Any:
     """Not public: the layer's masks come in here."""
-    if tracing.is_compiling():
-        from jitattn.ops.paged_attention import custom_op
-
-        return custom_op.attend(call)
-    return launch.attend(call)
+    results = DISPATCHER.run(call)
+    return tuple(results) if call.return_lse else results[0]

@@ -1,24 +1,23 @@
 """The arguments of one call, in the form that `paged_attention`, `varlen_attention` and the layer share."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import TYPE_CHECKING, NamedTuple
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from jitattn.ops._shared.fields import Rows, Written, WrittenRows
 
 UNBOUNDED = 2**30  # a position, or a distance, past every key
 SINK_DTYPES = ("fp32", "bf16", "fp16")  # as the kernels number them
 
 
 class Call(NamedTuple):
-    """Down to `v_descale`, these are `paged_attention`'s. Their order is that of the custom ops' schemas."""
+    """Down to `v_descale`, these are `paged_attention`'s."""
 
-    q: Tensor
-    k_cache: Tensor | None
-    v_cache: Tensor | None
-    k_new: Tensor | None
-    v_new: Tensor | None
+    q: Rows
+    k_cache: Rows | None
+    v_cache: Rows | None
+    k_new: Rows | None
+    v_new: Rows | None
     cu_seqlens_q: Tensor
     max_seqlen_q: int
     cache_seqlens: Tensor | None = None
@@ -29,7 +28,7 @@ class Call(NamedTuple):
     causal_block_size: int = 1
     prefix_lens: Tensor | None = None
     num_splits: int = 0
-    out: Tensor | None = None
+    out: WrittenRows | None = None
     return_lse: bool = False
     window_size: tuple[int, int] = (-1, -1)
     softcap: float = 0.0
@@ -48,3 +47,5 @@ class Call(NamedTuple):
     hole_starts: Tensor | None = None  # the cached keys from here up to `hole_stops` are hidden
     hole_stops: Tensor | None = None
     masks_pages: bool = False  # a table entry outside the cache hides its page
+
+    lse: Written | None = None  # contiguous; only a traced graph gives it

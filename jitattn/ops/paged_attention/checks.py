@@ -1,17 +1,16 @@
 """The checks of a call's arguments. Each refusal names the argument as the caller knows it."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+import torch
+from torch import Tensor
 
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.arguments import HALVES, short_name
+from jitattn.ops._shared.plans import Outputs
 from jitattn.ops.combine.config import MAX_ELEMENTS, MAX_SPLITS
 from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
 from jitattn.ops.paged_attention.config import HEAD_DIMS, HEAD_DIMS_IN_WORDS, MLA_DIMS
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _INT32_MAX = 2**31 - 1
 _MAX_ROWS = 2**30  # tokens times heads, which the kernels count in 32 bits
@@ -26,6 +25,21 @@ _VECTORS = (
 )
 
 
+def value_dim(call: Call) -> int:
+    return (call.v_new if call.varlen and call.v_new is not None else call.q).shape[2]
+
+
+def outputs(call: Call) -> Outputs:
+    q = call.q
+    arguments.check_rank("q", q, "[T, Hq, D]")
+    if call.varlen:
+        for name, tensor in (("k", call.k_new), ("v", call.v_new)):
+            _shape_of(name, tensor, q, "[Tk, Hkv, D]")
+    tokens, heads, _ = q.shape
+    out: Outputs = {"out": ((tokens, heads, value_dim(call)), q.dtype)}
+    return {**out, "lse": ((heads, tokens), torch.float32)} if call.return_lse else out
+
+
 def checked(call: Call) -> Call:
     """The call with plain numbers and its scale filled in, and without a source of keys that is empty."""
     q = call.q
@@ -37,7 +51,7 @@ def checked(call: Call) -> Call:
         raise ValueError(f"q must have a head dimension that is {HEAD_DIMS_IN_WORDS}, got {head_dim}")
     if tokens * heads > _MAX_ROWS:
         raise ValueError(f"q must have at most 2**30 tokens times heads, got {list(q.shape)}")
-    kv_heads, value_dim = _check_packed_keys(call) if call.varlen else (_check_paged_keys(call), head_dim)
+    kv_heads = _check_packed_keys(call) if call.varlen else _check_paged_keys(call)
     requests = _check_metadata(call)
     _check_descales(call, requests, kv_heads)
     if call.sinks is not None:
@@ -45,7 +59,7 @@ def checked(call: Call) -> Call:
         arguments.check_dtype("sinks", call.sinks.dtype, SINK_DTYPES)
         arguments.check_shape("sinks", call.sinks, (heads,), "[Hq]")
     if call.out is not None:
-        _check_like("out", call.out, q, q.dtype, (tokens, heads, value_dim), "[T, Hq, D]")
+        _check_like("out", call.out, q, q.dtype, (tokens, heads, value_dim(call)), "[T, Hq, D]")
         arguments.check_aligned_rows("out", call.out)
 
     changes = _numbers(call)
@@ -53,14 +67,6 @@ def checked(call: Call) -> Call:
         of_the_cache = ("k_cache", "v_cache", "cache_seqlens", "page_table", "k_descale", "v_descale")
         changes |= dict.fromkeys(of_the_cache)
     return call._replace(**changes)
-
-
-def window(window_size: Any) -> tuple[Any, Any]:
-    try:
-        left, right = window_size
-    except (TypeError, ValueError):
-        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}") from None
-    return left, right
 
 
 def _numbers(call: Call) -> dict[str, Any]:
@@ -80,7 +86,7 @@ def _numbers(call: Call) -> dict[str, Any]:
         "num_splits": arguments.bounded("num_splits", call.num_splits, 0, MAX_SPLITS),
         "window_size": tuple(
             min(arguments.at_least("each bound of window_size", bound, -1), UNBOUNDED)
-            for bound in window(call.window_size)
+            for bound in arguments.pair("window_size", call.window_size)
         ),
         "softcap": softcap,
     }
@@ -130,21 +136,21 @@ def _check_paged_keys(call: Call) -> int:
     return kv_heads
 
 
-def _check_packed_keys(call: Call) -> tuple[int, int]:
-    """`varlen_attention`'s k and v. Returns the number of KV heads, and the values' dimension."""
+def _check_packed_keys(call: Call) -> int:
+    """`varlen_attention`'s k and v. Returns the number of KV heads."""
     q, head_dim = call.q, call.q.shape[2]
     keys, kv_heads, _ = _shape_of("k", call.k_new, q, "[Tk, Hkv, D]")
     _check_like("k", call.k_new, q, q.dtype, (keys, kv_heads, head_dim), "[Tk, Hkv, D]")
-    value_dim = _shape_of("v", call.v_new, q, "[Tk, Hkv, D]")[2]
-    if value_dim != head_dim and (head_dim, value_dim) != MLA_DIMS:
+    width = _shape_of("v", call.v_new, q, "[Tk, Hkv, D]")[2]
+    if width != head_dim and (head_dim, width) != MLA_DIMS:
         raise ValueError(
-            f"v must have k's head dimension of {head_dim}, or 128 where that is 192, got {value_dim}"
+            f"v must have k's head dimension of {head_dim}, or 128 where that is 192, got {width}"
         )
-    _check_like("v", call.v_new, q, q.dtype, (keys, kv_heads, value_dim), "[Tk, Hkv, D]")
+    _check_like("v", call.v_new, q, q.dtype, (keys, kv_heads, width), "[Tk, Hkv, D]")
     if keys > UNBOUNDED:
         raise ValueError(f"k must have at most 2**30 tokens, got {keys}")
     _check_groups(q, "k", kv_heads)
-    return kv_heads, value_dim
+    return kv_heads
 
 
 def _check_metadata(call: Call) -> int:

@@ -1,16 +1,13 @@
 """`attention`: contiguous sequences of one length, as a front end of `paged_attention`."""
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
 
 from jitattn.ops._shared import arguments
-from jitattn.ops.paged_attention import fallback
+from jitattn.ops.paged_attention import fallback, reference
 from jitattn.ops.paged_attention.api import paged_attention
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 def attention(
@@ -31,18 +28,14 @@ def attention(
     if not causes:
         return one_page_each(q, k, v, causal, scale).flatten(2)
 
-    from jitattn.ops.paged_attention.reference import attention as reference
-
     for cause in causes:
         fallback.warn_once("plain PyTorch", cause)
     k, v = (x.expand(batch, -1, -1, -1) for x in (k, v))
-    return reference(q, k, v, causal, scale).flatten(2)
+    return reference.attention(q, k, v, causal, scale).flatten(2)
 
 
 def one_page_each(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
     """[b, s, Hq, D] from `paged_attention`, where each request's keys are one page."""
-    import torch
-
     batch, rows, _, _ = q.shape
     table = None
     if k.dim() == 3:

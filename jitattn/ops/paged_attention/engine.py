@@ -109,15 +109,14 @@ def _causal_options(tensors: _Tensors, cached: Tensor | None) -> dict[str, Any]:
     return options
 
 
-def hidden_new_keys(options: dict[str, Any], page_size: int) -> dict[str, Any]:
+def hidden_new_keys(options: dict[str, Any], tokens: int, page_size: int) -> dict[str, Any]:
     """For a window over the cached keys alone, which is still measured from positions c + i.
 
     Without new keys, a call's queries are the last cached positions. So each context grows by its live
     tokens, and those are hidden.
     """
-    cached, longest = options["cache_seqlens"], options["max_seqlen_q"]
-    if not torch.compiler.is_compiling():
-        longest = arguments.at_least("max_seqlen_q", longest, 0)
-    grown = cached + options["seqused_q"]
-    table = F.pad(options["page_table"], (0, (longest + page_size - 1) // page_size), value=-1)
+    cached, table = options["cache_seqlens"], options["page_table"]
+    # A context that overruns its row of the table must overrun the padded one too.
+    grown = (cached + options["seqused_q"]).masked_fill(cached > table.shape[1] * page_size, 2**31 - 1)
+    table = F.pad(table, (0, (tokens + page_size - 1) // page_size), value=-1)
     return {"cache_seqlens": grown, "page_table": table, "hole_starts": cached, "hole_stops": grown}

@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+
+import torch
 
 from jitattn.core import arch
 from jitattn.core.errors import JitAttnError
 from jitattn.ops._shared.arguments import HALVES, short_name
+from jitattn.ops._shared.torch_private import run_while_tracing
 from jitattn.ops.paged_attention.config import HEAD_DIMS, PAGED_ATTENTION, USUAL_HEAD_DIMS
 from jitattn.runtime.manager import CallMemo
-
-if TYPE_CHECKING:
-    import torch
 
 _warned: set[tuple[str, str]] = set()
 _trials = CallMemo()
 
 
-def _run_while_tracing(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True
-    return function
-
-
-@_run_while_tracing
+@run_while_tracing
 def warn_once(substitute: str, cause: str) -> None:
     if (substitute, cause) not in _warned:
         _warned.add((substitute, cause))
         warnings.warn(f"jitattn has no kernel for {cause}: using {substitute}", RuntimeWarning, stacklevel=3)
 
 
-@_run_while_tracing
+@run_while_tracing
 def missing_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[str, ...]:
     """What keeps paged attention's kernels from serving such a call; nothing, if they can."""
     causes = []

@@ -1,69 +1,30 @@
-"""From a checked call to its plan: the kernel, the splits, the buffers and the launcher's scalars.
+"""From a checked call to its plan: the kernel, the splits, the buffers and the launcher's arguments."""
 
-A plan holds no tensor and no address, so it serves every call that has the same layouts and settings.
-"""
+from operator import getitem, neg
+from typing import Any
 
-from __future__ import annotations
+import torch
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from jitattn.core import arch
 from jitattn.ops._shared import arguments
-from jitattn.ops._shared.buffers import Allocate, allocator
+from jitattn.ops._shared.plans import Plan
 from jitattn.ops._shared.tiling import Tiling
 from jitattn.ops.combine.config import MAX_ELEMENTS, MAX_SPLITS
 from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
 from jitattn.ops.paged_attention.candidates import Config, TensorTiling, width_of
-from jitattn.ops.paged_attention.checks import has_fp8_cache
+from jitattn.ops.paged_attention.checks import has_fp8_cache, value_dim
 from jitattn.ops.paged_attention.config import PAGED_ATTENTION, VARLEN_ATTENTION
 from jitattn.ops.paged_attention.splits import choose_splits
 from jitattn.runtime.configs import ConfiguredOperator
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_LEADING = 9  # the launcher's tensors and the LSE
-_VECTORS = (  # in the launcher's order
-    "seqused_q",
-    "cache_seqlens",
-    "prefix_lens",
-    "cu_seqlens_k",
-    "padded_prefix_lens",
-    "token_causal",
-    "hole_starts",
-    "hole_stops",
-)
+_LAUNCHER = "jitattn.kernels.paged_attention.launch:PagedAttention"
 
 
-class Plan(NamedTuple):
-    kernel: Any
-    variants: int  # how many the call looks up, for `stats()`
-    allocate: Allocate  # the workspace, then `out` unless it is given, then the LSE if it is wanted
-    lse_offset: int  # in bytes, within the workspace, of an LSE that is not wanted
-    scalars: tuple[Any, ...]  # the launcher's arguments after the LSE, with 0 for each address
-    addresses: tuple[tuple[int, int], ...]  # a position among all those arguments, and a field of the call
-    has_cache: bool
-    has_new: bool
-    negated: bool  # the kernels take no negative scale
-    copies: bool  # q, k_new or v_new cannot be read in place
-
-
-def value_dim(call: Call) -> int:
-    return (call.q if call.v_new is None else call.v_new).shape[2]
-
-
-def make(call: Call) -> Plan | None:
-    """None where the reference serves: off the GPU, or while the `fallback` policy compiles."""
-    import torch
-
-    q = call.q
-    if not q.is_cuda or not q.numel():
-        return None
-    device, (tokens, heads, _) = q.get_device(), q.shape
+def make(call: Call, plan: Plan) -> None:
+    tokens, heads, _ = call.q.shape
     operator, fields = operator_of(call)
-    config, kernels = operator.select(device, *fields)
+    config, kernels = plan.select(operator, *fields)
     if kernels is None:
-        return None
+        return
     if call.k_new is not None and not call.k_new.numel():
         call = call._replace(k_new=None, cu_seqlens_k=None)
     keys = call.k_new if call.k_cache is None else call.k_cache
@@ -72,7 +33,7 @@ def make(call: Call) -> Plan | None:
     kernel, tiling = kernels[-1], config.prefill
     if config.decode and min(call.max_seqlen_q, tokens) * heads <= config.decode.tile_rows * kv_heads:
         kernel, tiling = kernels[0], config.decode
-    splits, short = _splits(call, config, tiling, arch.sm_count(device), kv_heads)
+    splits, short = _splits(call, config, tiling, plan.sm_count, kv_heads)
     splits = min(splits, _most_splits(call, kv_heads))
     partials = splits if splits > 1 else 0
     if has_fp8_cache(call) and call.k_new is not None:  # the new keys are one more pass, always combined
@@ -81,39 +42,50 @@ def make(call: Call) -> Plan | None:
 
     # The workspace holds a counter in 16 bytes, the partial results with their LSE, and an unwanted LSE.
     words = 4 + partials * tokens * heads * (value_dim(call) + 1)
-    buffers: list[Any] = [((words if call.return_lse else words + heads * tokens,), torch.float32)]
-    if call.out is None:
-        buffers.append(((tokens, heads, value_dim(call)), q.dtype))
-    if call.return_lse:
-        buffers.append(((heads, tokens), torch.float32))
-
-    scalars, addresses = _optional_tensors(call)
+    workspace = plan.new((words if call.return_lse else words + heads * tokens,), torch.float32)
     assert call.softmax_scale is not None
-    scalars += [
-        _capacity(call),
-        call.k_new is not None,
-        bool(call.masks_pages) or call.hole_starts is not None,
-        call.causal_block_size if call.causal else 0,
-        *call.window_size,
-        call.softcap,
-        kv_heads,
-        splits,
-        short,
-        abs(call.softmax_scale),
-        arch.sm_count(device),
-    ]
-    return Plan(
+    plan.launch(
         kernel,
-        len(kernels),
-        allocator(device, *buffers),
-        4 * words,
-        tuple(scalars),
-        tuple(addresses),
-        has_cache=call.k_cache is not None,
+        _LAUNCHER,
+        **_tensors(call, plan),
+        workspace=workspace,
+        lse=plan.output("lse") if call.return_lse else plan.address(workspace, 4 * words),
+        **plan.strided(call.page_table, "table", "request_step", "entry_step"),
+        **plan.strided(call.seqused_q, "used", "used_step"),
+        **plan.strided(call.cache_seqlens, "cached", "cached_step"),
+        **plan.strided(call.prefix_lens, "prefixes", "prefix_step"),
+        **plan.strided(call.cu_seqlens_k, "key_starts", "key_start_step"),
+        **plan.strided(call.padded_prefix_lens, "padded_prefixes", "padded_prefix_step"),
+        **plan.strided(call.hole_starts, "hole_starts", "hole_start_step"),
+        **plan.strided(call.hole_stops, "hole_stops", "hole_stop_step"),
+        **plan.strided(call.sinks, "sinks", "sink_step"),
+        **plan.strided(call.k_descale, "k_descale", "k_request_step", "k_head_step"),
+        **plan.strided(call.v_descale, "v_descale", "v_request_step", "v_head_step"),
+        sink_dtype=0 if call.sinks is None else SINK_DTYPES.index(arguments.short_name(call.sinks.dtype)),
+        capacity=_capacity(call),
         has_new=call.k_new is not None,
-        negated=call.softmax_scale < 0,
-        copies=not all(x is None or arguments.has_aligned_rows(x) for x in (q, call.k_new, call.v_new)),
+        masks_pages=call.masks_pages or call.hole_starts is not None,
+        causal_block=call.causal_block_size if call.causal else 0,
+        window_left=call.window_size[0],
+        window_right=call.window_size[1],
+        kv_heads=kv_heads,
+        splits=splits,
+        short=short,
+        scale=abs(call.softmax_scale),
     )
+
+
+def _tensors(call: Call, plan: Plan) -> dict[str, Any]:
+    """q and `out` stand in for a source of keys that is absent."""
+    q, out = plan.rows(call.q), plan.output("out")
+    if (call.softmax_scale or 0) < 0:  # the kernels take no negative scale
+        q = plan.apply(arguments.aligned_rows, plan.apply(neg, q))
+    tensors = {"q": q, "k_new": q, "v_new": out}
+    if call.k_new is not None and call.v_new is not None:
+        tensors |= {"k_new": plan.rows(call.k_new), "v_new": plan.rows(call.v_new)}
+    if call.k_cache is None:
+        tensors |= {"k_cache": plan.apply(getitem, q, None), "v_cache": plan.apply(getitem, out, None)}
+    return tensors
 
 
 def operator_of(call: Call) -> tuple[ConfiguredOperator[Config], tuple[Any, ...]]:
@@ -168,32 +140,3 @@ def _splits(
     items_per_tile, key_bytes = 2 if width_of(head_dim) == 512 else 1, 1 if has_fp8_cache(call) else 2
     splits, whole = choose_splits(config.split_policy, tiling, sm_count, *sizes, items_per_tile, key_bytes)
     return splits, -1 if call.varlen else max(whole - new, -1)
-
-
-def _optional_tensors(call: Call) -> tuple[list[Any], list[tuple[int, int]]]:
-    """The launcher's arguments for them, each an address and steps in bytes; and where the addresses go."""
-    scalars: list[Any] = []
-    addresses = []
-
-    def add(name: str, rank: int) -> None:
-        tensor = getattr(call, name)
-        if tensor is not None:
-            addresses.append((_LEADING + len(scalars), Call._fields.index(name)))
-        scalars.extend((0, *_steps(tensor, rank)))
-
-    add("page_table", 2)
-    for name in _VECTORS:
-        add(name, 1)
-    add("sinks", 1)
-    scalars.append(0 if call.sinks is None else SINK_DTYPES.index(arguments.short_name(call.sinks.dtype)))
-    add("k_descale", 2)
-    add("v_descale", 2)
-    return scalars, addresses
-
-
-def _steps(tensor: Tensor | None, rank: int) -> list[int]:
-    """Along each of `rank` axes, with 0 where the tensor is broadcast."""
-    if tensor is None:
-        return [0] * rank
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return [0] * (rank - tensor.dim()) + [tensor.element_size() * step * (size > 1) for size, step in axes]

@@ -11,7 +11,7 @@ _BUDGET = 2**26  # elements of gathered keys, and of scores, alive at once
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """The fp32 output [T, Hq, Dv] and LSE [Hq, T]. On a GPU, the bounds of lengths spare work on padding."""
+    """The fp32 output [T, Hq, Dv] and LSE [Hq, T]."""
     q, (tokens, heads, head_dim) = call.q, call.q.shape
     value_dim = head_dim if call.v_new is None else call.v_new.shape[2]
     scale = head_dim**-0.5 if call.softmax_scale is None else call.softmax_scale
@@ -19,26 +19,43 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     out = q.new_zeros((tokens + 1, heads, value_dim), dtype=torch.float32)
     lse = q.new_full((tokens + 1, heads), -torch.inf, dtype=torch.float32)
 
-    requests, most_rows = len(call.cu_seqlens_q) - 1, min(tokens, call.max_seqlen_q)
-    most_keys = _capacity(call) + _most_new(call)
+    if not q.numel() or len(call.cu_seqlens_q) < 2:
+        return out[:tokens], lse[:tokens].T.contiguous()
+
+    # `max_seqlen_q` only sets the height of a tile: a longer request takes several.
+    height = tokens if q.is_cpu else max(1, min(tokens, call.max_seqlen_q))
+    owners, firsts = _tiles(call, height)
+    most_keys = _capacity(call) + (0 if call.k_new is None else len(call.k_new))
     together = 1 if q.is_cpu else max(1, _BUDGET // max(1, most_keys * heads * head_dim))
-    for first in range(0, requests if q.numel() else 0, together):
-        some = _Requests(call, slice(first, first + together))
+    for tile in range(0, len(owners), together):
+        some = _Requests(call, owners[tile : tile + together])
         keys, values, positions = some.gather()
-        i = _indices(some.live, most_rows)
+        i = firsts[tile : tile + together, None] + _indices(some.live, height)
         rows = (some.start + i).clamp(0, tokens - 1)
         lows, highs = some.spans(i)
         targets = rows.masked_fill(i >= some.live, tokens)
         step = max(1, _BUDGET // max(1, heads * positions.numel()))
-        for row in range(0, len(i), step):
+        for row in range(0, i.shape[1], step):
             part = slice(row, row + step)
             visible = (positions[:, None] >= lows[:, part, None]) & (
                 positions[:, None] < highs[:, part, None]
             )
-            out[targets[:, part]], lse[targets[:, part]] = _attend(
+            result, total = _attend(
                 q[rows[:, part]].float(), keys, values, visible, scale, call.softcap, call.sinks
             )
+            out[targets[:, part]] = result.masked_fill(some.overruns[..., None, None], torch.nan)
+            lse[targets[:, part]] = total.masked_fill(some.overruns[..., None], torch.nan)
     return out[:tokens], lse[:tokens].T.contiguous()
+
+
+def _tiles(call: Call, height: int) -> tuple[Tensor, Tensor]:
+    """Each tile's request, and its first row there. Spare tiles lie past the last request's rows."""
+    requests, tokens = len(call.cu_seqlens_q) - 1, len(call.q)
+    counts = (_Requests(call, slice(None)).live[:, 0] + height - 1) // height
+    ends = counts.cumsum(0)
+    tiles = _indices(ends, min(tokens, requests + tokens // height))
+    owners = torch.searchsorted(ends, tiles, right=True).clamp(max=requests - 1)
+    return owners, (tiles - (ends - counts)[owners]) * height
 
 
 def _capacity(call: Call) -> int:
@@ -47,31 +64,27 @@ def _capacity(call: Call) -> int:
     return call.k_cache.shape[1] * (1 if call.page_table is None else call.page_table.shape[1])
 
 
-def _most_new(call: Call) -> int:
-    if call.k_new is None:
-        return 0
-    return min(len(call.k_new), call.max_seqlen_k if call.varlen else call.max_seqlen_q)
-
-
 class _Requests:
     """A few of a call's requests. Each of their lengths is a column, int64 [requests, 1]."""
 
-    def __init__(self, call: Call, some: slice) -> None:
+    def __init__(self, call: Call, some: Tensor | slice) -> None:
         self.call, self.some = call, some
         self.start, self.live = self._rows(call.cu_seqlens_q, len(call.q))
         self.live = self.live.minimum(self._column(call.seqused_q, UNBOUNDED)).clamp(min=0)
-        self.cached = self._column(call.cache_seqlens, 0).clamp(0, _capacity(call))
+        has_cache = call.k_cache is not None and call.k_cache.numel()
+        stated = self._column(call.cache_seqlens if has_cache else None, 0)
+        self.cached, self.overruns = stated.clamp(0, _capacity(call)), stated > _capacity(call)
         self.new_start, self.new = self.start, self.live * (call.k_new is not None)
         if call.cu_seqlens_k is not None and call.k_new is not None:
             self.new_start, self.new = self._rows(call.cu_seqlens_k, len(call.k_new))
         self.total = self.cached + self.new
 
     def _rows(self, bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-        start, stop = (x[self.some, None].long().clamp(0, tokens) for x in (bounds[:-1], bounds[1:]))
+        start, stop = (x[self.some][:, None].long().clamp(0, tokens) for x in (bounds[:-1], bounds[1:]))
         return start, (stop - start).clamp(min=0)
 
     def _column(self, vector: Tensor | None, default: int) -> Tensor:
-        return torch.full_like(self.start, default) if vector is None else vector[self.some, None].long()
+        return torch.full_like(self.start, default) if vector is None else vector[self.some][:, None].long()
 
     def spans(self, i: Tensor) -> tuple[Tensor, Tensor]:
         """For each of the rows `i`, the first position that it sees and the one after the last."""
@@ -106,7 +119,7 @@ class _Requests:
         if table is None:
             table = torch.arange(requests, device=lowest.device)[:, None]
         t = _indices(self.cached, _capacity(call))
-        entries = table[self.some, t // page_size].long()
+        entries = table[self.some][:, t // page_size].long()
         hidden = (t < lowest) | (t >= self.cached)
         hidden |= (t >= self._column(call.hole_starts, 0)) & (t < self._column(call.hole_stops, 0))
         if call.masks_pages:
@@ -118,14 +131,14 @@ class _Requests:
             codes = cache.view(torch.uint8)[at].view(cache.dtype) if cache.element_size() == 1 else cache[at]
             if descale is None:
                 return codes.float()
-            return codes.float() * descale.expand(requests, kv_heads)[self.some, None, :, None]
+            return codes.float() * descale.expand(requests, kv_heads)[self.some][:, None, :, None]
 
         yield read(call.k_cache, call.k_descale), read(call.v_cache, call.v_descale), t.where(~hidden, -1)
 
     def _new(self, lowest: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         k, v = self.call.k_new, self.call.v_new
         if k is not None and v is not None and len(k):
-            j = _indices(self.new, _most_new(self.call))
+            j = _indices(self.new, len(k))
             rows, t = (self.new_start + j).clamp(max=len(k) - 1), self.cached + j
             yield k[rows].float(), v[rows].float(), t.where((j < self.new) & (t >= lowest), -1)
 

@@ -1,0 +1,65 @@
+"""The one module that touches torch's private names.
+
+Each saves microseconds of a call, or seconds of an import. They are used only on the versions of torch that
+were tested. Any other version takes a public way to the same result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+TESTED_VERSIONS = ("2.11.", "2.13.")
+is_tested = torch.__version__.startswith(TESTED_VERSIONS)
+
+Condition = tuple[Callable[[], Any], Any]  # a question about torch's state, and the answer that is relied on
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A function that takes as many tensors, and is true only if they agree with these in `_layouts`.
+
+    No tensor may be given twice. None is kept alive.
+    """
+    if is_tested:  # Dynamo's guard takes a third of the time
+        guards: Any = torch._C._dynamo.guards
+        return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    known = _layouts(tensors)
+    return lambda *others: _layouts(others) == known
+
+
+def _layouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Callable[[], Tensor], list[Condition]]:
+    """A function that makes contiguous tensors, and the conditions under which it may be called."""
+    # Inductor's allocation takes half the time. It knows only the current device, and does not fill memory
+    # as torch's deterministic mode promises.
+    if is_tested and device.type == "cuda":
+        c: Any = torch._C
+        conditions = [(c._cuda_getDevice, device.index), (c._get_deterministic_algorithms, False)]
+        if all(ask() == answer for ask, answer in conditions):
+            strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+            return partial(c._dynamo.guards._empty_strided_cuda, shape, strides, dtype), conditions
+    return partial(torch.empty, shape, dtype=dtype, device=device), []
+
+
+def version_bumper() -> Callable[[Sequence[Tensor]], None]:
+    """A function that tells autograd that tensors were written. It passes over those of inference mode."""
+    return torch._C._increment_version if is_tested else torch.autograd.graph.increment_version
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    if not is_tested:
+        return torch.compiler.assume_constant_result(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

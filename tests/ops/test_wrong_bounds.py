@@ -1,0 +1,52 @@
+"""Lengths that break a bound: a hint may be wrong at no cost, and a table that is too short gives NaN."""
+
+import oracles
+import pytest
+import torch
+from features import PLAIN, check, on, packed, paged
+
+import jitattn
+
+LENGTHS = [(40, 70), (3, 9), (0, 5), (21, 33)]
+
+
+@pytest.fixture(params=["as it is", "as on a GPU"])
+def either_way(request, monkeypatch):
+    """The reference reads lengths on the CPU, and works from bounds anywhere else."""
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+
+
+@pytest.mark.operators("varlen_attention")
+@pytest.mark.parametrize("hints", [(8, 70), (40, 8), (1, 1), (0, 0)], ids=str)
+def test_varlen_attention_needs_no_true_maximum(device, either_way, hints):
+    case = packed(PLAIN, LENGTHS, causal=True)
+    wrong = on(device, case) | dict(zip(("max_seqlen_q", "max_seqlen_k"), hints, strict=True))
+    check(jitattn.varlen_attention(**wrong, return_lse=True), oracles.varlen_attention(**case), case)
+
+
+@pytest.mark.operators("paged_attention")
+@pytest.mark.parametrize("new", [False, True])
+@pytest.mark.parametrize("hint", [0, 1, 7])
+def test_paged_attention_needs_no_true_maximum(device, either_way, hint, new):
+    case = paged(PLAIN, LENGTHS, causal=True, new=new, seqused_q=[38, 3, 0, 21])
+    result = jitattn.paged_attention(**on(device, case) | {"max_seqlen_q": hint}, return_lse=True)
+    check(result, oracles.paged_attention(**case), case)
+
+
+@pytest.mark.operators("paged_attention")
+@pytest.mark.parametrize("excess", [1, 2**30])
+@pytest.mark.parametrize("page", [16, None])
+@pytest.mark.parametrize("lengths", [[(2, 30), (3, 64), (1, 64)], [(2, 30), (90, 64), (1, 64)]], ids=str)
+def test_a_paged_request_past_its_row_is_nan_alone(device, either_way, lengths, page, excess):
+    case = paged(PLAIN, lengths, causal=True, page=page)
+    wanted, wrong = oracles.paged_attention(**case), on(device, case)
+    if page:
+        wrong["page_table"] = wrong["page_table"][:, :4]  # a narrow view, which the last request just fills
+    wrong["cache_seqlens"] = wrong["cache_seqlens"].clone()
+    wrong["cache_seqlens"][1] = (64 if page else case["k_cache"].shape[1]) + excess
+    out, lse = jitattn.paged_attention(**wrong, return_lse=True)
+    rows = slice(2, 2 + lengths[1][0])
+    assert out[rows].isnan().all() and lse[:, rows].isnan().all()
+    out[rows], lse[:, rows] = wanted[0][rows], wanted[1][:, rows]
+    check((out, lse), wanted, case)
