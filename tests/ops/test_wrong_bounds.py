@@ -6,6 +6,7 @@ import torch
 from features import PLAIN, check, on, packed, paged
 
 import jitattn
+from jitattn import mla
 
 LENGTHS = [(40, 70), (3, 9), (0, 5), (21, 33)]
 
@@ -50,3 +51,34 @@ def test_a_paged_request_past_its_row_is_nan_alone(device, either_way, lengths, 
     assert out[rows].isnan().all() and lse[:, rows].isnan().all()
     out[rows], lse[:, rows] = wanted[0][rows], wanted[1][:, rows]
     check((out, lse), wanted, case)
+
+
+@pytest.mark.operators("mla_decode")
+@pytest.mark.parametrize(
+    ("view", "first", "entries"),
+    [
+        (lambda x: x, 0, 4),
+        (lambda x: x[:, :1], 0, 4),
+        (lambda x: x[:, 1:2], 1, 3),
+        (lambda x: x.T.contiguous().T, 0, 4),
+        (lambda x: x.repeat_interleave(2, 1)[:, :4:2], 0, 4),
+        (lambda x: torch.cat([x[0, :3], x.flatten()])[3:].view(3, 4)[:, :2], 0, 4),
+    ],
+    ids=["whole", "narrow", "later columns", "column-major", "spaced", "part of a pool"],
+)
+@pytest.mark.parametrize(("wrong", "excess"), [(0, 1), (2, 1), (1, 2**30)])
+def test_an_mla_request_past_its_row_is_nan_alone(device, view, first, entries, wrong, excess):
+    torch.manual_seed(0)
+    q, cache = (torch.randn(*x, 576, device=device).bfloat16() for x in ((3, 2, 4), (12, 16, 1)))
+    table = torch.arange(12, dtype=torch.int32, device=device).view(3, 4)
+    lengths = torch.full_like(table[:, 0], 16 * entries)
+
+    def decode(table):
+        return mla.flash_mla_with_kvcache(q, cache, table, lengths, 512, *mla.get_mla_metadata())
+
+    wanted = decode(table[:, first:].contiguous())
+    assert all(x.isfinite().all() for x in wanted)
+    lengths[wrong] += excess
+    for x in wanted:
+        x[wrong] = torch.nan
+    torch.testing.assert_close(decode(view(table)), wanted, rtol=2e-2, atol=2e-2, equal_nan=True)

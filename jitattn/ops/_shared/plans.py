@@ -22,7 +22,7 @@ from jitattn.ops._shared.fields import Field
 Outputs: TypeAlias = dict[str, tuple[tuple[int, ...], torch.dtype]]  # by the names of written fields
 Replay: TypeAlias = Callable[[Any], Sequence[Tensor] | None]
 
-_NUMBERS = {"Boolean": bool, "Float32": float, "Int32": int, "Int64": int}
+_NUMBERS = {"Boolean": bool, "Float32": float}  # any other annotation is an integer's, or a tensor's
 
 
 class Slot(NamedTuple):
@@ -79,7 +79,7 @@ class Plan:
         self.named: dict[str, Any] = checked._asdict()
         self.results: dict[str, Value] = {}
         self.variants = self.launches = 0
-        self._tensors = [i for i, field in enumerate(fields) if field.is_tensor and given[i] is not None]
+        self._tensors = [i for i, field in enumerate(fields) if field.is_tensor and torch.is_tensor(given[i])]
         self._slot_of = {id(given[i]): i for i in reversed(self._tensors)}
         self._rest: list[Any] = []
         self._steps: list[tuple[int, Callable[..., Any], Callable[[Any], Sequence[Any]]]] = []
@@ -148,11 +148,11 @@ class Plan:
                 (value,) = steps_of(getattr(self._checked, name.removesuffix("_step")), 1)
             else:
                 raise TypeError(f"the plan gives no value for {name} of {launcher}")
-            if annotation not in _NUMBERS or (isinstance(value, Slot) and not value.is_tensor):
+            if "Tensor" in annotation or (isinstance(value, Slot) and not value.is_tensor):
                 bound.append(value)
             else:
                 is_tensor = isinstance(value, Tensor | Slot)
-                bound.append(self.address(value) if is_tensor else _NUMBERS[annotation](value or 0))
+                bound.append(self.address(value) if is_tensor else _NUMBERS.get(annotation, int)(value or 0))
         self.apply(kernel, *bound)
         self.launches += 1
 
@@ -177,7 +177,7 @@ class Plan:
         results = picker([self._slot(self.results[name]) for name in self._outputs])
         given, fields, slot_of = self._given, self._fields, self._slot_of
         if any(given[i].requires_grad for i in self._tensors):
-            self._conditions[torch.is_grad_enabled] = False
+            self._conditions[torch.is_grad_enabled] = torch.is_grad_enabled()
         tensors = picker(sorted(slot_of.values()))
         match = torch_private.matcher(tensors(given))
         twins = [(slot_of[id(given[i])], i) for i in self._tensors if slot_of[id(given[i])] != i]

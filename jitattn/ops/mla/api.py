@@ -12,10 +12,37 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from jitattn.ops._shared import arguments, tracing
-from jitattn.ops.mla import common, dense, metadata, sparse
-from jitattn.ops.mla.config import TOKEN_BYTES, VALUE_DIM
-from jitattn.ops.mla.sparse import Pool, check_cache
+from jitattn.ops._shared import arguments
+from jitattn.ops._shared.dispatch import Dispatcher
+from jitattn.ops.mla import checks, plan, reference
+from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
+from jitattn.ops.mla.config import TOKEN_BYTES
+from jitattn.ops.mla.metadata import mla_metadata
+
+DECODE = Dispatcher(
+    "mla_decode",
+    Decode,
+    outputs=checks.decode_outputs,
+    check=checks.decode,
+    plan=plan.decode,
+    reference=reference.serve_decode,
+)
+SPARSE_DECODE = Dispatcher(
+    "mla_sparse_decode",
+    SparseDecode,
+    outputs=checks.decode_outputs,
+    check=checks.sparse_decode,
+    plan=plan.sparse_decode,
+    reference=reference.serve_sparse_decode,
+)
+SPARSE_PREFILL = Dispatcher(
+    "mla_sparse_prefill",
+    SparsePrefill,
+    outputs=checks.prefill_outputs,
+    check=checks.sparse_prefill,
+    plan=plan.sparse_prefill,
+    reference=reference.serve_sparse_prefill,
+)
 
 
 @dataclass
@@ -69,14 +96,7 @@ def get_mla_metadata_dense_fp8(
     rows = num_q_tokens_per_head_k
     if not isinstance(rows, int):  # under torch.compile, converting would make a constant of a length
         rows = arguments.integer("num_q_tokens_per_head_k", rows)
-    return _metadata(cache_seqlens, arguments.integer("num_heads_k", num_heads_k) * -(-rows // 64))
-
-
-def _metadata(like: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
-    run = metadata.mla_metadata
-    if tracing.is_compiling():
-        from jitattn.ops.mla.custom_op import mla_metadata as run
-    return run(like, tiles)
+    return mla_metadata(cache_seqlens, arguments.integer("num_heads_k", num_heads_k) * -(-rows // 64))
 
 
 def flash_mla_with_kvcache(
@@ -108,20 +128,9 @@ def flash_mla_with_kvcache(
     Dense, over the pages that `block_table` and `cache_seqlens` give, unless `indices` [b, s_q, topk]
     selects tokens of an FP8 cache. The LSE is a natural log; a row with no keys gives 0 and +inf.
     """
-    if type(q) is not Tensor or q.requires_grad:
-        arguments.check_tensors(q=q)
-    arguments.check_beside("k_cache", k_cache, q)
-    if q.dim() != 4 or k_cache.dim() != 4 or head_dim_v != VALUE_DIM:
-        arguments.check_rank("q", q, "[b, s_q, h_q, d]")
-        arguments.check_rank("k_cache", k_cache, "[pages, page size, h_kv, d]")
-        common.check_value_dim("head_dim_v", head_dim_v)
-    scale = q.shape[3] ** -0.5 if softmax_scale is None else arguments.real("softmax_scale", softmax_scale)
-    causal = bool(causal)
+    checks.check_value_dim("head_dim_v", head_dim_v)
     if not use_legacy:
         raise ValueError("use_legacy=False reads FlashMLA's interleaved V4.1 caches, which jitattn lacks")
-    if out is not None:
-        common.check_out(out, q)
-
     if indices is None:
         if not (
             attn_sink is extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
@@ -133,37 +142,31 @@ def flash_mla_with_kvcache(
             raise ValueError("kv_format is for sparse attention, and needs indices")
         if block_table is None or cache_seqlens is None:
             raise ValueError("block_table and cache_seqlens are required without indices")
-        call = (q, k_cache, block_table, cache_seqlens, scale, causal, descale_q, descale_k)
-        if tracing.is_compiling():
-            from jitattn.ops.mla.custom_op import mla_decode
-
-            result = mla_decode(*call)
-        else:
-            result = dense.mla_decode(*call, common.writable(out))
+        out, lse = DECODE.run(
+            Decode(q, k_cache, block_table, cache_seqlens, softmax_scale, causal, descale_q, descale_k, out)
+        )
     else:
         if causal or not is_fp8_kvcache:
             raise ValueError("indices needs causal=False and is_fp8_kvcache=True")
         if kv_format is not None:
-            sparse.check_kv_format(kv_format, q)
-        pools = [Pool(k_cache, indices, topk_length)]
-        if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-            pools.append(Pool(extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
-        elif any(x is not None for x in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
-            raise ValueError(
-                "extra_k_cache and extra_indices_in_kvcache come together; extra_topk_length needs both"
-            )
-        if tracing.is_compiling():
-            from jitattn.ops.mla.custom_op import mla_sparse_decode
-
-            result = mla_sparse_decode(q, pools, scale, attn_sink)
-        else:
-            result = sparse.mla_sparse_decode(q, pools, scale, attn_sink, common.writable(out))
-    if out is not None:
-        result = common.deliver(result[0], out), result[1]
+            checks.check_kv_format(kv_format, q)
+        call = SparseDecode(
+            q,
+            k_cache,
+            indices,
+            topk_length,
+            extra_k_cache,
+            extra_indices_in_kvcache,
+            extra_topk_length,
+            softmax_scale,
+            attn_sink,
+            out,
+        )
+        out, lse = SPARSE_DECODE.run(call)
 
     # Last, so that a call that was refused leaves an unused FlashMLASchedMeta as it was.
     if type(tile_scheduler_metadata) is type(num_splits) is Tensor:
-        return result
+        return out, lse
     if isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         if num_splits is not None:
             raise ValueError("num_splits must be None with a FlashMLASchedMeta")
@@ -174,7 +177,7 @@ def flash_mla_with_kvcache(
             heads,
             page_size,
             kv_heads,
-            causal,
+            bool(causal),
             is_fp8_kvcache,
             None if indices is None else indices.shape[-1],
             None if extra_k_cache is None else extra_k_cache.shape[1],
@@ -186,7 +189,7 @@ def flash_mla_with_kvcache(
     ):
         # vLLM keeps only the first of the two.
         raise TypeError("tile_scheduler_metadata and num_splits must be what get_mla_metadata returns")
-    return result
+    return out, lse
 
 
 def flash_mla_with_kvcache_fp8(
@@ -216,7 +219,7 @@ _SPARSE_ONLY = ("attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_
 def _hold_to(meta: FlashMLASchedMeta, config: FlashMLASchedMeta.Config, q: Tensor) -> None:
     if not meta.have_initialized:
         tiles = config.h_k * -(-config.s_q * config.h_q // (64 * config.h_k))
-        meta.tile_scheduler_metadata, meta.num_splits = _metadata(q, tiles)
+        meta.tile_scheduler_metadata, meta.num_splits = mla_metadata(q, tiles)
         meta.have_initialized, meta.config = True, config
     if meta.config is config or meta.config == config:  # Dynamo cannot trace != on symbolic sizes
         return
@@ -245,37 +248,22 @@ def flash_mla_sparse_fwd(
     q is [s_q, h_q, d] and kv [s_kv, 1, d], in bf16. `indices` [s_q, 1, topk] outside kv are masked.
     With `use_legacy=False`, `max_logits` and `lse` are in natural units.
     """
-    common.check_value_dim("d_v", d_v)
-    if out is not None:
-        arguments.check_tensors(q=q)
-        common.check_out(out, q)
-    call = (q, kv, indices, arguments.real("sm_scale", sm_scale), attn_sink, topk_length)
-    if tracing.is_compiling():
-        from jitattn.ops.mla.custom_op import mla_sparse_prefill
-
-        result, top, lse = mla_sparse_prefill(*call)
-    else:
-        result, top, lse = sparse.mla_sparse_prefill(*call, common.writable(out))
-    if not use_legacy:
-        top, lse = top.mul_(math.log(2)), lse.mul_(math.log(2))
-    return result if out is None else common.deliver(result, out), top, lse
+    checks.check_value_dim("d_v", d_v)
+    out, top, lse = SPARSE_PREFILL.run(SparsePrefill(q, kv, indices, sm_scale, attn_sink, topk_length, out))
+    return (out, top, lse) if use_legacy else (out, top.mul_(math.log(2)), lse.mul_(math.log(2)))
 
 
 def quantize_k_cache(keys: Tensor) -> Tensor:
     """Keys [pages, P, 1, 576 or 512] as the FP8 cache [pages, P, 1, 656 or 584] of sparse decode."""
-    from jitattn.ops.mla.reference import quantize
-
     arguments.check_tensors(keys=keys)
     arguments.check_dtype("keys", keys.dtype, arguments.FLOATS)
     if keys.dim() != 4 or keys.shape[2] != 1 or keys.shape[3] not in TOKEN_BYTES:
         raise ValueError(f"keys must have shape [pages, P, 1, 576 or 512], got {list(keys.shape)}")
-    return quantize(keys)
+    return reference.quantize(keys)
 
 
 def dequantize_k_cache(k_cache: Tensor) -> Tensor:
     """The bf16 keys that sparse decode reads from an FP8 cache."""
-    from jitattn.ops.mla.reference import dequantize
-
     arguments.check_tensors(k_cache=k_cache)
-    check_cache("k_cache", k_cache, tuple(TOKEN_BYTES.values()))
-    return dequantize(k_cache)
+    checks.check_cache("k_cache", k_cache, tuple(TOKEN_BYTES.values()))
+    return reference.dequantize(k_cache)

@@ -1,13 +1,34 @@
 """MLA, one request at a time, and the two FP8 cache layouts of sparse decode."""
 
+import math
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
+from jitattn.ops.mla.checks import row_entries
 from jitattn.ops.mla.config import TOKEN_BYTES, VALUE_DIM
 
 _E4M3_MAX = 448.0
+
+
+def serve_decode(call: Decode) -> tuple[Tensor, Tensor]:
+    assert call.softmax_scale is not None
+    keys = (call.k_cache, call.block_table, call.cache_seqlens)
+    return dense_decode(call.q, *keys, call.softmax_scale, call.causal, call.descale_q, call.descale_k)
+
+
+def serve_sparse_decode(call: SparseDecode) -> tuple[Tensor, Tensor]:
+    assert call.softmax_scale is not None
+    return sparse_decode(call.q, call.pools(), call.softmax_scale, call.attn_sink)
+
+
+def serve_sparse_prefill(call: SparsePrefill) -> tuple[Tensor, Tensor, Tensor]:
+    out, top, lse = sparse_prefill(
+        call.q, call.kv, call.indices, call.sm_scale, call.attn_sink, call.topk_length
+    )
+    return out, top * math.log2(math.e), lse * math.log2(math.e)
 
 
 def attend(q: Tensor, keys: Tensor, visible: Tensor, scale: float, sink: Tensor | None) -> tuple[Tensor, ...]:
@@ -45,6 +66,9 @@ def dense_decode(
     descale_q, descale_k = (ones if x is None else x.flatten().expand(batch) for x in (descale_q, descale_k))
     for b, length in enumerate(cache_seqlens.tolist()):
         if length <= 0:
+            continue
+        if length > page_size * row_entries(block_table):
+            out[b] = lse[b] = torch.nan
             continue
         # The table may be a narrow view of a wider one.
         pages = block_table[b].as_strided((-(-length // page_size),), block_table.stride()[1:])

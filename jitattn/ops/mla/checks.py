@@ -1,0 +1,198 @@
+"""The checks of a call's arguments, and the outputs that it has."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitattn.ops._shared import arguments
+from jitattn.ops._shared.plans import Outputs
+from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
+from jitattn.ops.mla.config import DENSE_DTYPES, HEAD_DIMS, PAGE_SIZES, TOKEN_BYTES, VALUE_DIM
+
+_BYTES = ("fp8", "uint8", "int8")
+_KV_FORMATS = {"V32": 576, "V4": 512}  # SGLang's names for the two layouts, with their head dimensions
+_OTHER_FORMATS = {528: "V32_NO_ROPE or V41", 352: "NVFP4", 288: "V41 FP4"}  # FlashMLA's, by bytes a token
+_POOL_NAMES = (
+    ("k_cache", "indices", "topk_length"),
+    ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
+)
+
+
+def _out_dtype(q: Tensor) -> torch.dtype:
+    return torch.float16 if q.dtype == torch.float16 else torch.bfloat16
+
+
+def decode_outputs(call: Decode | SparseDecode) -> Outputs:
+    _check_ranks(call)
+    batch, tokens, heads, _ = call.q.shape
+    return {
+        "out": ((batch, tokens, heads, VALUE_DIM), _out_dtype(call.q)),
+        "lse": ((batch, heads, tokens), torch.float32),
+    }
+
+
+def prefill_outputs(call: SparsePrefill) -> Outputs:
+    arguments.check_rank("q", call.q, "[s_q, h_q, d]")
+    tokens, heads, _ = call.q.shape
+    per_row = ((tokens, heads), torch.float32)
+    return {"out": ((tokens, heads, VALUE_DIM), torch.bfloat16), "max_logits": per_row, "lse": per_row}
+
+
+def decode(call: Decode) -> Decode:
+    q, k_cache, table = call.q, call.k_cache, call.block_table
+    _check_ranks(call)
+    arguments.check_tensors(q=q, block_table=table, cache_seqlens=call.cache_seqlens)
+    (batch, _, heads, _), (_, page_size, kv_heads, _) = q.shape, k_cache.shape
+    dtype = arguments.check_dtype("q", q.dtype, DENSE_DTYPES)
+    if page_size not in PAGE_SIZES:
+        raise ValueError(f"k_cache's pages must hold 16, 32, 64 or 128 tokens, got {page_size}")
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"q's {heads} heads are not a multiple of k_cache's {kv_heads}")
+    _check_last_size("q", q, (576,))
+    _check_last_size("k_cache", k_cache, (576,))
+    arguments.check_dtype("k_cache", k_cache.dtype, (dtype,))
+    arguments.check_aligned_rows("k_cache", k_cache)
+    arguments.check_dtype("block_table", table.dtype, ("int32",))
+    arguments.check_rank("block_table", table, "[b, pages]")
+    arguments.check_shape("block_table", table, (batch, table.shape[1]), "[b, pages]")
+    arguments.check_vector("cache_seqlens", call.cache_seqlens, q, "int32", batch, "b")
+    _check_out(call.out, q)
+    call = call._replace(softmax_scale=_scale(call), causal=bool(call.causal))
+    if dtype != "fp8":
+        return call._replace(descale_q=None, descale_k=None)
+    _check_descale("descale_q", call.descale_q, q)
+    _check_descale("descale_k", call.descale_k, q)
+    return call
+
+
+def is_narrow(table: Tensor) -> bool:
+    """Whether it is a view of a table with longer rows."""
+    return table.stride(0) > table.shape[1] * table.stride(1) > 0
+
+
+def row_entries(table: Tensor) -> int:
+    """How many pages a request may have. A narrow view's rows go on to the next, or to its storage's end."""
+    if not is_narrow(table):
+        return table.shape[1]
+    row_step, entry_step = table.stride()
+    last_row = int(table.storage_offset()) + (table.shape[0] - 1) * row_step
+    room = min(row_step, table.untyped_storage().nbytes() // 4 - last_row)
+    return min(-(-room // entry_step), 2**31 - 1)
+
+
+def sparse_decode(call: SparseDecode) -> SparseDecode:
+    q = call.q
+    _check_ranks(call)
+    _check_queries(q, call.attn_sink)
+    batch, tokens, _, head_dim = q.shape
+    extras = (call.extra_k_cache, call.extra_indices_in_kvcache, call.extra_topk_length)
+    if len(call.pools()) == 1 and any(x is not None for x in extras):
+        raise ValueError(
+            "extra_k_cache and extra_indices_in_kvcache come together; extra_topk_length needs both"
+        )
+    for names, (cache, indices, lengths) in zip(_POOL_NAMES, call.pools(), strict=False):
+        arguments.check_tensors(q=q, **{names[0]: cache, names[1]: indices})
+        check_cache(names[0], cache, (TOKEN_BYTES[head_dim],))
+        _check_indices(names[1], indices, (batch, tokens), "[b, s_q, topk]")
+        arguments.check_vector(names[2], lengths, q, "int32", batch, "b")
+    _check_out(call.out, q)
+    return call._replace(softmax_scale=_scale(call))
+
+
+def sparse_prefill(call: SparsePrefill) -> SparsePrefill:
+    q, kv = call.q, call.kv
+    arguments.check_tensors(q=q, kv=kv, indices=call.indices)
+    arguments.check_rank("q", q, "[s_q, h_q, d]")
+    _check_queries(q, call.attn_sink)
+    tokens, _, head_dim = q.shape
+    arguments.check_dtype("kv", kv.dtype, ("bf16",))
+    if kv.shape[1:] != (1, head_dim) or not len(kv):
+        raise ValueError(f"kv must have shape [s_kv > 0, 1, {head_dim}], got {list(kv.shape)}")
+    _check_indices("indices", call.indices, (tokens, 1), "[s_q, 1, topk]")
+    arguments.check_vector("topk_length", call.topk_length, q, "int32", tokens, "s_q")
+    _check_out(call.out, q)
+    return call._replace(sm_scale=arguments.real("sm_scale", call.sm_scale))
+
+
+def check_kv_format(kv_format: object, q: Tensor) -> None:
+    arguments.check_tensors(q=q)
+    if not isinstance(kv_format, str) or kv_format not in _KV_FORMATS:
+        raise ValueError(
+            f"kv_format must be 'V32' or 'V4', the formats that jitattn reads, got {kv_format!r}"
+        )
+    if q.shape[-1] != _KV_FORMATS[kv_format]:
+        raise ValueError(f"kv_format {kv_format!r} has d = {_KV_FORMATS[kv_format]}, and q has {q.shape[-1]}")
+
+
+def check_cache(name: str, cache: Tensor, sizes: tuple[int, ...]) -> None:
+    arguments.check_dtype(name, cache.dtype, _BYTES)
+    arguments.check_rank(name, cache, "[pages, page size, 1, bytes]")
+    if cache.shape[3] in _OTHER_FORMATS:
+        raise ValueError(
+            f"{name} has {cache.shape[3]} bytes a token, FlashMLA's {_OTHER_FORMATS[cache.shape[3]]} format, "
+            "which jitattn lacks: it reads V32 (656 bytes, d = 576) and V4 (584 bytes, d = 512)"
+        )
+    _check_last_size(name, cache, sizes)
+    pages, page_size, kv_heads, size = cache.shape
+    if kv_heads != 1 or not 0 < pages * page_size < 2**31:
+        raise ValueError(f"{name} must have one KV head and 1 to 2**31 - 1 tokens, got {list(cache.shape)}")
+    page_step, step, _, byte_step = cache.stride()
+    alignment = 16 if size == TOKEN_BYTES[576] else 8
+    if byte_step != 1 or (page_size > 1 and step != size) or (cache.data_ptr() | page_step) % alignment:
+        raise ValueError(
+            f"{name} must have contiguous pages that start on {alignment}-byte boundaries, "
+            f"got strides {list(cache.stride())}"
+        )
+
+
+def _check_indices(name: str, indices: Tensor, leading: tuple[int, ...], axes: str) -> None:
+    arguments.check_dtype(name, indices.dtype, ("int32",))
+    if indices.shape[:-1] != leading or not indices.shape[-1]:
+        raise ValueError(
+            f"{name} must have shape {axes} = {[*leading, 'topk > 0']}, got {list(indices.shape)}"
+        )
+
+
+def _check_queries(q: Tensor, sink: Tensor | None) -> None:
+    arguments.check_dtype("q", q.dtype, ("bf16",))
+    _check_last_size("q", q, HEAD_DIMS)
+    arguments.check_vector("attn_sink", sink, q, "fp32", q.shape[-2], "h_q")
+
+
+def check_value_dim(name: str, value: Any) -> None:
+    if value != VALUE_DIM:
+        raise ValueError(f"{name} must be {VALUE_DIM}, got {value!r}")
+
+
+def _check_last_size(name: str, tensor: Tensor, sizes: tuple[int, ...]) -> None:
+    if tensor.shape[-1] not in sizes:
+        raise ValueError(f"{name}'s last size must be {' or '.join(map(str, sizes))}, got {tensor.shape[-1]}")
+
+
+def _check_ranks(call: Decode | SparseDecode) -> None:
+    arguments.check_tensors(q=call.q, k_cache=call.k_cache)
+    arguments.check_rank("q", call.q, "[b, s_q, h_q, d]")
+    arguments.check_rank("k_cache", call.k_cache, "[pages, page size, h_kv, d]")
+
+
+def _scale(call: Decode | SparseDecode) -> float:
+    scale = call.softmax_scale
+    return call.q.shape[3] ** -0.5 if scale is None else arguments.real("softmax_scale", scale)
+
+
+def _check_descale(name: str, descale: Tensor | None, q: Tensor) -> None:
+    if descale is None:
+        raise ValueError(f"{name} is required with an FP8 q")
+    arguments.check_beside(name, descale, q)
+    arguments.check_dtype(name, descale.dtype, ("fp32",))
+    if descale.numel() != 1 and descale.shape != q.shape[:1]:
+        raise ValueError(f"{name} must have shape [1] or [b] = [{len(q)}], got {list(descale.shape)}")
+
+
+def _check_out(out: Tensor | None, q: Tensor) -> None:
+    if out is not None:
+        arguments.check_beside("out", out, q)
+        if out.dtype != _out_dtype(q):
+            raise TypeError(f"out must have dtype {_out_dtype(q)}, got {out.dtype}")
+        arguments.check_shape("out", out, (*q.shape[:-1], VALUE_DIM), f"[..., h_q, {VALUE_DIM}]")

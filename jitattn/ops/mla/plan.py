@@ -1,0 +1,101 @@
+"""From a checked call to its plan: the kernel, the grid, the buffers and the launcher's arguments."""
+
+import torch
+from torch import Tensor
+
+from jitattn.ops._shared.arguments import short_name
+from jitattn.ops._shared.plans import Plan, Value
+from jitattn.ops.mla import checks
+from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
+from jitattn.ops.mla.config import MLA_DECODE, MLA_SPARSE_DECODE, MLA_SPARSE_PREFILL, VALUE_DIM, Config
+
+_LAUNCHERS = "jitattn.kernels.mla.launch"
+_PARTIAL_WORDS = VALUE_DIM // 2 + 5  # a row in fp16, four gains and the LSE
+
+
+def decode(call: Decode, plan: Plan) -> None:
+    (batch, tokens, heads, _), (_, page_size, kv_heads, _) = call.q.shape, call.k_cache.shape
+    if not call.k_cache.numel():
+        return
+    config, kernels = plan.select(MLA_DECODE, batch, tokens, heads, short_name(call.q.dtype), page_size)
+    if kernels is None:
+        return
+    _divide(call, plan, config, tokens * heads, kv_heads)
+    table = call.block_table
+    plan.named["row_entries"] = table.shape[1]
+    if checks.is_narrow(table):  # what lies beyond a view is no part of its layout, so each call asks
+        plan.named["row_entries"] = plan.apply(checks.row_entries, table, is_tensor=False)
+    plan.launch(kernels[0], f"{_LAUNCHERS}:DenseDecode", q=plan.rows(call.q), scale=call.softmax_scale)
+
+
+def sparse_decode(call: SparseDecode, plan: Plan) -> None:
+    (batch, tokens, heads, head_dim), topk = call.q.shape, call.indices.shape[2]
+    config, kernels = plan.select(MLA_SPARSE_DECODE, batch, tokens, heads, topk, head_dim, "bf16")
+    if kernels is None:
+        return
+    _divide(call, plan, config, heads, 1)
+    caches = [plan.apply(Tensor.view, cache, torch.uint8) for cache, _, _ in call.pools()]
+    _, extra_indices, extra_lengths = call.pools()[-1]  # the main pool stands in for an absent one
+    plan.launch(
+        kernels[0],
+        f"{_LAUNCHERS}:SparseDecode",
+        q=plan.rows(call.q),
+        k_cache=caches[0],
+        extra_k_cache=caches[-1],
+        extra_indices=extra_indices,
+        extra_topk=0 if call.extra_k_cache is None else extra_indices.shape[2],
+        scale=call.softmax_scale,
+        sinks=_sinks(call.attn_sink, plan),
+        **plan.strided(call.topk_length, "lengths", "length_step"),
+        **plan.strided(extra_lengths, "extra_lengths", "extra_length_step"),
+    )
+
+
+def sparse_prefill(call: SparsePrefill, plan: Plan) -> None:
+    """Its tensors take the form of a decode whose batch is the query tokens."""
+    tokens, heads, head_dim = call.q.shape
+    config, kernels = plan.select(MLA_SPARSE_PREFILL, tokens, heads, call.indices.shape[2], head_dim, "bf16")
+    if kernels is None:
+        return
+    plan.launch(
+        kernels[0],
+        f"{_LAUNCHERS}:SparsePrefill",
+        q=plan.apply(Tensor.unsqueeze, plan.rows(call.q), 1),
+        kv=plan.rows(call.kv),
+        out=plan.apply(Tensor.unsqueeze, _out(call.out, plan), 1),
+        lse=plan.apply(Tensor.unsqueeze, plan.output("lse"), 2),
+        max_logits=plan.apply(Tensor.unsqueeze, plan.output("max_logits"), 2),
+        parts=min(tokens, _parts(plan, config, heads, 1)),
+        scale=call.sm_scale,
+        sinks=_sinks(call.attn_sink, plan),
+        **plan.strided(call.topk_length, "lengths", "length_step"),
+    )
+
+
+def _parts(plan: Plan, config: Config, rows: int, kv_heads: int) -> int:
+    """How many thread blocks share the keys of one tile of rows, so that all tiles fill the GPU once."""
+    tiles = kv_heads * -(-rows // kv_heads // config.tile_rows)
+    return max(1, config.blocks_per_sm * plan.sm_count // (tiles * config.sharers))
+
+
+def _divide(call: Decode | SparseDecode, plan: Plan, config: Config, rows: int, kv_heads: int) -> None:
+    """Name the parts and the buffers of a decode whose requests have `rows` rows.
+
+    The workspace holds two partial results a part, and a record of each cut.
+    """
+    parts = _parts(plan, config, rows, kv_heads)
+    words = parts * (2 * rows * _PARTIAL_WORDS + 4) if parts > 1 else 4
+    out, lse = _out(call.out, plan), plan.output("lse")
+    plan.named.update(out=out, lse=lse, workspace=plan.new((words,), torch.float32), parts=parts)
+
+
+def _out(given: Tensor | None, plan: Plan) -> Value:
+    """The kernels write a contiguous tensor, in which even an axis of size 1 has its usual stride."""
+    if given is None or not given.is_contiguous() or given.data_ptr() % 16:
+        return plan.output("out", in_place=False)
+    out, strides = plan.output("out"), given.view(-1).view(given.shape).stride()
+    return out if given.stride() == strides else plan.apply(Tensor.as_strided, out, given.shape, strides)
+
+
+def _sinks(sinks: Tensor | None, plan: Plan) -> Value | None:
+    return sinks if sinks is None or sinks.is_contiguous() else plan.apply(Tensor.contiguous, sinks)
