@@ -53,6 +53,11 @@ def parallelize(run, plan=None, **degrees):
     config = diffusers.ContextParallelConfig(**degrees)
     config.mesh = init_device_mesh("cpu", config.mesh_shape, mesh_dim_names=config.mesh_dim_names)
     run.model.enable_parallelism(config=config, cp_plan=plan)
+    # diffusers gives MiniMax-H3's text refiner the whole text on every rank, and still exchanges it, so the
+    # refiner sees each key twice. That is the same average rounded otherwise, with or without Sol-Attn.
+    for name, layer in run.model.named_modules():
+        if name.startswith("token_refiner.") and hasattr(layer, "processor"):
+            layer.processor._parallel_config = None
 
 
 def all_gather(parts, tensor, group):
