@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import errno
 import io
+import ipaddress
 import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from jitattn.cache_tools.entry import FORMAT, LIMITS, MANIFEST, SIGNATURES, DamagedError, Entry, is_name
 from jitattn.cache_tools.store import Store
@@ -22,18 +23,46 @@ T = TypeVar("T")
 FIRST_PAUSE = 0.1  # seconds before the first retry; each later pause is twice as long
 
 _DRIVERS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
-# aiohttp ignores the proxy variables unless it is told otherwise. botocore reads them itself.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "aiohttp": {"client_kwargs": {"trust_env": True}, "encoded": True},
-    "gcsfs": {"session_kwargs": {"trust_env": True}},
-}
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_ERRNOS = (errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ETIMEDOUT, errno.ESTALE)
 
 
+_CLEAR_TEXT = (
+    "anyone on the network could send code over its unencrypted connection: "
+    "use https, or sign the entries and set JITATTN_TRUSTED_KEYS"
+)
+
+
+class _ClearTextError(Exception):
+    """Entries would cross a network unencrypted, and no signature would be checked."""
+
+
 def _redact(text: str) -> str:
-    """Text without the passwords and query strings of the URLs in it."""
-    return re.sub(r"(?<=://)\S*@", "***@", re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", text))
+    """Text without a URL's password and query string, either of which may hold any character."""
+    start, scheme_end, rest = text.partition("://")
+    address, mark, query = rest.partition("?")
+    if "@" in query:  # there is no telling where one ends and the other starts
+        return f"{start}://***"
+    return start + scheme_end + re.sub(r"(?s).*@", "***@", address, count=1) + "?***" * bool(mark)
+
+
+def _is_loopback(url: object) -> bool:
+    try:
+        host = urlsplit(str(url)).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _refuse_clear_text(url: object, proxy: object = None) -> None:
+    if str(url).lower().startswith(("http:", "ftp:")) and not all(map(_is_loopback, [url, proxy or url])):
+        raise _ClearTextError
+
+
+async def _guard_request(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    """aiohttp passes each request through here before it connects, the target of a redirect too."""
+    _refuse_clear_text(request.url, request.proxy)
+    return await send(request)
 
 
 def _status(error: BaseException) -> int | None:
@@ -85,9 +114,13 @@ class _Download(io.BytesIO):
 
 
 class Remote:
-    """Each method ends within `timeout` seconds a step, retries included. A failure is an OSError."""
+    """Each method ends within `timeout` seconds a step, retries included. A failure is an OSError.
 
-    def __init__(self, url: str, timeout: float) -> None:
+    Unless the caller `checks_signatures`, no entry is read over an unencrypted connection to another host.
+    """
+
+    def __init__(self, url: str, timeout: float, *, checks_signatures: bool = False) -> None:
+        self._written, self._checks_signatures = url, checks_signatures
         self.protocol = url.partition("://")[0] if "://" in url else "file"
         self.read_only = self.protocol in ("http", "https")
         # A query string, such as a signed URL's token, goes after the path of each file.
@@ -95,11 +128,13 @@ class Remote:
         self.url, self.timeout = address.rstrip("/"), min(timeout, threading.TIMEOUT_MAX)
 
     def __str__(self) -> str:
-        return self.url if self.protocol == "file" else _redact(self.url + "?***" * bool(self._query))
+        return self.url if self.protocol == "file" else _redact(self._written)
 
     def read(self, name: str) -> Entry | None:
         """The verified entry, or None if there is none. Raises DamagedError for wrong bytes."""
+        return self._read(name, guarded=not self._checks_signatures)
 
+    def _read(self, name: str, *, guarded: bool) -> Entry | None:
         def download(system: Any, base: str) -> dict[str, bytes]:
             files = {}
             for file in reversed(LIMITS):
@@ -111,7 +146,7 @@ class Remote:
                     break
             return files
 
-        files = self._bounded(download)
+        files = self._bounded(download, guarded=guarded)
         return Entry(name, files) if files else None
 
     def _get(self, system: Any, folder: str, file: str) -> bytes:
@@ -143,7 +178,7 @@ class Remote:
     def add(self, entry: Entry) -> bool:
         """Upload an entry unless the remote has it whole, and say whether anything changed."""
         try:
-            wanted = entry.over(self.read(entry.name))
+            wanted = entry.over(self._read(entry.name, guarded=False))
         except DamagedError:
             wanted = entry
         if wanted is None:
@@ -174,7 +209,36 @@ class Remote:
 
         return sorted(filter(is_name, self._bounded(listing)))
 
-    def _bounded(self, step: Callable[[Any, str], T]) -> T:
+    def _open(self, driver: str, *, guarded: bool) -> tuple[Any, str]:
+        """The file system and the root in it. A `guarded` one refuses to cross a network unencrypted."""
+        import fsspec
+
+        # aiohttp ignores the proxy variables unless it is told otherwise. botocore reads them itself.
+        session: dict[str, Any] = {"trust_env": True} | (
+            {"middlewares": (_guard_request,)} if guarded else {}
+        )
+        options = {
+            "aiohttp": {"client_kwargs": session, "encoded": True},
+            "gcsfs": {"session_kwargs": session},
+        }
+        if guarded and not self.read_only:
+            if re.search(r"::(https?|ftp)://", self.url):  # chained: its redirects are out of our sight
+                raise _ClearTextError
+            _refuse_clear_text(self.url)
+        system, root = fsspec.core.url_to_fs(self.url, **options.get(driver, {}))
+        if guarded and hasattr(system, "s3"):
+            _refuse_clear_text(system.s3.meta.endpoint_url)
+        return system, root
+
+    def _describe(self, error: Exception) -> str:
+        """A driver's error. Of a URL that it misread, it may quote any part in any form."""
+        well_formed = self.protocol == "file" or re.fullmatch(r"https?://[^/?#]*@[^@]*", self._written)
+        if "@" in self._written and not well_formed:
+            kind = f"{type(error).__name__} {_status(error) or ''}".strip()
+            return f"{kind}; if the URL has a password, percent-encode any @, /, ? or # in it"
+        return _redact(f"{type(error).__name__}: {error}")
+
+    def _bounded(self, step: Callable[[Any, str], T], *, guarded: bool = False) -> T:
         """Run a step in a thread that can be left behind: not every driver, nor a hung mount, times out."""
         driver = _DRIVERS.get(self.protocol, "")
         if self._query and not self.read_only:
@@ -189,7 +253,7 @@ class Remote:
         deadline = time.monotonic() + self.timeout
 
         def attempt() -> T:
-            system, root = fsspec.core.url_to_fs(self.url, **_OPTIONS.get(driver, {}))
+            system, root = self._open(driver, guarded=guarded)
             return step(system, f"{root}/v{FORMAT}")
 
         def run() -> None:
@@ -197,8 +261,10 @@ class Remote:
                 future.set_result(_retrying(attempt, deadline))
             except DamagedError as error:
                 future.set_exception(error)
+            except _ClearTextError:
+                future.set_exception(OSError(_CLEAR_TEXT))
             except Exception as error:  # every driver has exceptions of its own
-                future.set_exception(OSError(_redact(f"{type(error).__name__}: {error}")))
+                future.set_exception(OSError(self._describe(error)))
 
         threading.Thread(target=run, name="jitattn-remote", daemon=True).start()
         if not wait([future], self.timeout).done:

@@ -80,7 +80,7 @@ def _remote_timeout() -> float:
 def open_remote(url: str) -> Remote:
     from jitattn.cache_tools.remote import Remote
 
-    return Remote(url, _remote_timeout())
+    return Remote(url, _remote_timeout(), checks_signatures=bool(variable("JITATTN_TRUSTED_KEYS")))
 
 
 def _default_store() -> Store | None:

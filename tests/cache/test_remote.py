@@ -320,3 +320,79 @@ def test_every_remote_on_the_command_line_is_used(cli, store, tmp_path):
     Store(second[1]).publish(support.entry(2))
     pulled = cli("cache", "pull", *first, *second, "--cache-dir", tmp_path / "new")
     assert pulled.out == "2 pulled, 0 already present, 0 failed\n"
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """Gives a loopback URL the name of another host. No other name resolves, so nothing leaves this one."""
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        if host not in ("cache.test", "127.0.0.1", "localhost"):
+            raise socket.gaierror(socket.EAI_NONAME, f"no such name: {host}")
+        return resolve("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setattr("aiohttp.connector.DefaultResolver", pytest.importorskip("aiohttp").ThreadedResolver)
+    return lambda url: url.replace("127.0.0.1", "cache.test")
+
+
+@pytest.mark.parametrize("way", ["direct", "redirect", "proxy"])
+def test_plain_http_beyond_loopback_needs_trusted_keys(cli, served, elsewhere, tmp_path, monkeypatch, way):
+    asked = []
+
+    class Counting(QuietHandler):
+        def translate_path(self, path):
+            asked.append(path)
+            return super().translate_path(urlsplit(path).path)
+
+    class Redirecting(QuietHandler):
+        def do_GET(self):
+            self.send_response(302)
+            self.send_header("Location", elsewhere(origin) + self.path)
+            self.end_headers()
+
+    private, public = support.key_pair(tmp_path, "ci")
+    with web_server(served, Counting) as origin, web_server(tmp_path, Redirecting) as front:
+        url = elsewhere(origin) if way == "direct" else front
+        if way == "proxy":
+            monkeypatch.setenv("http_proxy", elsewhere(origin))
+        with pytest.raises(CacheMissError, match="use https, or sign the entries"):
+            read_through(url)
+        assert not asked
+        assert cli("cache", "sign", "--key", private, "--cache-dir", served).code == 0
+        monkeypatch.setenv("JITATTN_TRUSTED_KEYS", str(public))
+        assert read_through(url) == [1]
+
+
+def test_a_plain_s3_endpoint_takes_a_push_and_serves_nothing_unsigned(cli, s3, elsewhere, store, monkeypatch):
+    monkeypatch.setenv("S3_IGNORE_SUBDOMAIN_BUCKETNAME", "true")  # or moto takes the host for the bucket
+    monkeypatch.setenv("AWS_ENDPOINT_URL", elsewhere(os.environ["AWS_ENDPOINT_URL"]))
+    store.publish(entry := support.entry(1))
+    assert cli("cache", "push", "--remote", s3).out == "1 pushed, 0 already present\n"
+    with pytest.raises(OSError, match="unencrypted"):
+        settings.open_remote(s3).read(entry.name)
+
+
+@pytest.mark.parametrize("url", ["ftp://cache.test/kernels", "zip://::http://cache.test/kernels.zip"])
+def test_other_unencrypted_protocols_are_refused_before_they_are_opened(url, monkeypatch):
+    monkeypatch.setattr("fsspec.core.url_to_fs", None)
+    with pytest.raises(OSError, match="unencrypted"):
+        settings.open_remote(url).read(support.entry(1).name)
+
+
+@pytest.mark.parametrize(
+    "password", ["left?right", "left#right", "left/right", "left right", "left@right/right"]
+)
+@pytest.mark.usefixtures("elsewhere")
+def test_no_message_shows_any_part_of_a_password(cli, shapes, tmp_path, monkeypatch, caplog, password):
+    class Refusing(QuietHandler):
+        def do_GET(self):
+            self.send_error(401)
+
+    monkeypatch.setattr("jitattn.cache_tools.remote._refuse_clear_text", lambda *_: None)
+    with web_server(tmp_path, Refusing) as url:
+        remote = ("--remote", url.replace("://", f"://user:{password}@"))
+        results = [cli("cache", *words, *remote) for words in (["pull", "--shapes", shapes], ["push"])]
+    printed = "".join(result.out + result.err for result in results) + caplog.text
+    assert "http://***" in printed and "left" not in printed and "right" not in printed

@@ -6,26 +6,22 @@ import sys
 from pathlib import Path
 
 import pytest
+import support
 from support import fill_key, values
 
 from jitattn import CacheMissError, CompileManager
 from jitattn.cache_tools.entry import SIGNATURES, Entry
 from jitattn.cache_tools.store import Store
 
-ed25519 = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ed25519")
-serialization = pytest.importorskip("cryptography.hazmat.primitives.serialization")
+pytest.importorskip("cryptography")
 
 
 @pytest.fixture
 def source(tmp_path, compiles, monkeypatch):
     """A cache with one unsigned kernel, in a world where ours.pub is trusted and theirs.pub is not."""
     monkeypatch.chdir(tmp_path)
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     for name in ("ours", "theirs"):
-        key = ed25519.Ed25519PrivateKey.generate()
-        Path(f"{name}.pem").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
-        public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
-        Path(f"{name}.pub").write_bytes(public)
+        support.key_pair(tmp_path, name)
     CompileManager("source").load(fill_key(1))
     monkeypatch.setenv("JITATTN_TRUSTED_KEYS", "ours.pub")
     return Store("source")
