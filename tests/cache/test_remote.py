@@ -366,7 +366,7 @@ def test_plain_http_beyond_loopback_needs_trusted_keys(cli, served, elsewhere, t
 
 
 def test_a_plain_s3_endpoint_takes_a_push_and_serves_nothing_unsigned(cli, s3, elsewhere, store, monkeypatch):
-    monkeypatch.setenv("S3_IGNORE_SUBDOMAIN_BUCKETNAME", "true")  # or moto takes the host for the bucket
+    monkeypatch.setattr("moto.settings.S3_IGNORE_SUBDOMAIN_BUCKETNAME", True)  # the host is no bucket
     monkeypatch.setenv("AWS_ENDPOINT_URL", elsewhere(os.environ["AWS_ENDPOINT_URL"]))
     store.publish(entry := support.entry(1))
     assert cli("cache", "push", "--remote", s3).out == "1 pushed, 0 already present\n"
