@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from jitattn.cli.common import Json, finish, say, table
+from jitattn.core.errors import JitAttnError
 
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")]
 KernelsOf = Annotated[
@@ -36,7 +37,7 @@ def selftest(
     as_json: Json = False,
 ) -> None:
     """Check the operators against their references on this GPU."""
-    from jitattn.selftest import runner
+    from jitattn.harness.selftest import runner
 
     report = runner.run(ops or [], kernels_of=kernels_of, all_configs=all_configs, timeout=timeout, jobs=jobs)
     heading = ("operator", "case", "worst measure", "error", "limit", "status")
@@ -57,6 +58,11 @@ def bench(
     ops: Ops = None,
     kernels_of: KernelsOf = None,
     quick: Annotated[bool, typer.Option("--quick", help="A shorter run.")] = False,
+    cases: Annotated[
+        list[str] | None,
+        typer.Option("--case", metavar="TEXT", help="Only cases whose name has this text. Repeatable."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of the drawn steps.")] = 0,
     output: Annotated[
         str | None, typer.Option(metavar="DIR", help="Write bench.json and the plot bench.svg there.")
     ] = None,
@@ -67,20 +73,26 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time the operators, and start-up, on this GPU."""
-    from jitattn import bench
-    from jitattn.bench import reports
+    from jitattn.harness.bench import reports, runner
 
     show = (lambda line: None) if as_json else say
     if saved:
-        if ops or kernels_of or quick:
-            raise ValueError("--from measures nothing, so it takes no OP, --kernels-of or --quick")
-        report = reports.merge(saved)
+        if ops or kernels_of or quick or cases or seed:
+            raise ValueError(
+                "--from measures nothing, so it takes no OP, --kernels-of, --quick, --case or --seed"
+            )
+        report, failures = reports.merge(saved), list[str]()
         for line in (reports.describe_host(report), *map(reports.describe, report["results"])):
             show(line)
     else:
-        report = bench.run(ops or [], kernels_of=kernels_of, quick=quick, output=output, show=show)
+        choice = runner.Choice(ops or [], kernels_of, quick, cases or [], seed)
+        report, failures = runner.run(choice, output, show)
+    for line in reports.summarize(report):
+        show(line)
     if output:
         reports.save(report, output)
         reports.plot(report, output)
     if as_json:
         finish(report, [], as_json)
+    if failures:
+        raise JitAttnError("\n".join([f"{len(failures)} failed, and have no result:", *failures]))

@@ -5,7 +5,4 @@ custom_op.py  the `torch.library` op, which calls `launch` at run time
 launch.py     checks the arguments, then launches the kernels, or calls `reference`
 config.py     the fields of a call, the candidate configs, and the variants that each needs
 reference.py  plain PyTorch in fp32: it serves CPU tensors and judges the kernels
-cases.py      `SUITES`, for `jitattn selftest`
-bench.py      `BENCHMARKS`, for `jitattn bench`
-workloads.py  `TUNING`, for `jitattn tune`, if there is more than one config
 """

@@ -11,7 +11,6 @@ import ctypes
 import importlib
 import json
 import signal
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +19,11 @@ from typing import Any
 
 from jitattn.core import arch
 from jitattn.core.keys import KernelKey
+from jitattn.harness import timing
 from jitattn.runtime import registry
 from jitattn.runtime.configs import ConfiguredOperator
 
 MIN_ROUNDS = 8
-TURN_MICROSECONDS = 3000  # of one config in one round: short, so that all meet the same clocks
-MAX_CALLS = 12  # in a turn
 # The trial of an unproven config, on each workload, lasts until it has had both of these.
 TRIAL_RUNS = 60
 TRIAL_SECONDS = 1.0
@@ -34,26 +32,6 @@ _BURST_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 
 Emit = Callable[..., None]
-
-
-def take_turns(replays: dict[str, Any], stopwatch: Any, emit: Emit) -> dict[str, list[float]]:
-    """Each config's median microseconds in each round.
-
-    The order rotates, because a card at its power limit favours whichever follows a pause.
-    """
-    names, counts = list(replays), {}
-    for name in names:
-        emit(at=name)
-        counts[name] = int(TURN_MICROSECONDS / min(stopwatch.sample(replays[name], 2)))
-    count = max(1, min(MAX_CALLS, *counts.values()))
-    rounds: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(-(-MIN_ROUNDS // len(names))):
-        for first in range(len(names)):
-            for name in names[first:] + names[:first]:
-                emit(at=name)
-                # A turn's first call starts on an idle card.
-                rounds[name].append(statistics.median(stopwatch.sample(replays[name], count + 1)[1:]))
-    return rounds
 
 
 def trial(call: Any, first: Any, expected: Any, stopwatch: Any, alive: Emit) -> str | None:
@@ -84,10 +62,11 @@ def _try_configs(
         emit(at=name)
         with operator.force(name):
             result = workload.call()
-            kept = stopwatch.keep(result) if unproven else None  # the check overwrites it
-            worst = max(workload.check(result), key=lambda measure: measure.share)
+            kept = stopwatch.keep(result) if unproven else None  # it is about to be spoilt
+            worst = workload.worst(result)
+            stopwatch.spoil(result)
             del result  # so that the next call gets this memory
-            fault = f"{worst.name} is {worst.error:.3g}, over {worst.limit:g}" if worst.share > 1 else None
+            fault = str(worst) if worst.share > 1 else None
             if name in unproven and not fault:
                 fault = trial(workload.call, kept, expected, stopwatch, partial(emit, at=name))
             elif expected is None and not fault:
@@ -97,22 +76,24 @@ def _try_configs(
                 wrong.add(name)
             elif timed:
                 replays[name] = stopwatch.capture(workload.call)
-    return take_turns(replays, stopwatch, emit) if replays else {}, wrong
+    if not replays:
+        return {}, wrong
+    return timing.take_turns(replays, MIN_ROUNDS, stopwatch.sample, lambda name: emit(at=name)), wrong
 
 
 def measure(job: dict[str, Any], task: dict[str, Any], emit: Emit) -> list[dict[str, Any]]:
     """For each workload of a class: its `case`, its `candidates` (the default first) and their `rounds`."""
-    tunable = importlib.import_module(job["module"]).TUNING[job["op"]]
+    tunable = importlib.import_module(job["module"]).TUNE[job["op"]]
     new_stopwatch, operator = importlib.import_module(job["stopwatch"]).Stopwatch, registry.find(job["op"])
     assert isinstance(operator, ConfiguredOperator)
     excluded, rows = set(task["excluded"]), []
     for fields, ranged, timed in task["samples"]:
         key = KernelKey(job["op"], job["arch"], **fields)
         configs = operator.candidates(key)
-        for case, prepare in tunable.workloads(key, ranged).items():
+        for case, sizes in tunable.cases(key, ranged).items():
             emit(at=None, case=case)
             running = [config for config in configs if config.name not in excluded]
-            rounds, wrong = _try_configs(operator, running, prepare, timed, new_stopwatch(), emit)
+            rounds, wrong = _try_configs(operator, running, sizes.make, timed, new_stopwatch(), emit)
             excluded |= wrong
             rows.append({"case": case, "candidates": [config.name for config in configs], "rounds": rounds})
     return rows

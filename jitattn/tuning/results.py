@@ -16,7 +16,7 @@ def tensors(result: Any) -> list[Tensor]:
 
 
 def worst_row_gap(result: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest L2 error of a row, as a share of its own norm or of the mean one, whichever is larger."""
+    """The largest L2 error of a row, as a share of its norm, which counts as at least 1/32 of the mean."""
     gaps = []
     for pair in zip(result, expected, strict=True):
         errors, norms = [], []
@@ -26,7 +26,7 @@ def worst_row_gap(result: Sequence[Tensor], expected: Sequence[Tensor]) -> float
             errors.append((x - y).norm(dim=1))
             norms.append(y.norm(dim=1))
         norm = torch.cat(norms)
-        gaps.append((torch.cat(errors) / norm.clamp(min=norm.mean() + 1e-30)).max())
+        gaps.append((torch.cat(errors) / norm.clamp(min=norm.mean() / 32 + 1e-30)).max())
     return torch.stack(gaps).nan_to_num(torch.inf, torch.inf).max().item()
 
 

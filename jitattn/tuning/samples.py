@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from jitattn.core.artifact import Artifact
 from jitattn.core.fields import Size
 from jitattn.core.keys import KernelKey
+from jitattn.harness import problems
 from jitattn.runtime.configs import ConfiguredOperator
 from jitattn.shapes.plan import served_keys
 from jitattn.shapes.schema import Request
@@ -51,7 +52,9 @@ class Task:
 
 
 def workloads_module(operator: ConfiguredOperator) -> str | None:
-    """The `workloads.py` beside an operator's `config.py`, if it has one."""
+    """The module that has an operator's problems, if there is one."""
+    if operator.name in problems.OPERATORS:
+        return problems.OPERATORS[operator.name]
     package = operator.defined_by.__module__.rpartition(".")[0]
     return f"{package}.workloads" if package and importlib.util.find_spec(f"{package}.workloads") else None
 
@@ -112,7 +115,7 @@ def _towards(operator: ConfiguredOperator, key: KernelKey, pairing: str, usual: 
 
 def tasks(operator: ConfiguredOperator, requests: Sequence[Request], pairing: str, module: str) -> list[Task]:
     """A task for each class that has a choice. Its samples reach every kernel that its keys could need."""
-    tunable = importlib.import_module(module).TUNING[operator.name]
+    tunable = importlib.import_module(module).TUNE[operator.name]
     typical = [list(_typical(request, pairing, tunable)) for request in requests]
     samples = {each.key: each for each in itertools.chain(*typical) if _bucket(operator, each.key)}
     buckets = {None, *(_bucket(operator, key) for key in samples)}

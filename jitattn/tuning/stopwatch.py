@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.ops._shared import timing
+from jitattn.harness import timing
+from jitattn.harness.problem import Call
 from jitattn.runtime import loader
 from jitattn.tuning import results
 
@@ -23,12 +24,17 @@ class Stopwatch:
         torch.manual_seed(0)
         self._pool = torch.cuda.graph_pool_handle()
 
-    def capture(self, call: timing.Call) -> timing.Call:
-        return timing.replayable(call, self._pool)
+    def capture(self, call: Call) -> Call:
+        return timing.capture(call, self._pool)
 
-    def sample(self, replay: timing.Call, count: int) -> list[float]:
+    def sample(self, replay: Call, count: int) -> list[float]:
         """The microseconds of each replay, with L2 flushed before it."""
         return timing.sample(replay, count)
+
+    def spoil(self, result: Any) -> None:
+        """Leave NaN behind, since the next config gets the same memory."""
+        for x in results.tensors(result):
+            x.fill_(torch.nan)
 
     def keep(self, result: Any) -> list[Tensor]:
         """A copy of what a call returned."""
@@ -37,16 +43,16 @@ class Stopwatch:
     def gap(self, kept: list[Tensor], expected: list[Tensor]) -> float:
         return results.worst_row_gap(kept, expected)
 
-    def repeat(self, call: timing.Call, first: list[Tensor], count: int) -> int:
+    def repeat(self, call: Call, first: list[Tensor], count: int) -> int:
         """How many of `count` runs differ from the first.
 
         A race needs the right timing, so runs take turns: with L2 flushed, with L2 warm, and right behind
         another run.
         """
-        flush, differing = torch.empty(timing.FLUSH_BYTES, dtype=torch.uint8, device=self.device), []
+        differing = []
         for run in range(count):
             if run % 3 == 0:
-                flush.zero_()
+                timing.flush_l2()
             returned = [call(), call()] if run % 3 == 2 else [call()]
             verdicts = [results.take_difference(results.tensors(each), first) for each in returned]
             differing.append(torch.stack(verdicts).any())

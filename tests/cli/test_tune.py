@@ -345,17 +345,6 @@ def test_workloads_weigh_alike_and_each_has_its_own_default():
     assert verdict.winner == "b" and verdict.microseconds == pytest.approx((10 * 800) ** 0.5)
 
 
-def test_each_config_leads_equally_many_rounds():
-    class Stopwatch:
-        def sample(self, replay, count):
-            order.append(replay)
-            return [1.0] + [10.0] * (count - 1)
-
-    order = []
-    rounds = child.take_turns({name: name for name in "abc"}, Stopwatch(), lambda **event: None)
-    assert "".join(order[3:]) == "abcbcacab" * 3 and rounds["b"] == [10.0] * 9
-
-
 def test_planning_with_no_gpu_covers_the_winners_of_every_card(race, cli, move_to, monkeypatch, store):
     race({"wide": 50})
     monkeypatch.setattr(driver, "probe", lambda: {**H100, "models": ["Toy H200"]})
@@ -546,8 +535,8 @@ def go_the_whole_way(cli, move_to, shapes, store, tmp_path):
     assert len(records) == result.json["tuned"] > 0
     for record in records:
         operator, key = registry.find(record.op), record.keys[0]
-        tunable = importlib.import_module(samples.workloads_module(operator)).TUNING[record.op]
-        ready = next(iter(tunable.workloads(key, ()).values()))("cuda")
+        tunable = importlib.import_module(samples.workloads_module(operator)).TUNE[record.op]
+        ready = next(iter(tunable.cases(key, ()).values())).make("cuda")
         assert all(measure.share <= 1 for measure in ready.check(ready.call()))
         assert operator.select(0, *(key[name] for name in operator.fields))[0].name == record.winner
     assert jitattn.stats()["misses"] == 0

@@ -13,7 +13,7 @@ import torch
 from test_paged_attention import GARBAGE, MIXED, batch
 
 import jitattn
-from jitattn.ops._shared.measures import DTYPES
+from jitattn.harness.measures import DTYPES
 from jitattn.ops.paged_attention import api, plan
 from jitattn.shapes import plan as planning
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import jitattn
+from jitattn.harness.problems.sol_attn import inputs
 from jitattn.ops.sol_attn import reference
-from jitattn.ops.sol_attn.bench import inputs
 from jitattn.ops.sol_attn.config import SOL_ATTN
 
 pytestmark = pytest.mark.operators("sol_attn")

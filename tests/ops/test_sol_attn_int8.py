@@ -6,8 +6,8 @@ import support
 import torch
 
 import jitattn
+from jitattn.harness.problems.sol_attn import inputs
 from jitattn.ops.sol_attn import launch, reference, reference_int8
-from jitattn.ops.sol_attn.bench import inputs
 from jitattn.shapes.plan import plan
 
 pytestmark = pytest.mark.operators("sol_attn")

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from toys.race.config import RACE
 
 from jitattn.core import arch
+from jitattn.harness.problem import Measure, Problem, Tunable
 from jitattn.tuning import child
 
 
@@ -22,6 +23,9 @@ class Stopwatch:
     def __init__(self):
         arch._card = lambda index: os.environ.get("RACE_CARD", "sm90")
         child.TRIAL_SECONDS = 0
+
+    def spoil(self, conduct):
+        pass
 
     def keep(self, conduct):
         return conduct
@@ -64,15 +68,16 @@ def _workload(key):
         return conduct
 
     def check(conduct):
-        error = 2.0 if conduct == "wrong" else 0.5
-        yield SimpleNamespace(name="gap", error=error, limit=1, share=error)
+        yield Measure("gap", 2.0 if conduct == "wrong" else 0.5, 1)
 
-    return SimpleNamespace(call=call, check=check)
+    return Problem(call, check)
 
 
-TUNING = {
-    "race": SimpleNamespace(
-        typical=lambda fit: [{"tokens": 50, "splits": 1}, {"tokens": 500, "splits": 1}],
-        workloads=lambda key, ranged: {f"T={key.tokens} splits={key.splits}": lambda device: _workload(key)},
+TUNE = {
+    "race": Tunable(
+        lambda fit: [{"tokens": 50, "splits": 1}, {"tokens": 500, "splits": 1}],
+        lambda key, ranged: {
+            f"T={key.tokens} splits={key.splits}": SimpleNamespace(make=lambda _: _workload(key))
+        },
     )
 }

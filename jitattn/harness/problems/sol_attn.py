@@ -1,0 +1,185 @@
+"""Sol-Attn beside dense attention, and in INT8 beside 16 bits.
+
+A score within rounding of its threshold may route either way, so its row is held to a looser limit.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import jitattn
+from jitattn.core.keys import KernelKey
+from jitattn.harness import peers
+from jitattn.harness.measures import DTYPES, finite, relative_l2, tensors
+from jitattn.harness.problem import TOLERANCE, Benchmark, Call, Cases, Fit, Measure, Problem, Tunable
+from jitattn.harness.problems.keys import rising
+from jitattn.ops.sol_attn import reference
+from jitattn.ops.sol_attn.config import BLOCK, HEAD_DIM
+
+_SETTLED = 0.02  # standard deviations from the threshold
+_STRICT_TOLERANCE, _INT8_TOLERANCE, _REROUTED_TOLERANCE = 0.004, 0.025, 0.2
+_SINK = {"sink_start": 130, "sink_tokens": 100, "dense_sink_queries": True}
+_SINK_BLOCKS = (2, 4, True)
+_SMOOTH = 0.7
+
+
+def inputs(
+    batch: int, tokens: int, heads: int, smooth: float, seed: int, device: str, head_dim: int = HEAD_DIM
+) -> list[Tensor]:
+    """Random bf16 q, k and v. `smooth` adds a slowly varying field to q and k, so that routes correlate."""
+    generator = torch.Generator(device).manual_seed(seed)
+    draw = partial(torch.randn, generator=generator, device=device)
+    q, k, v = (draw(batch, tokens, heads, head_dim) for _ in range(3))
+    if smooth:
+        knots = draw(batch, heads * head_dim, tokens // 512 + 2)
+        drift = smooth * F.interpolate(knots, size=tokens, mode="linear").mT.reshape(q.shape)
+        q, k = q + drift, k + drift
+    return [x.bfloat16().contiguous() for x in (q, k, v)]
+
+
+@dataclass(frozen=True)
+class Video:
+    batch: int
+    tokens: int
+    heads: int
+    head_dim: int = HEAD_DIM
+    dtype: str = "bf16"
+    precision: str = "16bit"
+    thresh_type: str = "diag"
+    splits: int | str = 1
+    sink: bool = False
+    smooth: float = 0
+    sharpness: int = 1  # a factor of q
+    distinct_heads: int = 0  # where the others repeat them, so that the inputs' fp32 originals stay small
+    strict: bool = False
+    late: bool = False
+
+    def entry(self) -> dict[str, Any]:
+        names = ("batch", "tokens", "heads", "splits", "dtype", "thresh_type", "head_dim", "precision")
+        return {"op": "sol_attn", **{name: getattr(self, name) for name in names}}
+
+    def make(self, device: str) -> Problem:
+        int8, distinct = (
+            self.precision == "int8" and self.head_dim == HEAD_DIM,
+            self.distinct_heads or self.heads,
+        )
+        drawn = inputs(self.batch, self.tokens, distinct, self.smooth, 0, device, self.head_dim)
+        q, k, v = (x.to(DTYPES[self.dtype])[:, :, torch.arange(self.heads) % distinct] for x in drawn)
+        q *= self.sharpness
+        if self.late:
+            k *= rising(self.tokens, device)[:, None, None]
+        if self.strict and int8:  # an offset, large channels, and sharp rows in every other block
+            k += 10
+            for x in (k, v):
+                x[..., 5::40] *= 20
+            q[:, torch.arange(self.tokens) // BLOCK % 2 == 0] *= 0.2
+            q *= 2
+        options: dict[str, Any] = {"thresh_type": self.thresh_type, "kv_splits": self.splits}
+        options |= _SINK if self.sink else {}
+        call = partial(
+            jitattn.sol_attn, q, k, v, precision=self.precision, return_density=self.strict, **options
+        )
+        limit = _INT8_TOLERANCE if int8 else _STRICT_TOLERANCE if self.strict else TOLERANCE
+        expected = cache(lambda b, h: self._answer(q[b, :, h], k[b, :, h], v[b, :, h]))
+
+        def check(result: Any) -> Iterator[Measure]:
+            out, *densities = tensors(result)
+            for b, h in product(range(self.batch), range(self.heads)) if self.strict else [(-1, -1)]:
+                wanted, settled, fewest, most = expected(b, h)
+                yield relative_l2("out", out[b, settled, h], wanted[settled], limit)
+                yield relative_l2("whole head", out[b, :, h], wanted, _REROUTED_TOLERANCE)
+                for density in (x[b, h].item() for x in densities):
+                    yield Measure("density", max(fewest - density, density - most, 0), 1e-6)
+            yield finite(out)
+
+        def theirs() -> dict[str, Call]:
+            if int8:
+                return {"16 bits": partial(call, precision="16bit")}
+            names = ["cuDNN dense", *["FlashAttention-2 dense"] * peers.served_by_mma_sync()]
+            return {name: each for wanted in names for name, each in peers.sdpa(wanted, q, k, v).items()}
+
+        return Problem(call, check, peers=theirs, figures=partial(self._figures, call))
+
+    def _answer(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, float, float]:
+        """One head's output, its rows whose route is beyond doubt, and the bounds of its density."""
+        scale = self.head_dim**-0.5
+        margins = reference.margins(q, k, scale, 1.0, self.thresh_type == "exact")
+        forced = reference.forced_blocks(
+            len(margins), *(_SINK_BLOCKS if self.sink else (0, 0, False)), q.device
+        )
+        # A long row nearly always has some score near its threshold, so the clearest one counts as settled.
+        clearance = margins.abs().masked_fill(forced, _SETTLED).amin(1).clamp(max=_SETTLED)
+        settled = (clearance == clearance.max()).repeat_interleave(BLOCK)[: self.tokens]
+        fewest, most = (((margins > edge) | forced).float().mean().item() for edge in (_SETTLED, -_SETTLED))
+        return reference.attend(q, k, v, (margins > 0) | forced, scale), settled, fewest, most
+
+    def _figures(self, call: partial[Any], microseconds: float) -> dict[str, float]:
+        q = call.args[0]
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        density = call(return_density=True)[1].mean().item()
+        extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - q.nbytes
+        useful = (density + 1 / BLOCK) * 4 * self.tokens * q.numel() / microseconds / 1e6
+        figures = {
+            "density": density,
+            "useful TFLOP/s": useful,
+            "extra memory %": 100 * extra / (3 * q.nbytes),
+        }
+        if self.precision == "int8":
+            figures["error %"] = (
+                100 * relative_l2("out", call()[:, :, 0], call(precision="16bit")[:, :, 0], 1).error
+            )
+        return figures
+
+
+def selftest() -> dict[str, Cases]:
+    kinds = {
+        "T=37": Video(2, 37, 3),
+        "T=4,301": Video(1, 4301, 1),  # more than one tile of block means
+        "T=1,001 exact, sink": Video(2, 1001, 3, thresh_type="exact", sink=True),
+        "T=1,501 4 splits": Video(1, 1501, 2, splits=4),
+        "T=1,501 late": Video(1, 1501, 2, late=True),
+        "D=64 T=2,101": Video(1, 2101, 2, 64),
+        "D=64 T=701 exact, 2 splits, late": Video(2, 701, 1, 64, thresh_type="exact", splits=2, late=True),
+        "INT8 T=1,001 sink": Video(2, 1001, 2, precision="int8", sink=True),
+        "INT8 T=701 3 splits": Video(1, 701, 2, precision="int8", splits=3),
+    }
+    pairs = product(("bf16", "fp16"), kinds.items())
+    return {
+        "sol_attn": {f"{dtype} {name}": replace(x, dtype=dtype, strict=True) for dtype, (name, x) in pairs}
+    }
+
+
+def bench(seed: int) -> dict[str, Benchmark]:
+    sizes = product([(8192, 56), (32760, 12), (75600, 40), (1000, 12)], (0, _SMOOTH))
+    usual = {
+        f"T={n} H={heads} smooth={smooth}": Video(1, n, heads, smooth=smooth) for (n, heads), smooth in sizes
+    }
+    int8 = {name: replace(x, precision="int8") for name, x in usual.items()}
+    int8[f"T=32760 H=12 smooth={_SMOOTH} sharp"] = Video(
+        1, 32760, 12, precision="int8", smooth=_SMOOTH, sharpness=4
+    )
+    narrow = {name: replace(x, head_dim=64) for name, x in usual.items()}
+    lists = {"sol_attn": usual, "sol_attn_int8": int8, "sol_attn_64": narrow}
+    return {name: Benchmark(cases, slice(4), graph=False) for name, cases in lists.items()}
+
+
+def _typical(fit: Fit) -> Iterator[dict[str, Any]]:
+    for tokens, heads in [(1024, 12), (2048, 40), (4096, 12), (8192, 40), (32760, 12)]:
+        yield {"batch": 1, "tokens": tokens, "heads": heads, "splits": 1, "thresh_type": "diag"}
+
+
+def _at(key: KernelKey, ranged: Collection[str]) -> Cases:
+    sizes = Video(**key.fields, smooth=_SMOOTH, distinct_heads=min(key.heads, 4))
+    splits: list[int | str] = [1, "auto"] if key.splits == 1 and "splits" in ranged else [key.splits]
+    name = f"B={key.batch} T={key.tokens} H={key.heads} {key['thresh_type']}"
+    return {f"{name} splits={each}": replace(sizes, splits=each) for each in splits}
+
+
+TUNE = {"sol_attn": Tunable(_typical, _at)}
