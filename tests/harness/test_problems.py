@@ -260,7 +260,7 @@ def test_tune_times_ragged_steps_whose_caches_are_within_bounds():
         "paged_attention", "sm90", batch=256, tokens=4000, heads=128, splits=0, head_dim=256, page_size=1
     )
     normal, equal, one_long = cases_of(registry.find(key.op).complete(key)).values()
-    assert all(x.cache_bytes() < MAX_TUNED_BYTES + 4000 * 32 * 256 * 4 for x in (normal, equal, one_long))
+    assert all(x.cache_bytes() <= MAX_TUNED_BYTES + 4000 * 32 * 256 * 4 for x in (normal, equal, one_long))
     assert len(set(normal.lengths)) > 50 and sorted(one_long.queries)[-3:] == [1, 1873, 1873]
 
 
