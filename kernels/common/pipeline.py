@@ -1,7 +1,6 @@
 """The ring of shared-memory stages through which a producer passes tiles to its consumers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -10,6 +9,9 @@ from cutlass import Int32
 from . import barriers, ptx
 from .barriers import BARRIER_BYTES
 from .memory import SharedStorage, shared_base
+from .typing import Index, SharedAddress
+
+Stage = tuple[SharedAddress, SharedAddress]  # its tile, and one of its mbarriers
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class PipelineState:
     registers: cute.Tensor  # the stage, its phase, and the phase of Q's buffer outside the ring
 
     @staticmethod
-    def start(lead: Any = 0) -> "PipelineState":
+    def start(lead: Index = 0) -> "PipelineState":
         """A state that reaches the first stage after `lead` advances."""
         registers = ptx.registers(3, Int32, 0)
         registers[0] = Int32(-lead)
@@ -44,11 +46,11 @@ class PipelineState:
         self.registers[2] = phase ^ 1
         return phase
 
-    def barrier(self, array: Int32) -> Int32:
+    def barrier(self, array: SharedAddress) -> SharedAddress:
         """This stage's mbarrier, in an array that has one for each stage."""
         return array + self.stage() * BARRIER_BYTES
 
-    def wait(self, array: Int32, *, previous_lap: bool = False) -> None:
+    def wait(self, array: SharedAddress, *, previous_lap: bool = False) -> None:
         barriers.wait(self.barrier(array), self.registers[1] ^ int(previous_lap))
 
 
@@ -67,26 +69,26 @@ class Ring:
         for name, count in arrivals.items():
             barriers.init(self.barrier(name, thread), count, when=thread < self.stages)
 
-    def tile(self, stage: Any) -> Int32:
+    def tile(self, stage: Index) -> SharedAddress:
         return self.storage["ring"] + self.offset(stage)
 
-    def offset(self, stage: Any) -> Any:
+    def offset(self, stage: Index) -> Index:
         return stage * self.stage_bytes - (stage >> 1) * self.saving
 
-    def barrier(self, name: str, stage: Any) -> Int32:
+    def barrier(self, name: str, stage: Index) -> SharedAddress:
         return self.storage[name] + stage * BARRIER_BYTES
 
-    def acquire(self, state: PipelineState) -> tuple[Int32, Int32]:
+    def acquire(self, state: PipelineState) -> Stage:
         """The producer waits until the next stage is free. Returns its tile and its "full" mbarrier."""
         state.wait(self.storage["empty"], previous_lap=True)
         return self.take(state, "full")
 
-    def wait(self, state: PipelineState) -> tuple[Int32, Int32]:
+    def wait(self, state: PipelineState) -> Stage:
         """A consumer waits until the next stage is full. Returns its tile and its "empty" mbarrier."""
         state.wait(self.storage["full"])
         return self.take(state, "empty")
 
-    def take(self, state: PipelineState, name: str) -> tuple[Int32, Int32]:
+    def take(self, state: PipelineState, name: str) -> Stage:
         """Pass the next stage with no wait. Returns its tile and its mbarrier of this name."""
         stage = state.stage()
         state.advance(self.stages)
@@ -98,24 +100,24 @@ class PinnedRing:
     """A `Ring` for a loop where cycles count. The assembler would read the base address in each step."""
 
     ring: cutlass.Constexpr
-    base: Int32
+    base: SharedAddress
 
     @staticmethod
     def of(ring: Ring) -> "PinnedRing":
         return PinnedRing(ring, ptx.uniform(shared_base()))
 
-    def __getitem__(self, region: str) -> Int32:
+    def __getitem__(self, region: str) -> SharedAddress:
         return self.base + self.ring.storage.offsets[region]
 
-    def acquire(self, state: PipelineState) -> tuple[Int32, Int32]:
+    def acquire(self, state: PipelineState) -> Stage:
         state.wait(self["empty"], previous_lap=True)
         return self._take(state, "full")
 
-    def wait(self, state: PipelineState) -> tuple[Int32, Int32]:
+    def wait(self, state: PipelineState) -> Stage:
         state.wait(self["full"])
         return self._take(state, "empty")
 
-    def _take(self, state: PipelineState, name: str) -> tuple[Int32, Int32]:
+    def _take(self, state: PipelineState, name: str) -> Stage:
         taken = self["ring"] + self.ring.offset(state.stage()), state.barrier(self[name])
         state.advance(self.ring.stages)
         return taken

@@ -7,7 +7,6 @@ travel in pairs, as the Int32 words that the tensor cores read.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -15,6 +14,9 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 # The project's one use of the DSL's private modules. Its public `inline_ptx` cannot clobber memory.
 from cutlass._mlir.dialects import llvm
+
+from .hardware import WARP_THREADS
+from .typing import Condition, Index, Operand, Register, RegisterT, Word
 
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
@@ -28,15 +30,19 @@ tanh = partial(cute.math.tanh, approx=True)
 sqrt = partial(cute.math.sqrt, approx=True, ftz=True)
 
 
-def _operand(value: Any) -> Any:
+def _operand(value: Operand) -> Register:
     if isinstance(value, int | Boolean):
         return Int32(value)
     return Float32(value) if isinstance(value, float) else value
 
 
 def emit(
-    text: str, *inputs: Any, returns: Sequence[Any] = (), updates: Sequence[Any] = (), volatile: bool = True
-) -> list[Any]:
+    text: str,
+    *inputs: Operand,
+    returns: Sequence[type[Register]] = (),
+    updates: Sequence[Register] = (),
+    volatile: bool = True,
+) -> list[Register]:
     """Emit `text`, whose operands $0, $1, ... are the results, then `updates`, then `inputs`.
 
     `returns` gives the types of fresh results; `updates` are values read and written in place.
@@ -68,7 +74,7 @@ def guarded(predicate: int, text: str) -> str:
     return f"{{ .reg .pred p; setp.ne.b32 p, ${predicate}, 0; @p {text} }}"
 
 
-def registers(count: int, kind: Any, value: Any = None) -> cute.Tensor:
+def registers(count: int, kind: type[Register], value: Operand | None = None) -> cute.Tensor:
     """Registers that keep their updates across run-time branches and loops."""
     tensor = cute.make_rmem_tensor(count, kind)
     if value is not None:
@@ -76,21 +82,21 @@ def registers(count: int, kind: Any, value: Any = None) -> cute.Tensor:
     return tensor
 
 
-def read(tensor: cute.Tensor | list[Any]) -> list[Any]:
+def read(tensor: cute.Tensor | list[Register]) -> list[Register]:
     return tensor if isinstance(tensor, list) else [tensor[i] for i in range(cute.size(tensor))]
 
 
-def write(tensor: cute.Tensor, values: Sequence[Any], first: int = 0) -> None:
+def write(tensor: cute.Tensor, values: Sequence[Operand], first: int = 0) -> None:
     for i, value in enumerate(values):
         tensor[first + i] = value
 
 
-def select(condition: Any, yes: Any, no: Any) -> Any:
+def select(condition: Condition, yes: Operand, no: Operand) -> Register:
     yes, no = _operand(yes), _operand(no)
     return type(yes)(cutlass.select_(Boolean(condition).ir_value(), yes, no))
 
 
-def pure(text: str, kind: Any, *inputs: Any) -> Any:
+def pure(text: str, kind: type[RegisterT], *inputs: Operand) -> RegisterT:
     """One result of an instruction that has no side effect."""
     return emit(text, *inputs, returns=[kind], volatile=False)[0]
 
@@ -111,7 +117,7 @@ def fsum(*values: Float32) -> Float32:
     return fsum(*values[:half]) + fsum(*values[half:]) if half else values[0]
 
 
-def pack(values: Sequence[Float32], dtype: str) -> list[Int32]:
+def pack(values: Sequence[Float32], dtype: str) -> list[Word]:
     """Round `values` to `dtype` and return the words that hold them."""
     if dtype == "fp32":
         return [value.bitcast(Int32) for value in values]
@@ -119,7 +125,7 @@ def pack(values: Sequence[Float32], dtype: str) -> list[Int32]:
     return [pure(text, Int32, low, high) for low, high in zip(values[::2], values[1::2], strict=True)]
 
 
-def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
+def unpack(words: Sequence[Word], dtype: str) -> list[Float32]:
     """The values of `dtype` that `words` hold."""
     if dtype == "fp32":
         return [word.bitcast(Float32) for word in words]
@@ -129,7 +135,7 @@ def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
     return [value for word in words for value in emit(text, word, returns=[Float32] * 2, volatile=False)]
 
 
-def divide(a: Int32, b: Any) -> tuple[Int32, Int32]:
+def divide(a: Int32, b: Index) -> tuple[Int32, Int32]:
     """Quotient and remainder of values that are not negative, without the sign fix-ups of // and %."""
     quotient = pure("div.u32 $0, $1, $2;", Int32, a, b)
     return quotient, a - quotient * b
@@ -144,7 +150,7 @@ class Divisor:
     shift: Int32
 
     @staticmethod
-    def of(value: Any) -> "Divisor":
+    def of(value: Index) -> "Divisor":
         value = Int32(value)
         shift = sum((Int32(value > 1 << bit) for bit in range(31)), Int32(0))
         excess = (Int64(1) << Int64(shift)) - Int64(value)
@@ -171,9 +177,11 @@ def bits_between(start: Int32, stop: Int32) -> Int32:
     return bits_below(stop) & ~bits_below(start)
 
 
-def shuffle(value: Any, lane: Any, width: int = 32) -> Any:
+def shuffle(value: RegisterT, lane: Index, width: int = WARP_THREADS) -> RegisterT:
     """`value` of `lane`, counted within this lane's run of `width`."""
-    return type(value)(cute.arch.shuffle_sync(value, lane, mask_and_clamp=32 - width << 8 | 31))
+    return type(value)(
+        cute.arch.shuffle_sync(value, lane, mask_and_clamp=WARP_THREADS - width << 8 | WARP_THREADS - 1)
+    )
 
 
 def uniform(value: Int32) -> Int32:
@@ -185,7 +193,7 @@ def ballot(condition: Boolean) -> Int32:
     return Int32(cute.arch.vote_ballot_sync(condition))
 
 
-def permute(low: Int32, high: Any, selector: Any) -> Int32:
+def permute(low: Word, high: Word | int, selector: Index) -> Word:
     """Nibble i of `selector` picks byte i of the result from the eight; 8 more gives that byte's sign."""
     # `cute.arch.prmt` is volatile, which would pin it between the loads and stores around it.
     return pure("prmt.b32 $0, $1, $2, $3;", Int32, low, high, selector)

@@ -1,14 +1,16 @@
 """Tensor maps, and the TMA loads that fill swizzled panels (see `memory.swizzled`). From SM90 on."""
 
-from typing import Any
-
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int64
 from cutlass.experimental import cuda
 from cutlass.experimental.cuda import TensorMap
 
+from .hardware import PANEL_COLUMNS, PANEL_ROW_BYTES
 from .memory import address, stride_bytes
 from .ptx import emit
+from .typing import GlobalAddress, Index, SharedAddress
+
+_STRIDE_BYTES = 16  # the unit of a map's strides
 
 
 def tile_map(tensor: cute.Tensor, row_dim: int, rows: int, panels: int) -> TensorMap:
@@ -20,15 +22,24 @@ def tile_map(tensor: cute.Tensor, row_dim: int, rows: int, panels: int) -> Tenso
     return cuda.create_tensor_map_tiled(
         address(tensor),
         tensor.element_type,
-        [64, tensor.shape[row_dim], tensor.shape[3] // 64, *(tensor.shape[dim] for dim in others)],
-        [stride_bytes(tensor, row_dim) // 16, 8, *(stride_bytes(tensor, dim) // 16 for dim in others)],
-        [64, rows, panels, 1, 1],
+        [
+            PANEL_COLUMNS,
+            tensor.shape[row_dim],
+            tensor.shape[3] // PANEL_COLUMNS,
+            *(tensor.shape[dim] for dim in others),
+        ],
+        [
+            stride_bytes(tensor, row_dim) // _STRIDE_BYTES,
+            PANEL_ROW_BYTES // _STRIDE_BYTES,
+            *(stride_bytes(tensor, dim) // _STRIDE_BYTES for dim in others),
+        ],
+        [PANEL_COLUMNS, rows, panels, 1, 1],
         swizzle=cuda.TensorMapSwizzle.s128b,
         l2_promotion=cuda.TensorMapL2Promotion.l2_256b,
     )
 
 
-def map_address(tensor_map: TensorMap) -> Int64:
+def map_address(tensor_map: TensorMap) -> GlobalAddress:
     return Int64(tensor_map.get_ptr().toint())
 
 
@@ -37,7 +48,9 @@ def prefetch_map(tensor_map: TensorMap) -> None:
     emit("prefetch.tensormap [$0];", map_address(tensor_map))
 
 
-def load_tile(to: Int32, tiles: Int64, barrier: Int32, row: Any, panel: Any, *others: Any) -> None:
+def load_tile(
+    to: SharedAddress, tiles: GlobalAddress, barrier: SharedAddress, row: Index, panel: Index, *others: Index
+) -> None:
     """Start the load of a tile; rows outside the tensor arrive as zeros. One thread calls this."""
     # On SM120, the shared::cluster form brings a system call and its stack frame.
     text = (
@@ -47,27 +60,29 @@ def load_tile(to: Int32, tiles: Int64, barrier: Int32, row: Any, panel: Any, *ot
     emit(text, to, tiles, barrier, row, panel, *others)
 
 
-def load_bytes(to: Int32, source: Int64, size: int, barrier: Int32) -> None:
+def load_bytes(to: SharedAddress, source: GlobalAddress, size: int, barrier: SharedAddress) -> None:
     """Start a plain copy, all of whose terms are multiples of 16. One thread calls this."""
     text = f"cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], {size}, [$2];"
     emit(text, to, source, barrier)
 
 
-def panel_map(tensor: cute.Tensor, rows: Any) -> TensorMap:
+def panel_map(tensor: cute.Tensor, rows: Index) -> TensorMap:
     """Describe single panels of a paged tensor [page, row, head, column]; `rows` may vary at run time."""
     order = (1, 2, 0)
     return cuda.create_tensor_map_tiled(
         address(tensor),
         tensor.element_type,
         [tensor.shape[dim] for dim in (3, *order)],
-        [stride_bytes(tensor, dim) // 16 for dim in order],
-        [128 * 8 // tensor.element_type.width, rows, 1, 1],
+        [stride_bytes(tensor, dim) // _STRIDE_BYTES for dim in order],
+        [PANEL_ROW_BYTES * 8 // tensor.element_type.width, rows, 1, 1],
         swizzle=cuda.TensorMapSwizzle.s128b,
         l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
 
 
-def load_panel(to: Int32, panels: Int64, barrier: Int32, policy: Int64, *at: Any) -> None:
+def load_panel(
+    to: SharedAddress, panels: GlobalAddress, barrier: SharedAddress, policy: Int64, *at: Index
+) -> None:
     """Start the load of the panel at column, row, head and page; zeros outside. One thread calls this."""
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

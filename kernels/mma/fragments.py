@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import ptx
+from ..common.hardware import MMA_ROWS, WARP_THREADS, place_in_warpgroup, thread_index, warpgroup_of
 
 
 def row_of(register: int, rows: int = 2) -> int:
@@ -22,7 +23,7 @@ def column_of(register: int, rows: int = 2) -> int:
 
 def lane_column() -> Int32:
     # Where registers are short, the assembler spills one each time that it reads `lane_idx` again.
-    return (cute.arch.thread_idx()[0] & 3) * 2
+    return (thread_index() & 3) * 2
 
 
 def thread_rows(first: Int32, rows: int = 2) -> list[Int32]:
@@ -32,7 +33,7 @@ def thread_rows(first: Int32, rows: int = 2) -> list[Int32]:
 
 def tensor_memory_row(warp: Int32) -> Int32:
     """The first of a warp's 16 rows, in a tile of 128. A warp reaches only its own quarter of the lanes."""
-    return (warp & 3) * 32 + (warp >> 2) * 16
+    return place_in_warpgroup(warp) * WARP_THREADS + warpgroup_of(warp) * MMA_ROWS
 
 
 def row_values(acc: cute.Tensor | list[Float32], row: int, rows: int = 2) -> list[Float32]:

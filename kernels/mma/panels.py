@@ -3,12 +3,17 @@
 An operand is a list with one entry for each step of 32 bytes along the summed dimension.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Int32
 
-# The high word of a matrix descriptor: 1,024 bytes between groups of 8 rows, 128-byte swizzle.
-DESCRIPTOR_HIGH = (1024 >> 4) | 1 << 30
+from ..common.hardware import PANEL_ROW_BYTES, PANEL_STEPS, STEP_BYTES, SWIZZLE_BYTES
+from ..common.typing import SharedAddress
+
+# A matrix descriptor counts in units of 16 bytes. Its low word is the address, and from bit 16 the distance
+# between panels. Its high word is the distance between groups of 8 rows, and the kind of swizzle.
+_UNIT_LOG2, _LEADING, _SWIZZLE_128 = 4, 16, 1 << 30
+DESCRIPTOR_HIGH = SWIZZLE_BYTES >> _UNIT_LOG2 | _SWIZZLE_128
 
 
 class Shared(NamedTuple):
@@ -19,16 +24,15 @@ class Shared(NamedTuple):
     transposed: bool
 
 
-def along_rows(tile: Int32, panel_bytes: int, steps: int) -> list[Any]:
+def along_rows(tile: SharedAddress, panel_bytes: int, steps: int) -> list[Shared]:
     """A tile whose columns are summed over: Q, K or P."""
-    base = tile >> 4
-    return [
-        Shared(base, (step // 4 * panel_bytes + step % 4 * 32 >> 4) + (1 << 16), False)
-        for step in range(steps)
-    ]
+    base, leading = tile >> _UNIT_LOG2, 1 << _LEADING
+    starts = [step // PANEL_STEPS * panel_bytes + step % PANEL_STEPS * STEP_BYTES for step in range(steps)]
+    return [Shared(base, (start >> _UNIT_LOG2) + leading, False) for start in starts]
 
 
-def down_columns(tile: Int32, panel_bytes: int, steps: int, step_rows: int = 16) -> list[Any]:
+def down_columns(tile: SharedAddress, panel_bytes: int, steps: int, step_rows: int = 16) -> list[Shared]:
     """A tile whose rows are summed over: V."""
-    base, leading = tile >> 4, panel_bytes >> 4 << 16
-    return [Shared(base, (step * step_rows * 128 >> 4) + leading, True) for step in range(steps)]
+    base, leading = tile >> _UNIT_LOG2, panel_bytes >> _UNIT_LOG2 << _LEADING
+    starts = [step * step_rows * PANEL_ROW_BYTES for step in range(steps)]
+    return [Shared(base, (start >> _UNIT_LOG2) + leading, True) for start in starts]

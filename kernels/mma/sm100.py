@@ -10,14 +10,18 @@ returns, and `wait` and `signal` order tensor memory as well as shared memory.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import barriers, memory, ptx
 from ..common.ptx import emit, operand_list
+from ..common.typing import Condition, Index, Register, SharedAddress, Word
 from .panels import DESCRIPTOR_HIGH, Shared
+
+TensorAddress: TypeAlias = Int32
+Held = tuple[TensorAddress, int]  # one step of a left operand: an address, and the columns to add to it
 
 COLUMNS = 512
 UPPER_LANES = 16 << 16
@@ -27,13 +31,13 @@ _FORMATS = {"fp16": 0, "bf16": 1, "fp8": 0, "e5m2": 1}
 _ELECT = ".reg .pred leads; elect.sync _|leads, -1;"
 
 
-def allocate(result: Int32) -> None:
+def allocate(result: SharedAddress) -> None:
     """Take all of tensor memory, and store its address at `result` in shared memory."""
     emit(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", result)
     emit("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
 
-def publish(result: Int32) -> Int32:
+def publish(result: SharedAddress) -> TensorAddress:
     """`barriers.publish`, after one warp's `allocate`. Returns the address of tensor memory."""
     emit("tcgen05.fence::before_thread_sync;")
     barriers.publish()
@@ -41,57 +45,63 @@ def publish(result: Int32) -> Int32:
     return ptx.uniform(memory.load(result)[0])
 
 
-def free(base: Int32) -> None:
+def free(base: TensorAddress) -> None:
     emit(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};", base)
 
 
-def wait(barrier: Int32, phase: Any) -> None:
+def wait(barrier: SharedAddress, phase: Index) -> None:
     barriers.wait(barrier, phase)
     cute.arch.sync_warp()
     emit("tcgen05.fence::after_thread_sync;")
 
 
-def signal(barrier: Int32) -> None:
+def signal(barrier: SharedAddress) -> None:
     """Arrive, for this thread's loads and stores."""
     emit("tcgen05.fence::before_thread_sync;")
     barriers.arrive(barrier)
 
 
-def commit(barrier: Int32, when: Any = True) -> None:
+def commit(barrier: SharedAddress, when: Condition = True) -> None:
     """Arrive once, when all the products that this warp has started are complete."""
     text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
     emit(f"{{ {_ELECT} setp.ne.and.b32 leads, $1, 0, leads; @leads {text} }}", barrier, when)
 
 
-def load(at: Int32, columns: int) -> list[Float32]:
+def load(at: TensorAddress, columns: int) -> list[Float32]:
     """16 rows of an accumulator."""
     count = columns // 2
     text = f"tcgen05.ld.sync.aligned.16x256b.x{columns // 8}.b32 {operand_list(0, count)}, [${count}];"
     return emit(f"{text} tcgen05.wait::ld.sync.aligned;", at, returns=[Float32] * count)
 
 
-def store(at: Int32, values: Sequence[Float32]) -> None:
+def store(at: TensorAddress, values: Sequence[Float32]) -> None:
     """The inverse of `load`."""
     _store(f"16x256b.x{len(values) // 4}", at, values)
 
 
-def store_a(at: Int32, words: Sequence[Int32]) -> None:
+def store_a(at: TensorAddress, words: Sequence[Word]) -> None:
     """16 rows of a left operand, from mma.sync's A fragments. Each step of a product takes 8 columns."""
     _store(f"16x128b.x{len(words) // 2}", at, words)
 
 
-def _store(shape: str, at: Int32, words: Sequence[Any]) -> None:
+def _store(shape: str, at: TensorAddress, words: Sequence[Register]) -> None:
     text = f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {operand_list(1, len(words))};"
     emit(f"{text} tcgen05.wait::st.sync.aligned;", at, *words)
 
 
-def in_tensor_memory(at: Int32, steps: int) -> list[Any]:
+def in_tensor_memory(at: TensorAddress, steps: int) -> list[Held]:
     """A left operand, as in `panels`."""
     return [(at, 8 * step) for step in range(steps)]
 
 
 def start(
-    at: Int32, shape: tuple[int, int], a: list[Any], b: list[Shared], dtypes: tuple[str, str], *, fresh: bool
+    at: TensorAddress,
+    shape: tuple[int, int],
+    a: Sequence[Shared | Held],
+    b: list[Shared],
+    dtypes: tuple[str, str],
+    *,
+    fresh: bool,
 ) -> None:
     """Start adding a b to the accumulator of this `shape` at `at`, or replacing it if `fresh`.
 
@@ -102,7 +112,7 @@ def start(
     description |= b[0].transposed << 16 | shape[1] >> 3 << 17 | shape[0] >> 4 << 24
     inputs, lines = [at], []
 
-    def operand(step: Any, name: str) -> str:
+    def operand(step: Shared | Held, name: str) -> str:
         lines.append(f"add.s32 {name}32, ${len(inputs)}, {step[1]};")
         inputs.append(step[0])
         if not isinstance(step, Shared):

@@ -1,22 +1,29 @@
 """Warpgroup products on SM90: 64 rows, with operands in registers or in swizzled panels."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import cutlass.cute as cute
 from cutlass import Int32
 
 from ..common.ptx import TYPE_NAMES, emit, operand_list, read, write
+from ..common.typing import Word
 from .panels import DESCRIPTOR_HIGH, Shared
 from .sm80 import INTEGERS
 
 
-def in_registers(fragments: cute.Tensor | list[Int32]) -> list[Any]:
+def in_registers(fragments: cute.Tensor | list[Word]) -> list[list[Word]]:
     words = read(fragments)
     return [list(words[i : i + 4]) for i in range(0, len(words), 4)]
 
 
 def start(
-    acc: cute.Tensor, a: list[Any], b: list[Shared], dtype: str, *, fresh: bool = False, follows: bool = False
+    acc: cute.Tensor,
+    a: Sequence[Shared | list[Word]],
+    b: list[Shared],
+    dtype: str,
+    *,
+    fresh: bool = False,
+    follows: bool = False,
 ) -> None:
     """Start acc += a b, or acc = a b if `fresh`, as one group.
 
@@ -30,7 +37,7 @@ def start(
     inputs: list[Int32] = []
     lines = [] if follows else ["wgmma.fence.sync.aligned;"]
 
-    def operand(step: Any, register: str) -> str:
+    def operand(step: Shared | list[Word], register: str) -> str:
         first = count + len(inputs)
         if not isinstance(step, Shared):
             inputs.extend(step)

@@ -5,24 +5,24 @@ reads whole sectors, and where the slots are consecutive its 2-byte writes to V 
 An e4m3 cache gets half as many bytes. No shared memory.
 """
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from ..common import memory, ptx, signature
+from ..common.hardware import VECTOR_VALUES, WORD_BITS, thread_index
+from ..common.typing import GlobalAddress, Word
 from . import fp8, slots
 
 THREADS = 256
 TOKENS = 16  # of a warp
 
 
-def _store_element(at: Int64, words: list[Int32], index: int) -> None:
+def _store_element(at: GlobalAddress, words: list[Word], index: int) -> None:
     """Store element `index` of the eight that `words` hold."""
-    bits = 32 * len(words) // 8
-    word, shift = divmod(index * bits, 32)
+    bits = WORD_BITS * len(words) // VECTOR_VALUES
+    word, shift = divmod(index * bits, WORD_BITS)
     ptx.emit(f"st.global.b{bits} [$0], $1;", at, words[word] >> shift if shift else words[word])
 
 
@@ -32,14 +32,14 @@ def launch(
     v: cute.Tensor,
     k_cache: cute.Tensor,
     v_cache: cute.Tensor,
-    mapping: Int64,
+    mapping: GlobalAddress,
     step: Int64,
     wide: Int32,
     vectors: Int32,
     stream: CUstream,
 ) -> None:
     """As the unified store. With `vectors`, the rows of K's cache are whole, aligned pieces of 8 elements."""
-    _launch(k, v, k_cache, v_cache, mapping, step, wide, vectors, None, None, stream)
+    _launch(k, v, k_cache, v_cache, mapping, step, wide, vectors, (), stream)
 
 
 @cute.jit
@@ -48,17 +48,16 @@ def _launch(
     v: cute.Tensor,
     k_cache: cute.Tensor,
     v_cache: cute.Tensor,
-    mapping: Int64,
+    mapping: GlobalAddress,
     step: Int64,
     wide: Int32,
     vectors: Int32,
-    for_k: fp8.Quantizer | None,
-    for_v: fp8.Quantizer | None,
+    quantizers: tuple[fp8.Quantizer, ...],
     stream: CUstream,
 ) -> None:
     tokens, heads, head_dim = k.shape
-    columns = ((tokens - 1) // TOKENS + 1) * heads * (head_dim // 8)
-    store_distinct(k, v, k_cache, v_cache, mapping, step, wide, vectors, for_k, for_v).launch(
+    columns = ((tokens - 1) // TOKENS + 1) * heads * (head_dim // VECTOR_VALUES)
+    store_distinct(k, v, k_cache, v_cache, mapping, step, wide, vectors, quantizers).launch(
         grid=((columns - 1) // (THREADS // TOKENS) + 1, 1, 1), block=(THREADS, 1, 1), stream=stream
     )
 
@@ -69,44 +68,43 @@ def store_distinct(
     gV: cute.Tensor,
     gKCache: cute.Tensor,
     gVCache: cute.Tensor,
-    mapping: Int64,
+    mapping: GlobalAddress,
     step: Int64,
     wide: Int32,
     vectors: Int32,
-    for_k: Any,  # an `fp8.Quantizer`, or None for a 16-bit cache
-    for_v: Any,
+    quantizers: tuple[fp8.Quantizer, ...],  # of K and V; none for a 16-bit cache
 ) -> None:
     tokens, heads, head_dim = gK.shape
     pages, _, _, page_size, x = gKCache.shape
-    piece, member = ptx.divide(cute.arch.thread_idx()[0], TOKENS)
-    row, chunk = ptx.divide(cute.arch.block_idx()[0] * (THREADS // TOKENS) + piece, head_dim // 8)
+    piece, member = ptx.divide(thread_index(), TOKENS)
+    row, chunk = ptx.divide(cute.arch.block_idx()[0] * (THREADS // TOKENS) + piece, head_dim // VECTOR_VALUES)
     group, head = ptx.divide(row, heads)
-    token, column = group * TOKENS + member, chunk * 8
+    token, column = group * TOKENS + member, chunk * VECTOR_VALUES
 
     inside = token < tokens
     slot = slots.fetch(mapping, step, wide, token, inside)
     key = memory.load(memory.address(gK, token, head, column), 4, when=inside)
     value = memory.load(memory.address(gV, token, head, column), 4, when=inside)
-    if cutlass.const_expr(for_k is not None):
-        k_scale, v_scale = for_k.fetch_scale(head), for_v.fetch_scale(head)
-        key, value = for_k.quantize(key, k_scale), for_v.quantize(value, v_scale)
+    scales = [quantizer.fetch_scale(head) for quantizer in quantizers]
+    if cutlass.const_expr(quantizers):
+        key, value = quantizers[0].quantize(key, scales[0]), quantizers[1].quantize(value, scales[1])
     page, offset, stored = slots.locate(slot, pages, page_size)
 
     if stored:
-        for i in cutlass.range_constexpr(8):
+        for i in cutlass.range_constexpr(VECTOR_VALUES):
             _store_element(memory.address(gVCache, page, head, column + i, offset), value, i)
         if vectors != 0:
             outer, inner = ptx.divide(column, x)
             memory.store(memory.address(gKCache, page, head, outer, offset, inner), key)
         else:
-            for i in cutlass.range_constexpr(8):
+            for i in cutlass.range_constexpr(VECTOR_VALUES):
                 outer, inner = ptx.divide(column + i, x)
                 _store_element(memory.address(gKCache, page, head, outer, offset, inner), key, i)
 
 
-def build(dtype: str) -> tuple[Any, tuple[Any, ...]]:
+def build(dtype: str) -> signature.Build:
     tokens, heads, pages, page_size, parts, x = signature.sizes(6)
-    head_dim = cute.sym_int(divisibility=8)
+    head_dim = cute.sym_int(divisibility=VECTOR_VALUES)
     return launch, (
         *(signature.rows(dtype, tokens, heads, head_dim) for _ in "kv"),
         signature.strided(dtype, pages, heads, parts, page_size, x),
@@ -119,28 +117,28 @@ def build(dtype: str) -> tuple[Any, tuple[Any, ...]]:
     )
 
 
-def build_fp8(dtype: str, native_fp8: bool) -> tuple[Any, tuple[Any, ...]]:
+def build_fp8(dtype: str, native_fp8: bool) -> signature.Build:
     @cute.jit
     def launch_fp8(
         k: cute.Tensor,
         v: cute.Tensor,
         k_cache: cute.Tensor,
         v_cache: cute.Tensor,
-        mapping: Int64,
+        mapping: GlobalAddress,
         step: Int64,
         wide: Int32,
         vectors: Int32,
-        k_scales: Int64,
+        k_scales: GlobalAddress,
         k_scale_step: Int64,
         k_scale: Float32,
-        v_scales: Int64,
+        v_scales: GlobalAddress,
         v_scale_step: Int64,
         v_scale: Float32,
         stream: CUstream,
     ) -> None:
         for_k = fp8.Quantizer(memory.Vector(k_scales, k_scale_step), k_scale, dtype, native_fp8)
         for_v = fp8.Quantizer(memory.Vector(v_scales, v_scale_step), v_scale, dtype, native_fp8)
-        _launch(k, v, k_cache, v_cache, mapping, step, wide, vectors, for_k, for_v, stream)
+        _launch(k, v, k_cache, v_cache, mapping, step, wide, vectors, (for_k, for_v), stream)
 
     _, (k, v, k_cache, v_cache, *scalars, stream) = build(dtype)
     caches = [signature.strided("fp8", *cache.shape) for cache in (k_cache, v_cache)]

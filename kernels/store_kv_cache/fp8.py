@@ -1,14 +1,14 @@
 """What an e4m3 cache gets: x / scale in fp32, rounded to nearest even, saturating at ±448. NaN is 0x7F."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from ..common import ptx
+from ..common import ptx, signature
 from ..common.memory import Vector
+from ..common.typing import Register, Word
 
 # As the bits of fp32 values.
 _SMALLEST_NORMAL = 0x3C800000  # 2^-6
@@ -74,18 +74,17 @@ class Quantizer:
     def fetch_scale(self, head: Int32) -> Float32:
         return self.scales.get(head, self.number)
 
-    def quantize(self, words: list[Int32], scale: Float32) -> list[Int32]:
+    def quantize(self, words: list[Word], scale: Float32) -> list[Word]:
         """Four words of 16-bit values as two of e4m3."""
         values = list(map(Scale(scale).divide, ptx.unpack(words, self.dtype)))
         return [_pack(values[:4], self.native), _pack(values[4:], self.native)]
 
 
-def fake_rows(*shape: Any) -> Any:
-    """As `signature.rows`, but a row of e4m3 need only start on an 8-byte boundary."""
-    strides = [cute.sym_int64(divisibility=8) for _ in shape[:-1]]
-    return cute.runtime.make_fake_tensor(cutlass.Float8E4M3FN, shape, (*strides, 1), assumed_align=8)
+def fake_rows(*shape: signature.Size) -> cute.Tensor:
+    """A row of e4m3 need only start on an 8-byte boundary."""
+    return signature.rows("fp8", *shape, alignment=8)
 
 
-def fake_scales() -> list[Any]:
+def fake_scales() -> list[Register]:
     """For K and then V: the vector's address or 0, the bytes between its elements, and the number."""
     return [kind(0) for _ in "kv" for kind in (Int64, Int64, Float32)]

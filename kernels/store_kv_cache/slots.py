@@ -3,12 +3,16 @@
 from cutlass import Boolean, Int32, Int64
 
 from ..common import memory, ptx
+from ..common.hardware import WORD_BYTES
+from ..common.typing import GlobalAddress
 
 
-def fetch(mapping: Int64, step: Int64, wide: Int32, token: Int32, inside: Boolean) -> list[Int32]:
+def fetch(mapping: GlobalAddress, step: Int64, wide: Int32, token: Int32, inside: Boolean) -> list[Int32]:
     """The low and high words of the token's slot. A token that is not `inside` gets a negative one."""
     at = mapping + Int64(token) * step
-    return memory.load(at, when=inside, otherwise=-1) + memory.load(at + 4, when=inside & (wide != 0))
+    return memory.load(at, when=inside, otherwise=-1) + memory.load(
+        at + WORD_BYTES, when=inside & (wide != 0)
+    )
 
 
 def locate(slot: list[Int32], pages: Int32, page_size: Int32) -> tuple[Int32, Int32, Boolean]:

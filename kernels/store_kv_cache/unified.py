@@ -4,14 +4,14 @@ A thread moves the same 16 bytes of two neighbouring tokens, for K and for V, an
 consecutive pieces of those tokens. An e4m3 cache gets 8 bytes for each 16. No shared memory.
 """
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from ..common import memory, ptx, signature
+from ..common.hardware import VECTOR_VALUES, thread_index
+from ..common.typing import GlobalAddress
 from . import fp8, slots
 
 THREADS = 256
@@ -24,13 +24,13 @@ def launch(
     v: cute.Tensor,
     k_cache: cute.Tensor,
     v_cache: cute.Tensor,
-    mapping: Int64,
+    mapping: GlobalAddress,
     step: Int64,
     wide: Int32,
     stream: CUstream,
 ) -> None:
     """`mapping` is the address of the slots, `step` bytes apart, which are int64 if `wide`."""
-    _launch(k, v, k_cache, v_cache, mapping, step, wide, None, None, stream)
+    _launch(k, v, k_cache, v_cache, mapping, step, wide, (), stream)
 
 
 @cute.jit
@@ -39,16 +39,15 @@ def _launch(
     v: cute.Tensor,
     k_cache: cute.Tensor,
     v_cache: cute.Tensor,
-    mapping: Int64,
+    mapping: GlobalAddress,
     step: Int64,
     wide: Int32,
-    for_k: fp8.Quantizer | None,
-    for_v: fp8.Quantizer | None,
+    quantizers: tuple[fp8.Quantizer, ...],
     stream: CUstream,
 ) -> None:
     tokens, heads, head_dim = k.shape
-    items = ((tokens - 1) // TOKENS + 1) * heads * (head_dim // 8)
-    store_unified(k, v, k_cache, v_cache, mapping, step, wide, for_k, for_v).launch(
+    items = ((tokens - 1) // TOKENS + 1) * heads * (head_dim // VECTOR_VALUES)
+    store_unified(k, v, k_cache, v_cache, mapping, step, wide, quantizers).launch(
         grid=((items - 1) // THREADS + 1, 1, 1), block=(THREADS, 1, 1), stream=stream
     )
 
@@ -59,17 +58,16 @@ def store_unified(
     gV: cute.Tensor,
     gKCache: cute.Tensor,
     gVCache: cute.Tensor,
-    mapping: Int64,
+    mapping: GlobalAddress,
     step: Int64,
     wide: Int32,
-    for_k: Any,  # an `fp8.Quantizer`, or None for a 16-bit cache
-    for_v: Any,
+    quantizers: tuple[fp8.Quantizer, ...],  # of K and V; none for a 16-bit cache
 ) -> None:
     tokens, heads, head_dim = gK.shape
     pages, page_size, _, _ = gKCache.shape
-    row, chunk = ptx.divide(cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0], head_dim // 8)
+    row, chunk = ptx.divide(cute.arch.block_idx()[0] * THREADS + thread_index(), head_dim // VECTOR_VALUES)
     group, head = ptx.divide(row, heads)
-    column = chunk * 8
+    column = chunk * VECTOR_VALUES
 
     # The rows do not wait for their slots: a skipped token costs its read, and none costs two latencies.
     loaded = []
@@ -80,21 +78,20 @@ def store_unified(
         key = memory.load(memory.address(gK, token, head, column), 4, when=inside)
         value = memory.load(memory.address(gV, token, head, column), 4, when=inside)
         loaded.append((slot, key, value))
-    if cutlass.const_expr(for_k is not None):
-        k_scale, v_scale = for_k.fetch_scale(head), for_v.fetch_scale(head)
+    scales = [quantizer.fetch_scale(head) for quantizer in quantizers]
 
     for i in cutlass.range_constexpr(TOKENS):
         slot, key, value = loaded[i]
-        if cutlass.const_expr(for_k is not None):
-            key, value = for_k.quantize(key, k_scale), for_v.quantize(value, v_scale)
+        if cutlass.const_expr(quantizers):
+            key, value = quantizers[0].quantize(key, scales[0]), quantizers[1].quantize(value, scales[1])
         page, offset, stored = slots.locate(slot, pages, page_size)
         memory.store(memory.address(gKCache, page, offset, head, column), key, when=stored)
         memory.store(memory.address(gVCache, page, offset, head, column), value, when=stored)
 
 
-def build(dtype: str) -> tuple[Any, tuple[Any, ...]]:
+def build(dtype: str) -> signature.Build:
     tokens, heads, pages, page_size = signature.sizes(4)
-    head_dim = cute.sym_int(divisibility=8)
+    head_dim = cute.sym_int(divisibility=VECTOR_VALUES)
     return launch, (
         *(signature.rows(dtype, tokens, heads, head_dim) for _ in "kv"),
         *(signature.rows(dtype, pages, page_size, heads, head_dim) for _ in "kv"),
@@ -105,27 +102,27 @@ def build(dtype: str) -> tuple[Any, tuple[Any, ...]]:
     )
 
 
-def build_fp8(dtype: str, native_fp8: bool) -> tuple[Any, tuple[Any, ...]]:
+def build_fp8(dtype: str, native_fp8: bool) -> signature.Build:
     @cute.jit
     def launch_fp8(
         k: cute.Tensor,
         v: cute.Tensor,
         k_cache: cute.Tensor,
         v_cache: cute.Tensor,
-        mapping: Int64,
+        mapping: GlobalAddress,
         step: Int64,
         wide: Int32,
-        k_scales: Int64,
+        k_scales: GlobalAddress,
         k_scale_step: Int64,
         k_scale: Float32,
-        v_scales: Int64,
+        v_scales: GlobalAddress,
         v_scale_step: Int64,
         v_scale: Float32,
         stream: CUstream,
     ) -> None:
         for_k = fp8.Quantizer(memory.Vector(k_scales, k_scale_step), k_scale, dtype, native_fp8)
         for_v = fp8.Quantizer(memory.Vector(v_scales, v_scale_step), v_scale, dtype, native_fp8)
-        _launch(k, v, k_cache, v_cache, mapping, step, wide, for_k, for_v, stream)
+        _launch(k, v, k_cache, v_cache, mapping, step, wide, (for_k, for_v), stream)
 
     _, (k, v, k_cache, v_cache, *slot_mapping, stream) = build(dtype)
     caches = [fp8.fake_rows(*cache.shape) for cache in (k_cache, v_cache)]
