@@ -151,6 +151,12 @@ def import_bundles(store: Store, paths: Sequence[str], trusted: TrustedKeys | No
             files = [(path, stack.enter_context(open(path, "rb"))) for path in paths]
         except OSError as error:
             raise BundleError(f"{error.filename}: {error.strerror}") from None
-        total = sum(1 for path, file in files for _ in _checked(path, file, trusted))
+        total = 0
+        for path, file in files:
+            for entry in _checked(path, file, trusted):
+                total += 1
+                with suppress(DamagedError):
+                    if entry.revision and entry.unsigns(store.read(entry.name)):
+                        raise BundleError(f"{path} is refused: {entry.name} is unsigned, and ours is signed")
         added = sum(store.add(entry) for path, file in files for entry in _checked(path, file, trusted))
     return added, total - added

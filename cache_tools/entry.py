@@ -18,6 +18,8 @@ MANIFEST, PAYLOAD, SIGNATURES = "manifest.json", "kernel.so", "signatures"
 # because it is written last wherever there is no atomic rename.
 LIMITS = {PAYLOAD: 64 << 20, SIGNATURES: 64 << 10, MANIFEST: 1 << 20}
 REVISION = "revision"
+# How the groups of tuning records and of faults begin. There are no such builders.
+TUNED, FAULTS = "jitattn.tuned.", "jitattn.faults"
 
 Inputs = dict[str, Any]
 
@@ -43,6 +45,11 @@ def name_of(inputs: Inputs) -> str:
 def is_name(text: str) -> bool:
     """Whether `text` has the form of an entry's name, and so is safe as a relative path."""
     return re.fullmatch(r"\w[\w.]{0,119}/[0-9a-f]{64}", text, re.ASCII) is not None
+
+
+def is_evidence(name: str) -> bool:
+    """Whether an entry holds what was measured on a GPU, which no compiler can build again."""
+    return name.startswith((TUNED, f"{FAULTS}/"))
 
 
 def digest_of(name: str) -> str:
@@ -106,6 +113,10 @@ class Entry:
     def with_signatures(self, more: set[bytes]) -> Entry:
         lines = b"".join(line + b"\n" for line in sorted(self.signatures | more))
         return Entry(self.name, {**self.files, SIGNATURES: lines})
+
+    def unsigns(self, stored: Entry | None) -> bool:
+        """Whether it would replace a signed copy, and leave hosts that need a signature with none."""
+        return bool(stored and stored.signatures and not self.signatures and self.revision > stored.revision)
 
     def over(self, stored: Entry | None) -> Entry | None:
         """What to write where `stored` lies so that no signature is lost, or None if it serves as it is."""

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from jitattn.cache_tools.entry import LIMITS, MANIFEST
+from jitattn.cache_tools.entry import LIMITS, MANIFEST, is_evidence
 from jitattn.cache_tools.store import DAMAGED, LOCKS, TEMPORARY, Store, list_folder
 
 # Seconds after which a leftover counts as abandoned. Publishing takes milliseconds, and a held lock is
@@ -71,7 +71,10 @@ def collect(
     dry_run: bool = False,
     now: float | None = None,
 ) -> Collected:
-    """Remove leftovers, entries unused for `max_age` seconds, and the oldest over `max_size` bytes."""
+    """Remove leftovers, entries unused for `max_age` seconds, and the oldest over `max_size` bytes.
+
+    Tuning records and faults always stay.
+    """
     now = time.time() if now is None else now
     result = Collected()
 
@@ -90,7 +93,8 @@ def collect(
     for entry in entries:
         too_old = max_age is not None and now - entry.last_use > max_age
         too_much = max_size is not None and total > max_size
-        if (too_old or too_much) and entry.name not in keep and discard(os.path.join(store.base, entry.name)):
+        spared = entry.name in keep or is_evidence(entry.name)
+        if (too_old or too_much) and not spared and discard(os.path.join(store.base, entry.name)):
             result.removed.append(entry)
             total -= entry.size
         else:

@@ -178,10 +178,12 @@ class Remote:
     def add(self, entry: Entry) -> bool:
         """Upload an entry unless the remote has it whole, and say whether anything changed."""
         try:
-            wanted = entry.over(self._read(entry.name, guarded=False))
+            stored = self._read(entry.name, guarded=False)
         except DamagedError:
-            wanted = entry
-        if wanted is None:
+            stored = None
+        if entry.unsigns(stored):
+            raise OSError(f"its copy of {entry.name} is signed: run `jitattn cache sign` to replace it")
+        if (wanted := entry.over(stored)) is None:
             return False
 
         def upload(system: Any, base: str) -> None:

@@ -6,11 +6,11 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from jitattn.cache_tools.entry import DamagedError, Entry, digest_of
+from jitattn.cache_tools.entry import FAULTS, DamagedError, Entry, digest_of
 from jitattn.cache_tools.store import LOCKS, Store
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Cache:
                 entry = store.read(name)
             except DamagedError as error:
                 notes.append(f"the entry in {store.root} is damaged: {error}")
-                if repair and store is self.store:
+                if repair and store is self.store and not name.startswith(FAULTS):  # that still stands
                     log.warning("setting aside %s: %s", os.path.dirname(store.path(name)), error)
                     with suppress(OSError):
                         store.set_aside(name)
@@ -79,6 +79,10 @@ class Cache:
                     yield Found(entry, "cache", store.path(name))
                 elif entry and self._trusts(entry, store.root, notes):
                     yield Found(entry, "layer", store.path(name))
+
+    def names(self, group: str) -> list[str]:
+        """A group's entries on disk, in any store."""
+        return sorted({name for store in self.stores for name in store.names(group)})
 
     def obtain(self, names: Names, build: Callable[[list[str]], Entry], *, retry: bool = False) -> Found:
         """The entry, from any tier or else from `build(notes)`, which one process runs for all.
@@ -138,6 +142,10 @@ class Cache:
             # No pause: a bucket that may not be listed still serves entries by name.
             self.warn_once("list", f"cannot list the remote {self.remote}: {error}")
             return None
+
+    def refresh(self, names: Iterable[str]) -> set[str]:
+        """Store those of the remote's entries that are newer than ours, and return their names."""
+        return {name for name in names if (entry := self.ask_remote(name, [])) and self.update(entry)}
 
     def update(self, entry: Entry) -> bool:
         """Store an entry unless some copy on disk is as new, and say whether this call did."""

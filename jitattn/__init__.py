@@ -13,7 +13,8 @@ _EXPORTS = {
     "CacheMissError": "jitattn.core.errors",
     "Choice": "jitattn.core.fields",
     "CompileError": "jitattn.core.errors",
-    "CompileManager": "jitattn.runtime.manager",
+    "CompileManager": "jitattn.runtime.registry",
+    "Config": "jitattn.runtime.configs",
     "JitAttnError": "jitattn.core.errors",
     "KernelKey": "jitattn.core.keys",
     "Operator": "jitattn.runtime.operator",
@@ -51,9 +52,10 @@ if TYPE_CHECKING:
     from jitattn.ops.paged_attention.contiguous import attention as attention
     from jitattn.ops.sol_attn.api import sol_attn as sol_attn
     from jitattn.ops.store_kv_cache.api import store_kv_cache as store_kv_cache
-    from jitattn.runtime.manager import CompileManager as CompileManager
+    from jitattn.runtime.configs import Config as Config
     from jitattn.runtime.manager import stats as stats
     from jitattn.runtime.operator import Operator as Operator
+    from jitattn.runtime.registry import CompileManager as CompileManager
     from jitattn.shapes.prebuild import preload as preload
     from jitattn.shapes.prebuild import warmup as warmup
     from jitattn.tuning.runner import tune as tune

@@ -57,6 +57,7 @@ def _session_cache(tmp_path_factory):
 def _isolated(request, tmp_path):
     """Operator tests share the caller's settings and one manager. Any other test starts from nothing."""
     if request.path.parent in OPERATOR_TESTS:
+        manager.default().stand_ins = False  # or the order of the tests would decide which kernels they run
         yield
         return
     with pytest.MonkeyPatch.context() as patch:

@@ -60,14 +60,13 @@ def read_whole(store: Store, name: str) -> Entry:
 
 def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None]) -> dict[str, Any]:
     """One row of `ls`. `current` remembers today's sources and toolchain for each builder and target."""
-    from jitattn.cache_tools.entry import digest_of
+    from jitattn.cache_tools.entry import digest_of, is_evidence
     from jitattn.cache_tools.explain import differences
     from jitattn.cache_tools.gc import usage
+    from jitattn.cli.tuning_status import describe_entry
     from jitattn.core.artifact import identify
     from jitattn.core.keys import Variant
     from jitattn.core.toolchain import DSL_VERSIONS
-    from jitattn.runtime.tuned import is_record
-    from jitattn.tuning.status import describe_record
 
     used = usage(store, name)
     when = datetime.fromtimestamp(used.last_use, timezone.utc).isoformat(timespec="seconds")
@@ -75,8 +74,8 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
     facts = {"path": store.path(name), "size": used.size, "last_use": when}
     if not (manifest := store.manifest(name)):
         return {**row, **facts, "state": "damaged", "reason": "its manifest cannot be read"}
-    if is_record(name):
-        return {**row, **facts, **describe_record(store, name)}
+    if is_evidence(name):
+        return {**row, **facts, **describe_entry(store, name)}
     stored, labels = manifest["inputs"], manifest["labels"]
     variant = Variant(stored["builder"], **stored.get("params", {}))
     row |= {"op": str(labels.get("op", "?")), "arch": str(labels.get("arch", "?")), "variant": str(variant)}
@@ -172,13 +171,12 @@ def gc(
     if arch and not keep:
         raise ValueError("--arch chooses what --keep spares, and needs it")
     import_modules(module)
-    winners = Winners(settings.open_cache(cache_dir))
-    needed = plan_all(keep or (), arch, winners=winners)
+    needed = plan_all(keep or (), arch, winners=Winners(settings.open_cache(cache_dir)))
     done = collect(
         open_store(cache_dir, may_be_absent=not cache_dir)[0],
         max_size=settings.max_size() if max_size is None else settings.parse_size("--max-size", max_size),
         max_age=None if max_age is None else settings.parse_age("--max-age", max_age),
-        keep={*winners.used, *(name for artifact in needed for name in artifact.names)},
+        keep={name for artifact in needed for name in artifact.names},
         dry_run=dry_run,
     )
     freed, size = (sum(entry.size for entry in entries) for entries in (done.removed, done.kept))

@@ -68,9 +68,7 @@ def warmup(
         shapes, arch, shard or (), must_serve=not dry_run, candidates=candidates, winners=winners
     )
     with _progress() as progress:
-        report = prebuild.build(
-            cache, artifacts, jobs=jobs, dry_run=dry_run, progress=progress, spare=winners.used
-        )
+        report = prebuild.build(cache, artifacts, jobs=jobs, dry_run=dry_run, progress=progress)
     for error in prebuild.failures(report):
         note(f"error: {error}")
     if dry_run:

@@ -14,16 +14,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from jitattn.cache_tools.entry import DamagedError, Entry
+from jitattn.cache_tools.entry import DamagedError, Entry, is_evidence
 from jitattn.cache_tools.locks import FileLock
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache
 from jitattn.cli import install_advice
+from jitattn.cli.tuning_status import describe_card
 from jitattn.compiler import link
 from jitattn.core import arch, children, memfd, toolchain
 from jitattn.core.errors import JitAttnError
-from jitattn.runtime import driver, loader, settings, tuned
-from jitattn.tuning.status import describe_card
+from jitattn.runtime import driver, loader, settings
 
 LOW_SPACE = 64 << 20
 _PROBE = {"builder": "jitattn.cli.doctor:probe"}
@@ -84,7 +84,7 @@ def _layer(cache: Cache, store: Store) -> str:
         raise JitAttnError(f"{problem}; {advice}")
     names, notes = list(store.names(strict=True)), list[str]()
     alone = Cache(cache.store) if store is cache.store else Cache(None, [store], trusted=cache.trusted)
-    kernels = [name for name in names if not tuned.is_record(name)]
+    kernels = [name for name in names if not is_evidence(name)]
     if not kernels and store is not cache.store and any(alone.find(name, notes) for name in names):
         return f"{store.root} has {len(names)} tuning records"
     for found in filter(None, (alone.find(name, notes) for name in kernels)):

@@ -45,9 +45,10 @@ def _select(
         )
 
     def read(name: str) -> Entry:
-        if copies := [found.entry for found in cache.find_all(name, [])]:
+        notes: list[str] = []
+        if copies := [found.entry for found in cache.find_all(name, notes)]:
             return max(copies, key=lambda entry: entry.revision)
-        raise JitAttnError(f"{name} has just been removed")
+        raise JitAttnError(f"{name}: {notes[0] if notes else 'it has just been removed'}")
 
     names = [next((x for x in item.names if cache.find(x, [])), item.name) for item in artifacts]
     return [*names, *sorted(winners.used)], read
@@ -143,8 +144,9 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download the entries that the cache lacks, and newer tuning records."""
+    from jitattn.cache_tools.entry import is_evidence
     from jitattn.cache_tools.tiers import Cache
-    from jitattn.runtime import settings, tuned
+    from jitattn.runtime import settings
     from jitattn.shapes.plan import plan_all
     from jitattn.shapes.winners import Winners
 
@@ -162,12 +164,7 @@ def pull(
         raise ValueError("--arch needs --shapes")
     else:
         names = sorted({name for source in sources for name in _all_names(source)})
-        updated = {
-            name
-            for name in filter(tuned.is_record, names)
-            for cache in caches
-            if (entry := cache.ask_remote(name, [])) and cache.update(entry)
-        }
+        updated = {name for cache in caches for name in cache.refresh(filter(is_evidence, names))}
     wanted = [name for name in names if not caches[0].find(serving.get(name, name), [], repair=True)]
     problems = []
     for name in wanted:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from operator import index
 from typing import Any
 
@@ -42,6 +43,14 @@ def as_int(name: str, value: Any) -> int:
         except TypeError:
             pass
     raise TypeError(f"{name} must be an integer on the host, got {type(value).__name__}")
+
+
+def band(name: str, size: int, edges: tuple[int, ...]) -> str:
+    """Where a size lies among a field's edges, as in `heads=17..64` or `heads=65..`."""
+    at = bisect_right(edges, size)
+    low = edges[at - 1] if at else 1
+    high = edges[at] - 1 if at < len(edges) else ""
+    return f"{name}={low}" if low == high else f"{name}={low}..{high}"
 
 
 class Size:

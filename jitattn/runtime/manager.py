@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 from jitattn.cache_tools.tiers import Found
 from jitattn.core import arch
 from jitattn.core.artifact import Artifact
+from jitattn.core.errors import JitAttnError
 from jitattn.core.keys import KernelKey, Variant
-from jitattn.runtime import loader, registry, settings, tuned
+from jitattn.runtime import loader, settings
+from jitattn.runtime.chooser import Chooser, Contest, Decision
+from jitattn.runtime.configs import NamedConfig
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -24,6 +27,8 @@ log = logging.getLogger("jitattn")
 
 # Distinct calls remembered per operator, about 1 MB. Forgetting one costs microseconds, never a load.
 MEMO_SIZE = 4096
+
+Slot = tuple[str, str]  # a variant's token and a target
 
 
 class CallMemo(dict[tuple[Any, ...], tuple[Any, ...]]):
@@ -41,12 +46,13 @@ class CallMemo(dict[tuple[Any, ...], tuple[Any, ...]]):
         self[call] = answer
 
 
-class CompileManager:
+class Manager:
     """Provides compiled kernels. Safe across threads and forks.
 
-    An argument left as None is read from its JITATTN_* variable. Operators use a default manager, made on
-    their first call; make your own to work with another cache or policy.
+    An argument left as None is read from its JITATTN_* variable.
     """
+
+    stand_ins = True  # a process that times or checks the best configs turns it off
 
     def __init__(
         self,
@@ -58,14 +64,17 @@ class CompileManager:
     ) -> None:
         self._cache = settings.open_cache(cache_dir, layers, remote)
         self._on_miss, self._max_size = settings.on_miss(on_miss), settings.max_size()
-        self._recorder = None
+        self._traffic = None
         if path := settings.variable("JITATTN_RECORD"):
-            from jitattn.runtime.record import Recorder
+            from jitattn.runtime.traffic_log import TrafficLog
 
-            self._recorder = Recorder(path)
-        self._functions: dict[tuple[str, str], Any] = {}
+            self._traffic = TrafficLog(path)
+        self._functions: dict[Slot, Any] = {}
+        self._found: dict[
+            Slot, Found
+        ] = {}  # a slot keeps its first entry, so what was admitted is what loads
         self._counts: dict[str, float] = {}
-        self._lookup = tuned.Lookup(self._cache, self._functions, may_wait=self._on_miss != "fallback")
+        self._chooser = Chooser(self._cache, self._locate, may_wait=self._on_miss != "fallback")
         self._start_afresh()
         _managers.add(self)
 
@@ -74,16 +83,46 @@ class CompileManager:
         self._mutex = threading.Lock()
         self._misses: Misses | None = None
 
-    def load(self, key: KernelKey) -> tuple[Any, ...] | None:
-        """The functions of the variants that a key needs; None while the `fallback` policy compiles them."""
-        operator = registry.find(key.op)
-        key = operator.complete(key)
-        return self.load_variants(key, operator.rule(key))
+    def decide(self, contest: Contest) -> Decision:
+        return self._chooser.choose(contest, stand_ins=self.stand_ins)
+
+    def serve(
+        self, contest: Contest, forced: NamedConfig | None
+    ) -> tuple[NamedConfig, tuple[Any, ...] | None]:
+        """The config of a call, and its functions as `load_variants` gives them."""
+        key, options = contest.key, contest.options
+        config, wanted, fault = Decision(forced) if forced else self.decide(contest)
+        if config is None:
+            card = arch.card_model(contest.device)
+            message = (
+                f"no config of {key.op} may serve this call on {card}, as `jitattn tune` found: {fault}. "
+                "`jitattn tune --redo` tries them again, and JITATTN_ON_MISS=fallback runs it in PyTorch"
+            )
+            if self._on_miss != "fallback":
+                raise JitAttnError(message)
+            self._cache.warn_once(message, message)
+            self._count("fallbacks")
+            return next(iter(options)), None
+        if wanted:
+            self._build_for_later(key, wanted, options[wanted], config)
+        return config, self.load_variants(key, options[config])
+
+    def _build_for_later(
+        self, key: KernelKey, wanted: NamedConfig, variants: Sequence[Variant], stand_in: NamedConfig
+    ) -> None:
+        builds = self._on_miss != "error" and self._cache.store is not None
+        advice = "it is compiled meanwhile for later processes" if builds else "run `jitattn warmup`"
+        message = (
+            f"{wanted.name}, the best config of {key.op}, is not cached, so {stand_in.name} serves: {advice}"
+        )
+        self._cache.warn_once(message, message)
+        for variant in variants if builds else ():
+            self._open_misses().build_ahead((variant.token, key.target), key, variant)
 
     def load_variants(self, key: KernelKey, variants: Sequence[Variant]) -> tuple[Any, ...] | None:
-        """As `load`, for a caller that has applied the rule. Not public."""
-        if self._recorder:
-            self._recorder.add(key, variants)
+        """The functions of a key's variants; None while the `fallback` policy compiles them."""
+        if self._traffic:
+            self._traffic.add(key, variants)
         target, known = key.target, self._functions
         functions = tuple([known.get((variant.token, target)) for variant in variants])
         if any(function is None for function in functions):
@@ -92,7 +131,7 @@ class CompileManager:
         return functions
 
     def provide(self, wanted: Sequence[tuple[KernelKey, Variant]], *, wait: bool) -> tuple[Any, ...] | None:
-        """Load these variants, filling their misses side by side. Not public."""
+        """Load these variants, filling their misses side by side."""
         pending = [future for key, variant in wanted if (future := self._start(key, variant))]
         if not pending or wait:
             for future in pending:
@@ -110,20 +149,35 @@ class CompileManager:
             self._count("memory")
             return None
         artifact = Artifact(key, variant)
-        if found := self._cache.find(artifact.names, []):
+        if found := self._found.get(slot) or self._cache.find(artifact.names, []):
             self._adopt(artifact, found)
             return None
+        return self._open_misses().start(slot, artifact)
+
+    def _locate(self, key: KernelKey, variant: Variant, remote: bool) -> str | None:
+        if (slot := (variant.token, key.target)) not in self._found:
+            names = Artifact(key, variant).names
+            found = self._open_misses().fetch(names, []) if remote else self._cache.find(names, [])
+            if not found:
+                return None
+            self._found.setdefault(slot, found)
+        return self._found[slot].entry.name
+
+    def _open_misses(self) -> Misses:
+        from jitattn.runtime.misses import Misses  # a process that only hits never imports any of this
+
         with self._mutex:
             if self._misses is None:
-                from jitattn.runtime.misses import (
-                    Misses,  # a process that only hits never imports any of this
-                )
-
                 self._misses = Misses(self._cache, self._on_miss, self._max_size, self._adopt, self._count)
-        return self._misses.start(slot, artifact)
+            return self._misses
 
     def _adopt(self, artifact: Artifact, found: Found) -> None:
-        self._functions[artifact.variant.token, artifact.target] = loader.load(found.entry)
+        slot = (artifact.variant.token, artifact.target)
+        try:
+            self._functions[slot] = loader.load(self._found.setdefault(slot, found).entry)
+        except JitAttnError:
+            self._found.pop(slot, None)
+            raise
         if found.tier == "cache" and self._cache.store:
             self._cache.store.mark_used(found.entry.name)
         self._count(found.tier)
@@ -152,22 +206,22 @@ class CompileManager:
 
 
 _memos: list[CallMemo] = []
-_managers: weakref.WeakSet[CompileManager] = weakref.WeakSet()
-_default: CompileManager | None = None
+_managers: weakref.WeakSet[Manager] = weakref.WeakSet()
+_default: Manager | None = None
 _default_mutex = threading.Lock()
 
 
-def default() -> CompileManager:
+def default() -> Manager:
     """The manager that operators use. It reads the environment when it is first needed."""
     global _default
     if _default is None:
         with _default_mutex:
-            _default = _default or CompileManager()
+            _default = _default or Manager()
     return _default
 
 
 def stats() -> dict[str, Any]:
-    """What this process's operators have loaded and compiled. See `CompileManager.stats`."""
+    """What this process's operators have loaded and compiled. See `Manager.stats`."""
     return default().stats()
 
 
@@ -186,10 +240,10 @@ def forget_calls() -> None:
         memo.clear()
 
 
-def forget_records() -> None:
-    """Have calls read the tuning records again, because this process has changed them."""
+def forget_choices() -> None:
+    """Have calls choose their configs again, because this process has changed the cache."""
     if _default:
-        _default._lookup.forget()
+        _default._chooser.forget()
     forget_calls()
 
 

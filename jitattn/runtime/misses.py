@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 
 from jitattn.cache_tools import gc, locks  # noqa: F401 - see Misses.start
@@ -15,6 +15,7 @@ from jitattn.cache_tools.tiers import FAILURE_SECONDS, BuildFailedError, Cache, 
 from jitattn.compiler.pool import Pool, default_jobs
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import CacheMissError, CompileError, JitAttnError
+from jitattn.core.keys import KernelKey, Variant
 from jitattn.runtime import loader
 
 log = logging.getLogger("jitattn")
@@ -70,6 +71,7 @@ class Misses:
         self._mutex = threading.Lock()
         self._work: dict[Hashable, Future[None]] = {}
         self._retry_at: dict[Hashable, float] = {}
+        self._ahead: set[Hashable] = set()
 
     def under_way(self, slot: Hashable) -> Future[None] | None:
         """The work on a slot that is running, or that failed too recently to try again."""
@@ -91,12 +93,29 @@ class Misses:
                 self._work[slot] = future
             return self._work[slot]
 
+    def build_ahead(self, slot: Hashable, key: KernelKey, variant: Variant) -> None:
+        """Put a kernel into the cache, once, while no call waits for it."""
+
+        def build(artifact: Artifact) -> None:
+            try:
+                if (found := self._fill(artifact, lambda why: None)).tier == "built":
+                    self._count(found.tier, 1)
+            except Exception as error:
+                log.warning("cannot compile %s for later: %s", artifact, str(error).partition("\n")[0])
+
+        if slot not in self._ahead:
+            self._ahead.add(slot)
+            work = (Artifact(key, variant),)
+            threading.Thread(target=build, args=work, name="jitattn-ahead", daemon=True).start()
+
     def _run(self, slot: Hashable, artifact: Artifact, future: Future[None]) -> None:
         try:
-            found = self._fetch(artifact) if self._policy == "error" else self._fill(artifact)
+            if self._policy == "error":
+                found = self._fetch_or_refuse(artifact)
+            else:
+                action = "using PyTorch while it compiles" if self._policy == "fallback" else "compiling"
+                found = self._fill(artifact, lambda why: self._report(artifact, why, action))
             self._adopt(artifact, found)
-            if found.tier in ("built", "remote") and self._cache.store:
-                gc.trim(self._cache.store, self._max_size, {found.entry.name})
         except Exception as error:
             with self._mutex:
                 # Under `fallback` nobody sees the error, and every call would start another compile.
@@ -111,19 +130,25 @@ class Misses:
             del self._work[slot]
         future.set_result(None)
 
-    def _fill(self, artifact: Artifact) -> Found:
-        action = "using PyTorch while it compiles" if self._policy == "fallback" else "compiling"
-        found, seconds = fill(
-            self._cache, self._pool, artifact, lambda why: self._report(artifact, why, action)
-        )
+    def _fill(self, artifact: Artifact, on_miss: Callable[[str], object]) -> Found:
+        found, seconds = fill(self._cache, self._pool, artifact, on_miss)
         self._count("compile_seconds", seconds)
+        self._trim(found)
         return found
 
-    def _fetch(self, artifact: Artifact) -> Found:
-        """Take no lock, for this policy must not wait on another process's compile either."""
-        notes: list[str] = []
-        names = artifact.names
+    def fetch(self, names: Sequence[str], notes: list[str]) -> Found | None:
+        """From the disk or the remote. It takes no lock, so it never waits on another process's compile."""
         if found := self._cache.find(names, notes, repair=True) or self._cache.fetch(names, notes):
+            self._trim(found)
+        return found
+
+    def _trim(self, found: Found) -> None:
+        if found.tier in ("built", "remote") and self._cache.store:
+            gc.trim(self._cache.store, self._max_size, {found.entry.name})
+
+    def _fetch_or_refuse(self, artifact: Artifact) -> Found:
+        notes: list[str] = []
+        if found := self.fetch(artifact.names, notes):
             return found
         reason = Explainer(self._cache.stores).explain(artifact.inputs, notes, artifact.op)
         advice = "add the call to the shapes file and run `jitattn warmup`, or set JITATTN_ON_MISS=compile"

@@ -1,69 +1,122 @@
-"""An operator: the fields that describe its calls, and the rule that maps a call to compiled variants."""
+"""An operator: the fields that describe its calls, its configs, and the rule that maps a call to variants."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
+from jitattn.cache_tools.entry import sha256
 from jitattn.core import arch
-from jitattn.core.errors import suggest
-from jitattn.core.fields import ALL, Choice, Field, Size, as_int
+from jitattn.core.artifact import Artifact
+from jitattn.core.errors import brief, suggest
+from jitattn.core.fields import ALL, Choice, Field, Size, as_int, band
 from jitattn.core.keys import STANDARD_SIZES, KernelKey, Variant
-from jitattn.runtime import manager, registry
+from jitattn.runtime import manager
+from jitattn.runtime.chooser import Contest
+from jitattn.runtime.configs import Config, NamedConfig, Options
 
-__all__ = ["ALL", "Choice", "Operator", "Size", "Variant"]
+C = TypeVar("C", bound=NamedConfig)
+
+defined: dict[str, Operator[Any]] = {}
+_ONLY_CONFIG = [Config("default")]
 
 
-class Operator:
-    """Puts a family of kernels behind the manager, the cache and shapes files, under `name`.
+def _check_fields(name: str, fields: Mapping[str, Field]) -> None:
+    for word in (name, *fields):
+        if not word.isidentifier() or word != word.lower():
+            raise ValueError(f"operator and field names must be lower-case identifiers, got {word!r}")
+    for word, field in fields.items():
+        if word in ("op", "arch"):
+            raise ValueError(f"{word!r} cannot be the name of a field")
+        kinds = (Size,) if word in STANDARD_SIZES else (Choice,) if word == "dtype" else (Size, Choice)
+        if not isinstance(field, kinds):
+            raise TypeError(f"field {word!r} must be a {' or a '.join(kind.__name__ for kind in kinds)}")
 
-    `rule` maps a key to the variants that the call needs. It must be pure, need neither torch, the DSL
-    nor a GPU, and may raise ValueError for a combination that it does not support.
+
+class Operator(Generic[C]):
+    """Puts a set of kernels behind the manager, the cache and shapes files, under `name`.
+
+    `rule(key)` gives the variants that a call needs, or raises ValueError for one that it does not support.
+    With `configs`, a list or a function from a key to one, it is `rule(key, config)`. The first config is the
+    default. `shape_class(key)` names the calls that share a tuned config. All three are pure, need neither
+    torch, the DSL nor a GPU, and change their answers only at the edges of the fields. `problem` names the
+    function, as `"module:function"`, that makes a call for `jitattn tune` to check and time.
     """
 
     def __init__(
-        self, name: str, rule: Callable[[KernelKey], Sequence[Variant]], fields: Mapping[str, Field]
+        self,
+        name: str,
+        rule: Callable[..., Sequence[Variant]],
+        fields: Mapping[str, Field],
+        *,
+        configs: Sequence[C] | Callable[[KernelKey], Sequence[C]] | None = None,
+        shape_class: Callable[[KernelKey], str] | None = None,
+        problem: str | None = None,
     ) -> None:
-        for word in (name, *fields):
-            if not word.isidentifier() or word != word.lower():
-                raise ValueError(f"operator and field names must be lower-case identifiers, got {word!r}")
-        for word, field in fields.items():
-            if word in ("op", "arch"):
-                raise ValueError(f"{word!r} cannot be the name of a field")
-            kinds = (Size,) if word in STANDARD_SIZES else (Choice,) if word == "dtype" else (Size, Choice)
-            if not isinstance(field, kinds):
-                raise TypeError(f"field {word!r} must be a {' or a '.join(kind.__name__ for kind in kinds)}")
-        self.name, self.rule, self.fields = name, rule, dict(fields)
+        _check_fields(name, fields)
+        if problem is not None and (not isinstance(problem, str) or ":" not in problem):
+            raise ValueError(f"problem is named 'importable.module:function', got {brief(problem)}")
+        self.name, self.fields, self.problem = name, dict(fields), problem
+        self.shape_class = shape_class or self._bands
+        self.variants: Callable[[KernelKey, C], Sequence[Variant]]
+        self.variants = (lambda key, _: rule(key)) if configs is None else rule
+        self._configs = cast(Sequence[C], _ONLY_CONFIG) if configs is None else configs
         self._checks = [(word, field.check) for word, field in fields.items()]
-        self._calls = manager.CallMemo()
-        registry.register(self)
+        self._selections, self._chosen = manager.CallMemo(), manager.CallMemo()
+        self._classes: dict[str, dict[str, list[KernelKey]]] = {}
+        self._families: dict[str, dict[str, str]] = {}
+        self._forced: str | None = None
+        self._served: set[str] = set()
+        # A file that runs twice, as a script and as a module, may define it twice.
+        self.module: str = getattr(rule, "__module__", type(rule).__module__)
+        self._file = getattr(getattr(rule, "__code__", None), "co_filename", self.module)
+        if (known := defined.get(name, self))._file != self._file:
+            raise ValueError(f"an operator named {name!r} is already defined in {known._file}")
+        defined[name] = self
+
+    def select(self, *call: Any) -> tuple[C, tuple[Any, ...] | None]:
+        """`select(device_index, *values)`, with the values in the order of `fields`.
+
+        Returns the config that serves the call, and the functions of its variants in the rule's order. Under
+        the `fallback` miss policy, None stands for the functions until they are compiled.
+        """
+        selections = self._selections
+        selection = selections.get(call)
+        if selection is None:
+            return self._resolve(call)
+        selections.hits += len(selection[1])
+        return selection
 
     def load(self, *call: Any) -> tuple[Any, ...] | None:
-        """`load(device_index, *values)`, with the values in the order of `fields`.
+        """As `select`, without the config."""
+        selections = self._selections
+        selection = selections.get(call)
+        if selection is None:
+            return self._resolve(call)[1]
+        selections.hits += len(selection[1])
+        return selection[1]
 
-        Returns the functions of the rule's variants, in its order. Under the `fallback` miss policy it
-        returns None until they are compiled.
-        """
-        calls = self._calls
-        functions = calls.get(call)
-        if functions is None:
-            return self._resolve(call)
-        calls.hits += len(functions)
-        return functions
-
-    def _resolve(self, call: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        key, checked = self._key_of(call)
-        functions = manager.default().load_variants(key, self._variants_on(checked[0], key))
+    def _resolve(self, call: tuple[Any, ...]) -> tuple[C, tuple[Any, ...] | None]:
+        contest, checked = self._contest(call)
+        config, functions = manager.default().serve(contest, self._forced_among(contest.options))
         if functions is not None:
-            self._calls.remember(checked, functions)
-        return functions
+            self._selections.remember(checked, (config, functions))
+        return cast(C, config), functions
 
-    def _variants_on(self, device: int, key: KernelKey) -> Sequence[Variant]:
-        return self.rule(key)
+    def config_of(self, *call: Any) -> C:
+        """The config that `select` would give, with nothing loaded, compiled or logged."""
+        known = self._chosen.get(call)
+        if known is None:
+            contest, checked = self._contest(call)
+            config = self._forced_among(contest.options) or manager.default().decide(contest).config
+            self._chosen.remember(checked, known := (config or next(iter(contest.options)),))
+        return known[0]
 
-    def _key_of(self, call: tuple[Any, ...]) -> tuple[KernelKey, tuple[Any, ...]]:
-        """The key of a call, and the call as a memo may keep it."""
+    def _contest(self, call: tuple[Any, ...]) -> tuple[Contest, tuple[Any, ...]]:
+        """What could serve a call, and the call as a memo may keep it."""
         if len(call) != len(self._checks) + 1:
             names = ", ".join(["device_index", *self.fields])
             raise TypeError(f"{self.name}.load takes ({names}), got {len(call)} values")
@@ -77,12 +130,39 @@ class Operator:
             given if isinstance(field, Choice) else values[name]
             for (name, field), given in zip(self.fields.items(), call[1:], strict=True)
         )
-        return KernelKey._of_checked(self.name, arch.device_pairing(device), values), (device, *spelled)
+        key = KernelKey._of_checked(self.name, pairing := arch.device_pairing(device), values)
+        options, shape_class = self.options(key), self.shape_class(key)
+        fingerprint = partial(self.fingerprint, pairing, shape_class)
+        return Contest(key, device, shape_class, options, fingerprint), (device, *spelled)
 
-    @property
-    def defined_by(self) -> Callable[..., Any]:
-        """A function of the module that defines the operator. Not public."""
-        return self.rule
+    def candidates(self, key: KernelKey) -> list[C]:
+        """The configs that fit a key, the default first, and last the unproven that its target can run."""
+        listed = self._configs(key) if callable(self._configs) else self._configs
+        if not all(isinstance(config, NamedConfig) for config in listed):
+            raise TypeError(f"each config of {self.name} must be a jitattn.Config, got {brief(listed)}")
+        if len({config.name for config in listed}) < len(listed):
+            raise ValueError(f"two configs of {self.name} have the same name")
+        if not (proven := [config for config in listed if config.proven]):
+            raise ValueError(f"{self.name} has no config that can be the default of {key}")
+        return proven + [
+            config
+            for config in listed
+            if config.awaits_trial(key.target) or (config.family, key.target) in arch.EMULATIONS
+        ]
+
+    def options(self, key: KernelKey) -> Options:
+        return {config: self.variants(key, config) for config in self.candidates(key)}
+
+    def rule(self, key: KernelKey) -> Sequence[Variant]:
+        """The variants of a key's default."""
+        return self.variants(key, self.candidates(key)[0])
+
+    def _bands(self, key: KernelKey) -> str:
+        """The class of shape unless one is given: each choice, and each size between its edges."""
+        return " ".join(
+            band(name, key[name], field.edges) if isinstance(field, Size) else f"{name}={key[name]}"
+            for name, field in self.fields.items()
+        )
 
     def complete(self, key: KernelKey) -> KernelKey:
         """The key with its values checked, and defaults in place of the fields that it omits.
@@ -112,10 +192,71 @@ class Operator:
 
     def _answer(self, key: KernelKey) -> tuple[Variant, ...] | None:
         """The rule's variants, or None if it refuses the key."""
-        try:
+        with suppress(ValueError):
             return tuple(self.rule(key))
-        except ValueError:
+        return None
+
+    def every_key(self, pairing: str) -> Iterator[KernelKey]:
+        """A key of every bucket that the operator serves on an architecture."""
+        for values in itertools.product(*(field.every() for field in self.fields.values())):
+            key = KernelKey._of_checked(self.name, pairing, dict(zip(self.fields, values, strict=True)))
+            if self._answer(key) is not None:
+                yield key
+
+    def tunable_classes(self, keys: Iterable[KernelKey]) -> dict[str, list[KernelKey]]:
+        """Those of the keys that have a choice of config, by class of shape."""
+        classes: dict[str, list[KernelKey]] = {}
+        for key in keys:
+            if len(self.candidates(key)) > 1:
+                classes.setdefault(self.shape_class(key), []).append(key)
+        return classes
+
+    def fingerprint(self, pairing: str, shape_class: str) -> str:
+        """A hash of all the configs and kernels of a class, whichever DSL builds them."""
+        if pairing not in self._classes:
+            self._classes[pairing] = self.tunable_classes(self.every_key(pairing))
+        configs, needs = set[NamedConfig](), {}
+        for key in self._classes[pairing].get(shape_class, ()):
+            configs.update(options := self.options(key))
+            needs.update(dict.fromkeys(itertools.chain(*options.values()), key))
+        kernels = (min(Artifact(key, variant).names) for variant, key in needs.items())
+        return sha256("\n".join(sorted([*map(repr, configs), *kernels])).encode())
+
+    def config_names(self, pairing: str) -> list[str]:
+        """The names of all that are a candidate for some key on an architecture."""
+        if pairing not in self._families:
+            configs = (config for key in self.every_key(pairing) for config in self.candidates(key))
+            self._families[pairing] = {config.name: config.family for config in configs}
+        return list(self._families[pairing])
+
+    def emulated_names(self, pairing: str) -> list[str]:
+        """Those of them that run through the emulator, as some do for `sm100@sm90`."""
+        names, target = self.config_names(pairing), arch.split(pairing)[1]
+        return [name for name in names if (self._families[pairing][name], target) in arch.EMULATIONS]
+
+    @contextmanager
+    def force(self, name: str) -> Iterator[set[str]]:
+        """Serve the whole process with this config, faulty or not, and other keys with their defaults.
+
+        It gives the set of the configs that calls take meanwhile.
+        """
+        if not any(name in self.config_names(each) for each in arch.TARGETS):
+            known = sorted({other for each in arch.TARGETS for other in self.config_names(each)})
+            raise ValueError(f"{self.name} has no config {brief(name)}; {suggest(name[:40], known)}")
+        previous, self._forced, self._served = (self._forced, self._served), name, set()
+        manager.forget_calls()
+        try:
+            yield self._served
+        finally:
+            self._forced, self._served = previous
+            manager.forget_calls()
+
+    def _forced_among(self, options: Options) -> NamedConfig | None:
+        if self._forced is None:
             return None
+        config = next((each for each in options if each.name == self._forced), next(iter(options)))
+        self._served.add(config.name)
+        return config
 
     def __repr__(self) -> str:
         return f"<Operator {self.name}({', '.join(self.fields)})>"

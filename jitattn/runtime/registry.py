@@ -3,41 +3,28 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+import logging
+from typing import Any
 
 from jitattn.core.errors import brief, suggest
-
-if TYPE_CHECKING:
-    from jitattn.runtime.operator import Operator
+from jitattn.core.keys import KernelKey
+from jitattn.runtime.manager import Manager
+from jitattn.runtime.operator import Operator, defined
 
 ENTRY_POINT_GROUP = "jitattn.operators"
-operators: dict[str, Operator] = {}
 
 
-def register(operator: Operator) -> None:
-    """Make an operator known. A file that runs twice, as a script and as a module, may define it twice."""
-    known = operators.get(operator.name)
-    if known is not None and _origin(known) != _origin(operator):
-        raise ValueError(f"an operator named {operator.name!r} is already defined in {_origin(known)}")
-    operators[operator.name] = operator
-
-
-def _origin(operator: Operator) -> str:
-    code = getattr(operator.defined_by, "__code__", None)
-    return code.co_filename if code else type(operator.defined_by).__module__
-
-
-def find(name: str) -> Operator:
+def find(name: str) -> Operator[Any]:
     """The operator of this name, or a ValueError with a suggestion."""
     for discover in (_import_built_in, _import_entry_points):
-        if name not in operators:
+        if name not in defined:
             discover()
-    if name not in operators:
+    if name not in defined:
         raise ValueError(
-            f"unknown op {brief(name)}; {suggest(name[:40], sorted(operators))} "
+            f"unknown op {brief(name)}; {suggest(name[:40], sorted(defined))} "
             "(for an operator of your own, pass --module)"
         )
-    return operators[name]
+    return defined[name]
 
 
 def _import_built_in() -> None:
@@ -52,16 +39,14 @@ def _import_built_in() -> None:
 def built_in() -> dict[str, str]:
     """The package of each built-in operator, in the order of their names."""
     _import_built_in()
-    modules = {name: getattr(each.defined_by, "__module__", "") for name, each in sorted(operators.items())}
     return {
-        name: module.rpartition(".")[0]
-        for name, module in modules.items()
-        if module.startswith("jitattn.ops.")
+        name: operator.module.rpartition(".")[0]
+        for name, operator in sorted(defined.items())
+        if operator.module.startswith("jitattn.ops.")
     }
 
 
 def _import_entry_points() -> None:
-    import logging
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
@@ -69,3 +54,16 @@ def _import_entry_points() -> None:
             entry_point.load()
         except Exception as error:  # one broken plug-in must not hide the others
             logging.getLogger("jitattn").warning("cannot import %s: %r", entry_point.value, error)
+
+
+class CompileManager(Manager):
+    """A manager apart from the operators' own, to work with another cache or policy.
+
+    An argument left as None is read from its JITATTN_* variable. It finds a key's operator by name.
+    """
+
+    def load(self, key: KernelKey) -> tuple[Any, ...] | None:
+        """The functions of a key's default config; None while the `fallback` policy compiles them."""
+        operator = find(key.op)
+        key = operator.complete(key)
+        return self.load_variants(key, operator.rule(key))

@@ -15,7 +15,7 @@ from jitattn.core import arch
 from jitattn.core.errors import ShapesError, brief
 from jitattn.core.fields import Field, Size
 from jitattn.core.keys import KernelKey
-from jitattn.runtime import record, registry
+from jitattn.runtime import registry, traffic_log
 from jitattn.runtime.operator import Operator
 from jitattn.shapes.document import decode
 from jitattn.shapes.plan import plan
@@ -68,9 +68,11 @@ def read_log(path: str) -> Iterator[KernelKey]:
 
 
 def _key(call: Any) -> KernelKey:
-    if call["version"] != record.VERSION:
+    if call["version"] != traffic_log.VERSION:
         found = brief(call["version"])
-        raise ValueError(f"this release reads logs of version {record.VERSION}, not {found}; upgrade jitattn")
+        raise ValueError(
+            f"this release reads logs of version {traffic_log.VERSION}, not {found}; upgrade jitattn"
+        )
     return registry.find(call["op"]).complete(KernelKey(call["op"], call["arch"], **call["fields"]))
 
 

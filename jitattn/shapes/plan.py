@@ -11,7 +11,7 @@ from jitattn.core import arch as architectures
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import brief
 from jitattn.core.keys import KernelKey, Variant
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime.operator import Operator
 from jitattn.shapes.hosts import check_hosts
 from jitattn.shapes.schema import MAX_COMBINATIONS, Request, Shapes, Source, blaming, read
 from jitattn.shapes.winners import Winners
@@ -127,24 +127,21 @@ def plan_all(
     """
     parts = [_parse_shard(shard) for shard in shards or ["1/1"]]
     artifacts: dict[tuple[str, str], Artifact] = {}
-    tunable: dict[tuple[ConfiguredOperator, str], list[KernelKey]] = {}
+    planned: dict[tuple[Operator, str], list[KernelKey]] = {}
     for request, name in entries(sources, arch, must_serve=must_serve):
         operator = request.operator
         for key, variants in served_keys(request, name):
-            if isinstance(operator, ConfiguredOperator):
-                tunable.setdefault((operator, name), []).append(key)
-                if candidates:
-                    variants = [x for each in operator.candidates(key) for x in operator.variants(key, each)]
-                elif unproven:
-                    waiting = (x for each in operator.unproven(key) for x in operator.variants(key, each))
-                    variants = [*variants, *waiting]
+            planned.setdefault((operator, name), []).append(key)
+            for config in operator.candidates(key)[1:]:
+                if candidates or (unproven and config.awaits_trial(key.target)):
+                    variants = [*variants, *operator.variants(key, config)]
             for variant in variants:
                 if (variant.token, key.target) not in artifacts:
                     with blaming(request.node):
                         artifacts[variant.token, key.target] = Artifact(key, variant)
     ordered = sorted(artifacts.values(), key=lambda item: (item.op, item.arch, item.variant.token))
     placed = list(enumerate(ordered))
-    for (operator, name), keys in tunable.items():
+    for (operator, name), keys in planned.items():
         for key, variant in winners.variants(operator, name, keys) if winners else ():
             if (variant.token, key.target) not in artifacts:
                 artifact = artifacts[variant.token, key.target] = Artifact(key, variant)

@@ -6,7 +6,7 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -112,11 +112,10 @@ def build(
     jobs: int | None = None,
     dry_run: bool = False,
     progress: Callable[[Row, int, int], None] | None = None,
-    spare: Collection[str] = (),
 ) -> dict[str, Any]:
     """Build the artifacts that the cache lacks. `progress` hears `(row, done, total)` for each of those.
 
-    Trimming the cache afterwards leaves them, and the entries in `spare`.
+    Trimming the cache afterwards leaves them.
     """
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be at least 1, got {jobs}")
@@ -142,9 +141,7 @@ def build(
                 rows[artifact.digest] = row
                 if progress:
                     progress(row, done, len(missing))
-        gc.collect(
-            store, max_size=max_size, keep={*spare, *(name for each in artifacts for name in each.names)}
-        )
+        gc.collect(store, max_size=max_size, keep={name for each in artifacts for name in each.names})
     listed = list(rows.values())
     return {**_count(listed, "built", "cached", "failed"), "artifacts": listed}
 
@@ -199,7 +196,7 @@ def warmup(
     artifacts = plan_all(
         [shapes], arch, shards, must_serve=not dry_run, candidates=candidates, winners=winners
     )
-    report = build(cache, artifacts, jobs=jobs, dry_run=dry_run, spare=winners.used)
+    report = build(cache, artifacts, jobs=jobs, dry_run=dry_run)
     if report["failed"]:
         raise CompileError("\n".join([f"{report['failed']} artifacts failed:", *failures(report)]))
     return report
@@ -215,11 +212,10 @@ def preload(shapes: Source, *, arch: Archs = None) -> int:
 
     gpus = [architectures.device_pairing(index) for index in range(0 if arch else torch.cuda.device_count())]
     cache = manager.default()._cache
-    artifacts = plan_all([shapes], arch or gpus, unproven=False, winners=(winners := Winners(cache)))
+    artifacts = plan_all([shapes], arch or gpus, unproven=False, winners=Winners(cache))
     if cache.remote and not all(cache.find(artifact.names, []) for artifact in artifacts):
         winners = Winners(cache, [cache])
         artifacts = plan_all([shapes], arch or gpus, unproven=False, winners=winners)
     manager.default().provide([(artifact.key, artifact.variant) for artifact in artifacts], wait=True)
-    if winners.used:
-        manager.forget_records()
+    manager.forget_choices()
     return len(artifacts)

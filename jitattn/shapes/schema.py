@@ -16,7 +16,6 @@ from jitattn.core import arch
 from jitattn.core.errors import ShapesError, brief, suggest
 from jitattn.core.fields import Choice, Field, Size
 from jitattn.runtime import registry
-from jitattn.runtime.configs import ConfiguredOperator
 from jitattn.runtime.operator import Operator
 from jitattn.shapes.document import MAX_BYTES, Node, parse, thousands_advice, tight_colon
 
@@ -48,7 +47,7 @@ class Request:
     def combinations(self) -> int:
         """For the limit. A built-in operator's range counts once, so that new edges refuse no old file."""
         counts = {name: len(values) for name, values in self.values.items()}
-        if isinstance(self.operator, ConfiguredOperator):
+        if self.operator.module.startswith("jitattn.ops."):
             for name, field in self.operator.fields.items():
                 if isinstance(field, Size):
                     counts[name] = min(counts[name], len(self.spans.get(name, ())) or 1)

@@ -1,25 +1,27 @@
-"""The tuning records that bear on planned keys, whatever their card, and the variants of their winners."""
+"""The tuning records and faults that bear on planned keys, whatever their card, and their winners."""
 
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
+from jitattn.cache_tools.entry import FAULTS
 from jitattn.cache_tools.tiers import Cache
 from jitattn.core.keys import KernelKey, Variant
-from jitattn.runtime import tuned
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime import faults, tuning_records
+from jitattn.runtime.evidence import Evidence, ranked
+from jitattn.runtime.operator import Operator
 
 log = logging.getLogger("jitattn")
 
 
 class Winners:
-    """Reads `cache`'s records, once each of `sources` has brought it newer ones from its remote.
+    """Reads `cache`'s records and faults, once each of `sources` has brought it newer ones from its remote.
 
-    `used` gathers the records that apply to some key, and `fetched` those that came from a remote.
+    `used` gathers the records that apply to some key and all faults, and `fetched` what came from a remote.
     """
 
     def __init__(self, cache: Cache, sources: Sequence[Cache] = ()) -> None:
@@ -28,35 +30,46 @@ class Winners:
         self.fetched: set[str] = set()
 
     def variants(
-        self, operator: ConfiguredOperator, pairing: str, keys: Sequence[KernelKey]
+        self, operator: Operator[Any], pairing: str, keys: Sequence[KernelKey]
     ) -> list[tuple[KernelKey, Variant]]:
-        """What the keys need under each card's record."""
-        group = tuned.record_group(operator.name, pairing)
-        if not self._sources and not tuned.names_in(self._cache, [group]):
-            return []
-        classes = operator.tunable_classes(keys)
-        for source in self._sources if classes else ():
-            self._fetch(source, operator.name, pairing, classes)
-        by_card: dict[tuple[str, str], list[tuned.Record]] = defaultdict(list)
-        for record in tuned.read(self._cache, tuned.names_in(self._cache, [group])):
-            by_card[record.shape_class, record.card].append(record)
+        """What the keys need on each card that has been tuned."""
+        for source in self._sources:
+            self._fetch(source, operator, pairing, keys)
+        evidence = Evidence(self._cache, operator.name, pairing)
+        self.used.update(self._cache.names(FAULTS))
+        cards = {record.card for record in evidence.records}
+        cards.update(fault["card"] for fault in evidence.faults.standing.values() if "card" in fault)
         needs = []
-        for (shape_class, _), records in by_card.items():
-            for key in classes.get(shape_class, ()):
-                if operator.record_for(key, records):
-                    self.used.add(records[0].name)
-                    needs += [(key, each) for each in operator.variants(key, operator.choose(key, records))]
+        for key in keys if cards else ():
+            options, shape_class = operator.options(key), operator.shape_class(key)
+            for card in sorted(cards):
+                records = evidence.records_for(card, shape_class, key, options)
+                self.used.update(record.name for record in records)
+                sound = [x for x in ranked(records, options) if not evidence.fault(card, key, x, options)]
+                # The best proven one serves wherever another DSL's build of the winner is not admitted.
+                for config in [*sound[:1], *[x for x in sound if x.proven][:1]]:
+                    needs += [(key, variant) for variant in options[config]]
         return needs
 
-    def _fetch(self, source: Cache, op: str, pairing: str, classes: Collection[str]) -> None:
-        names = source.remote_names(tuned.record_group(op, pairing))
-        if names is None:  # a web server, which can be asked only by name
-            names = [tuned.record_name(op, pairing, card, each) for card in self._cards for each in classes]
-        for name in names:
-            entry = source.ask_remote(name, [])
-            with suppress(ValueError):
-                if entry and tuned.Record(entry).shape_class in classes and source.update(entry):
-                    self.fetched.add(name)
+    def _fetch(self, source: Cache, operator: Operator[Any], pairing: str, keys: Sequence[KernelKey]) -> None:
+        op, classes = operator.name, operator.tunable_classes(keys)
+        if (names := source.remote_names(FAULTS)) is not None:
+            self.fetched |= source.refresh(names)
+            for name in (classes and source.remote_names(tuning_records.group(op, pairing))) or ():
+                entry = source.ask_remote(name, [])
+                with suppress(ValueError):
+                    if (
+                        entry
+                        and tuning_records.TuningRecord(entry).shape_class in classes
+                        and source.update(entry)
+                    ):
+                        self.fetched.add(name)
+            return
+        for card in self._cards:  # a web server can be asked only by name
+            self.fetched |= faults.fetch(source, card, ((key, operator.options(key)) for key in keys))
+            for each in classes:
+                kernels = operator.fingerprint(pairing, each)
+                self.fetched |= source.refresh(tuning_records.names(op, pairing, card, each, kernels))
 
     @cached_property
     def _cards(self) -> set[str]:

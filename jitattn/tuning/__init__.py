@@ -5,8 +5,7 @@ processes.py  runs an operator's classes in a child process, and starts another 
 child.py      that process: it checks and times the candidates
 stopwatch.py  all that touches the GPU
 results.py    comparing whole results, for the trial of an unproven family
-admission.py  what a fault of such a family costs
+admission.py  storing faults, and clearing them
 verdict.py    which config the timings favour
 runner.py     the whole run, from the shapes file to the records
-status.py     whether a stored record still holds
 """

@@ -1,69 +1,82 @@
-"""What a fault of an unproven family costs: its kernels' place in every record of the card, and a report.
-
-A race may show in one class of shape and hide in the next, so a class that passed proves nothing against it.
-"""
+"""Faults in a run of `tune`: keeping faulty binaries out, storing new faults, and clearing on `--redo`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jitattn.cache_tools.entry import digest_of
 from jitattn.cache_tools.tiers import Cache
-from jitattn.core.arch import UNPROVEN_FAMILIES
-from jitattn.runtime import tuned
-
-FAULTS = ("wrong", "raised", "crashed", "timed out")
+from jitattn.runtime import faults, manager, settings
+from jitattn.runtime.tuning_records import TuningRecord
+from jitattn.tuning.samples import Task
 
 Row = dict[str, Any]
 
 
-def _own_digests(configs: Mapping[str, Row], name: str) -> set[str]:
-    """A config's artifacts, less those that it shares with a proven family, such as the combine."""
-    proven = (config for config in configs.values() if config["family"] not in UNPROVEN_FAMILIES)
-    return set(configs[name]["digests"]).difference(*(config["digests"] for config in proven))
+class Ledger:
+    """The faults of one card. With `redo`, those that earlier runs found keep no config from running."""
 
+    def __init__(self, cache: Cache, card: str, records: Iterable[TuningRecord], *, redo: bool) -> None:
+        self._store, self._card, self._redo = settings.writable_store(cache), card, redo
+        self._known = faults.Faults(cache, records)
+        self._found: set[str] = set()
 
-def withdrawals(cache: Cache, op: str, pairing: str, card: str, outdated: Collection[str]) -> list[Row]:
-    """New fields for each record whose winner runs a kernel that another record found faulty.
+    def _against(self, task: Task) -> dict[str, dict[str, Row]]:
+        """The standing faults of each config of a task."""
+        return {
+            config: self._known.against(
+                self._card,
+                config,
+                {digest_of(name) for item in itertools.chain(*settings_of.values()) for name in item.names},
+            )
+            for config, settings_of in task.configs().items()
+        }
 
-    The classes in `outdated` are about to be measured again, so their faults do not count.
-    """
-    newest: dict[str, Row] = {}
-    for record in tuned.read(cache, tuned.names_in(cache, [tuned.record_group(op, pairing)])):
-        if record.card == card:
-            newest.setdefault(record.shape_class, record.fields)
-    causes = {
-        digest: f"{name} was faulty in class {shape_class}"
-        for shape_class, fields in newest.items()
-        if shape_class not in outdated
-        for name, config in fields["configs"].items()
-        if config["status"] in FAULTS
-        for digest in _own_digests(fields["configs"], name)
-    }
-    revised = []
-    for fields in newest.values():
-        winner, configs = fields["winner"], fields["configs"]
-        if winner and (faulty := _own_digests(configs, winner) & causes.keys()):
-            withdrawn = {**configs[winner], "status": "withdrawn", "detail": causes[min(faulty)]}
-            default = {"winner": None, "microseconds": fields["default_microseconds"]}
-            revised.append({**fields, **default, "configs": {**configs, winner: withdrawn}})
-    return revised
+    def withdraw(self, task: Task) -> None:
+        """Take the configs that run a faulty binary out of the running."""
+        for config, standing in self._against(task).items():
+            for name, fault in standing.items():
+                if name in self._found or not self._redo:
+                    task.faults.setdefault(config, {"status": "withdrawn", "detail": faults.describe(fault)})
 
+    def enter(self, facts: Row) -> None:
+        """Store the faults of a class at once, for the run may not live to its end."""
+        for fault in faults.found_in(facts):
+            if (name := faults.seal(fault, 0).name) not in self._found:
+                self._store.add(faults.flag(self._card))
+                self._store.add(faults.seal(fault, max(time.time_ns(), self._revision(name) + 1)))
+                self._known.standing[name] = fault
+                self._found.add(name)
+        manager.forget_choices()
 
-def describe_faults(op: str, shape_class: str, configs: Mapping[str, Row]) -> list[str]:
-    """The lines of a bug report for one class, given its configs as a record has them."""
-    lines = []
-    for name, config in configs.items():
-        if config["family"] in UNPROVEN_FAMILIES and config["status"] in FAULTS:
-            lines += [
-                f"{op}, {shape_class}: {name} {config['status']}: {config['detail']}",
-                f"  case: {config.get('case')}",
-                f"  settings: {'; '.join(config['settings'])}",
-                f"  artifacts: {' '.join(sorted(x[:12] for x in _own_digests(configs, name)))}",
-            ]
-    return lines
+    def close(self, tasks: Sequence[Task], tuned: Sequence[Task]) -> None:
+        """On `--redo`, clear the faults of binaries that passed in every class of the run that has them."""
+        passed, doubtful = dict[str, Row](), set(self._found)
+        for task in tasks if self._redo else ():
+            for config, standing in self._against(task).items():
+                if task in tuned and config not in task.faults:
+                    passed |= standing
+                else:
+                    doubtful.update(standing)
+        for name in passed.keys() - doubtful:
+            self._store.add(faults.seal({**passed[name], "status": faults.CLEARED}, self._revision(name) + 1))
+            del self._known.standing[name]
 
+    def _revision(self, name: str) -> int:
+        """That of the newest copy. One that cannot be read may be of any time until now."""
+        if name in self._known.doubtful:
+            return time.time_ns()
+        return self._known.newest[name].revision if name in self._known.newest else 0
 
-def bug_report(host: Mapping[str, str], faults: Sequence[str]) -> str:
-    heading = "Kernels that are not yet admitted failed here, and no call will use them. Please report this:"
-    return "\n".join([heading, *(f"{name}: {value}" for name, value in host.items()), *faults])
+    def describe(self, tasks: Sequence[Task]) -> list[str]:
+        """The lines of a bug report on the faults that bear on these tasks, whichever run found them."""
+        binaries: dict[str, set[str]] = {}
+        for task in tasks:
+            for fault in (x for standing in self._against(task).values() for x in standing.values()):
+                settings_text = "; ".join(fault.get("settings") or ())
+                text = f"{faults.describe(fault)}\n  case: {fault.get('case')}\n  settings: {settings_text}"
+                binaries.setdefault(text, set()).add(fault["digest"][:12])
+        return [f"{text}\n  artifacts: {' '.join(sorted(binaries[text]))}" for text in sorted(binaries)]

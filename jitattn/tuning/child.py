@@ -21,7 +21,7 @@ from jitattn.core import arch
 from jitattn.core.keys import KernelKey
 from jitattn.harness import timing
 from jitattn.runtime import registry
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime.operator import Operator
 
 MIN_ROUNDS = 8
 # The trial of an unproven config, on each workload, lasts until it has had both of these.
@@ -53,7 +53,7 @@ def trial(call: Any, first: Any, expected: Any, stopwatch: Any, alive: Emit) -> 
 
 
 def _try_configs(
-    operator: ConfiguredOperator, configs: list[Any], prepare: Any, timed: bool, stopwatch: Any, emit: Emit
+    operator: Operator, configs: list[Any], prepare: Any, timed: bool, stopwatch: Any, emit: Emit
 ) -> tuple[dict[str, list[float]], set[str]]:
     """The rounds of the configs that pass a workload's checks, and the names of those that do not."""
     workload, replays, wrong = prepare(stopwatch.device), {}, set()
@@ -85,7 +85,6 @@ def measure(job: dict[str, Any], task: dict[str, Any], emit: Emit) -> list[dict[
     """For each workload of a class: its `case`, its `candidates` (the default first) and their `rounds`."""
     tunable = importlib.import_module(job["module"]).TUNE[job["op"]]
     new_stopwatch, operator = importlib.import_module(job["stopwatch"]).Stopwatch, registry.find(job["op"])
-    assert isinstance(operator, ConfiguredOperator)
     excluded, rows = set(task["excluded"]), []
     for fields, ranged, timed in task["samples"]:
         key = KernelKey(job["op"], job["arch"], **fields)

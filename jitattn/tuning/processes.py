@@ -6,7 +6,7 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -85,6 +85,7 @@ def run(
     environment: Mapping[str, str],
     timeout: float,
     deadline: float,
+    on_fault: Callable[[Task], None],
 ) -> Generator[tuple[Task, list[Event] | str], None, None]:
     """Each task that ends before the deadline, with its workloads' timings or the reason that it has none."""
     pending = list(tasks)
@@ -111,6 +112,8 @@ def run(
                     break
                 elif event["status"] == "wrong":
                     pending[0].faults[running] = {**event, "case": case}
+                    on_fault(pending[0])
                 else:
                     _blame(running, {**event, "case": case}, pending[0], pending[1:])
+                    on_fault(pending[0])
                     break

@@ -9,19 +9,22 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import jitattn
+from jitattn.cache_tools.entry import digest_of
 from jitattn.cache_tools.tiers import Cache
-from jitattn.core import arch
+from jitattn.core import arch, toolchain
+from jitattn.core.artifact import Artifact
 from jitattn.core.errors import JitAttnError, brief
-from jitattn.runtime import driver, host, manager, settings, tuned
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime import driver, host, manager, settings, tuning_records
+from jitattn.runtime.tuning_records import TuningRecord
 from jitattn.shapes import plan, prebuild
 from jitattn.shapes.schema import Source
-from jitattn.tuning import admission, processes, samples
+from jitattn.tuning import processes, samples
+from jitattn.tuning.admission import Ledger
 from jitattn.tuning.samples import Task
-from jitattn.tuning.status import staleness
 from jitattn.tuning.verdict import Workload, decide
 
 FORMAT = 1
@@ -53,9 +56,7 @@ def _plan(sources: Sequence[Source], pairing: str) -> tuple[list[Task], list[Row
     for operator, group in itertools.groupby(requests, lambda request: request.operator):
         entries = list(group)
         keys = [key for request in entries for key, _ in plan.served_keys(request, pairing)]
-        if not isinstance(operator, ConfiguredOperator):
-            why = "it has no named configs"
-        elif not operator.tunable_classes(keys):
+        if not operator.tunable_classes(keys):
             why = f"it has one candidate on {pairing}"
         elif not (module := samples.workloads_module(operator)):
             why = "it has no workloads to time"
@@ -75,8 +76,7 @@ def _build(cache: Cache, tasks: Sequence[Task], progress: Progress | None) -> No
         for artifact in itertools.chain(*settings_of.values())
     ]
     artifacts = list({artifact.name: artifact for _, _, artifact in needs}.values())
-    records = filter(tuned.is_record, settings.writable_store(cache).names())
-    report = prebuild.build(cache, artifacts, progress=progress, spare=set(records))
+    report = prebuild.build(cache, artifacts, progress=progress)
     errors = {row["digest"]: row["error"] for row in report["artifacts"] if row["status"] == "failed"}
     for task, name, artifact in needs:
         if artifact.digest in errors:
@@ -86,28 +86,40 @@ def _build(cache: Cache, tasks: Sequence[Task], progress: Progress | None) -> No
             }
 
 
-def _configs(task: Task) -> dict[str, Row]:
-    return {
+def _facts(cache: Cache, task: Task, card: str, pairing: str) -> Row:
+    """The fields of a class's record that need no timing. Digests are of the entries that a child loads."""
+
+    def digest(artifact: Artifact) -> str:
+        return digest_of(found.entry.name) if (found := cache.find(artifact.names, [])) else artifact.digest
+
+    configs = {
         name: {
             "status": "ok",
             **task.faults.get(name, {}),
             "family": next(iter(settings_of)).family,
             "settings": sorted(map(repr, settings_of)),
-            "digests": sorted({artifact.digest for artifact in itertools.chain(*settings_of.values())}),
+            "digests": sorted(
+                map(digest, {x.name: x for x in itertools.chain(*settings_of.values())}.values())
+            ),
         }
         for name, settings_of in task.configs().items()
     }
+    keys = [sample.key.fields for sample in task.samples]
+    about = {"card": card, "op": task.operator.name, "arch": pairing, "class": task.shape_class}
+    return {**about, "keys": keys, "configs": configs}
 
 
-def _is_finished(task: Task, record: tuned.Record) -> bool:
-    """Whether a record has tried, on these sizes, all that could be tried now."""
-    stored = record.fields["configs"]
-    return {sample.key for sample in task.samples} <= set(record.keys) and all(
-        name in stored
-        and stored[name].get("status") != "unavailable"
-        and all(set(config[part]) <= set(stored[name][part]) for part in ("settings", "digests"))
-        for name, config in _configs(task).items()
-        if name not in task.faults
+def _is_finished(task: Task, facts: Row, record: TuningRecord) -> bool:
+    """Whether a record has tried, on these sizes, all that could be tried now, and its winner may serve."""
+    stored, available = record.fields["configs"], facts["configs"].keys() - task.faults.keys()
+    return (
+        {sample.key for sample in task.samples} <= set(record.keys)
+        and (record.winner in available if record.winner else task.defaults() <= available)
+        and all(
+            record.statuses.get(name) not in (None, "unavailable", "withdrawn")
+            and all(set(facts["configs"][name][x]) <= set(stored[name][x]) for x in ("settings", "digests"))
+            for name in available
+        )
     )
 
 
@@ -130,19 +142,20 @@ def _row_of_record(task: Task, status: str, fields: Row) -> Row:
     return _row(task, status, defaults=sorted(task.defaults()), **_figures(fields))
 
 
-def _unmeasured(cache: Cache, task: Task, name: str, redo: bool) -> Row | None:
+def _unmeasured(task: Task, facts: Row, records: Sequence[TuningRecord]) -> Row | None:
     """The row of a class that need not, or cannot, be measured."""
-    if absent := sorted(task.defaults() & task.faults.keys()):
+    if absent := sorted(x for x in task.defaults() if facts["configs"][x]["status"] == "unavailable"):
         return _row(task, "failed", detail=f"the default, {absent[0]}, is unavailable", faults=task.faults)
-    records = [] if redo else tuned.read(cache, [name])
-    if records and not staleness(records[0]) and _is_finished(task, records[0]):
-        return _row_of_record(task, "present", records[0].fields)
-    if len(task.configs()) - len(task.faults) < 2:
+    for record in records:
+        if record.shape_class == task.shape_class and _is_finished(task, facts, record):
+            return _row_of_record(task, "present", record.fields)
+    running = task.configs().keys() - task.faults.keys()
+    if len(running) == 1 and running <= task.defaults():
         return _row(task, "skipped", detail="only the default is available", faults=task.faults)
     return None
 
 
-def _store(cache: Cache, task: Task, card: str, pairing: str, workloads: list[Workload]) -> Row:
+def _store(cache: Cache, task: Task, facts: Row, workloads: list[Workload]) -> Row:
     if not (verdict := decide(workloads, task.faults)):
         return _row(task, "failed", detail="no config passed", faults=task.faults)
     figures = [
@@ -153,45 +166,40 @@ def _store(cache: Cache, task: Task, card: str, pairing: str, workloads: list[Wo
         }
         for workload in workloads
     ]
+    kernels = task.operator.fingerprint(facts["arch"], task.shape_class)
     fields = {
-        "card": card,
-        "op": task.operator.name,
-        "arch": pairing,
-        "class": task.shape_class,
+        **facts,
+        "kernels": kernels,
+        "dsl": toolchain.dsl_version(),
         **verdict._asdict(),
-        "keys": [sample.key.fields for sample in task.samples],
-        "configs": _configs(task),
         "workloads": figures,
     }
-    _seal(cache, fields)
+    # Above every record at hand, even one from a host whose clock runs ahead.
+    copies = cache.find_all(cache.names(tuning_records.group(facts["op"], facts["arch"])), [])
+    earlier = (found.entry.revision + 1 for found in copies)
+    settings.writable_store(cache).add(tuning_records.seal(fields, max([time.time_ns(), *earlier])))
     return _row_of_record(task, "tuned", fields)
 
 
-def _seal(cache: Cache, fields: Row) -> None:
-    copies = cache.find_all(tuned.record_name(*(fields[x] for x in ("op", "arch", "card", "class"))), [])
-    # Above every copy at hand, even one from a host whose clock runs ahead.
-    revision = max([time.time_ns(), *(found.entry.revision + 1 for found in copies)])
-    settings.writable_store(cache).add(tuned.seal(fields, revision))
+def _records(cache: Cache, op: str, card: str, pairing: str) -> list[TuningRecord]:
+    """Damaged ones are set aside, as no later run may write under their names."""
+    group, store = tuning_records.group(op, pairing), settings.writable_store(cache)
+    for name in store.names(group):
+        cache.find(name, [], repair=True)
+    return tuning_records.read(cache, group, card)
 
 
-def _withdraw(cache: Cache, op: str, pairing: str, card: str, pending: list[Task], rows: list[Row]) -> None:
-    outdated = {task.shape_class for task in pending if task.operator.name == op}
-    for fields in admission.withdrawals(cache, op, pairing, card, outdated):
-        _seal(cache, fields)
-        for row in rows:
-            if (row["op"], row["class"]) == (op, fields["class"]) and "winner" in row:
-                row.update(_figures(fields))
+def _show_withdrawals(rows: list[Row], tasks: Sequence[Task]) -> None:
+    """A fault that a later class found also bars the kernels of an earlier one's winner."""
+    for task, row in itertools.product(tasks, rows):
+        if (row["op"], row["class"]) == (task.operator.name, task.shape_class) and "winner" in row:
+            row["faults"] = {**task.faults, **row["faults"]} if row["status"] == "tuned" else row["faults"]
+            if row["winner"] in task.faults:
+                row["faults"][row["winner"]] = task.faults[row["winner"]]
+                row.update(winner=None, microseconds=row["default_microseconds"])
 
 
-def _bug_report(cache: Cache, tasks: Sequence[Task], pairing: str, card: str, cuda: int) -> str | None:
-    """Of the faults of unproven configs, whether this run found them or an earlier one."""
-    faults = []
-    for task in tasks:
-        op, shape_class = task.operator.name, task.shape_class
-        lines = admission.describe_faults(op, shape_class, _configs(task))
-        if not lines and (records := tuned.read(cache, [tuned.record_name(op, pairing, card, shape_class)])):
-            lines = admission.describe_faults(op, shape_class, records[0].fields["configs"])
-        faults += lines
+def _bug_report(faults: Sequence[str], pairing: str, card: str, cuda: int) -> str | None:
     if not faults:
         return None
     versions = {
@@ -201,7 +209,8 @@ def _bug_report(cache: Cache, tasks: Sequence[Task], pairing: str, card: str, cu
         **{name: host.package_version(name) for name in ("torch", "nvidia-cutlass-dsl", "apache-tvm-ffi")},
         "python": host.python_version(),
     }
-    return admission.bug_report(versions, faults)
+    heading = "Kernels failed on this card, and no call will use them. Please report this:"
+    return "\n".join([heading, *(f"{name}: {value}" for name, value in versions.items()), *faults])
 
 
 def _environment(cache: Cache) -> dict[str, str]:
@@ -232,10 +241,12 @@ def run(
     tasks, rows = _plan(sources, pairing)
     prebuild.require_writable(settings.writable_store(cache))
     _build(cache, tasks, building)
-    pending = []
+    records = {op: _records(cache, op, card, pairing) for op in {task.operator.name for task in tasks}}
+    facts = partial(_facts, cache, card=card, pairing=pairing)
+    ledger, pending = Ledger(cache, card, itertools.chain(*records.values()), redo=redo), []
     for task in tasks:
-        name = tuned.record_name(task.operator.name, pairing, card, task.shape_class)
-        if row := _unmeasured(cache, task, name, redo):
+        ledger.withdraw(task)
+        if row := _unmeasured(task, facts(task), [] if redo else records[task.operator.name]):
             rows.append(row)
         else:
             pending.append(task)
@@ -244,22 +255,30 @@ def run(
     for operator in dict.fromkeys([task.operator for task in pending]):
         job = {"op": operator.name, "arch": pairing, "module": samples.workloads_module(operator)}
         own = [task for task in pending if task.operator is operator]
-        with closing(processes.run(own, job, _environment(cache), timeout, deadline)) as outcomes:
+        outcomes = processes.run(
+            own, job, _environment(cache), timeout, deadline, lambda x: ledger.enter(facts(x))
+        )
+        with closing(outcomes):
             for task, outcome in outcomes:
                 pending.remove(task)
                 if isinstance(outcome, str):
                     rows.append(_row(task, "failed", detail=outcome, faults=task.faults))
                 else:
-                    rows.append(_store(cache, task, card, pairing, outcome))
-                    _withdraw(cache, operator.name, pairing, card, pending, rows)
-                    manager.forget_records()
+                    ledger.withdraw(task)
+                    rows.append(_store(cache, task, facts(task), outcome))
                 if measuring:
                     measuring(rows[-1], total - len(pending), total)
+    for task in tasks:
+        ledger.withdraw(task)
+    _show_withdrawals(rows, tasks)
+    tuned = {(row["op"], row["class"]) for row in rows if row["status"] == "tuned"}
+    ledger.close(tasks, [task for task in tasks if (task.operator.name, task.shape_class) in tuned])
+    manager.forget_choices()
     rows += [_row(task, "left", detail="the budget ran out: run it again to go on") for task in pending]
     rows.sort(key=lambda row: (row["op"], row["class"] or ""))
     counts = {status: sum(row["status"] == status for row in rows) for status in STATUSES}
     report = {"format": FORMAT, "card": card, "arch": pairing, **counts, "classes": rows}
-    return {**report, "bug_report": _bug_report(cache, tasks, pairing, card, cuda)}
+    return {**report, "bug_report": _bug_report(ledger.describe(tasks), pairing, card, cuda)}
 
 
 def remarks(report: dict[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from jitattn.core.artifact import Artifact
 from jitattn.core.fields import Size
 from jitattn.core.keys import KernelKey
 from jitattn.harness import problems
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime.operator import Operator
 from jitattn.shapes.plan import served_keys
 from jitattn.shapes.schema import Request
 
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 class Task:
     """One class of shape. `faults` has a status and a detail for each config that is out of the running."""
 
-    operator: ConfiguredOperator
+    operator: Operator
     shape_class: str
     samples: list[Sample] = field(default_factory=list)
     faults: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -51,11 +51,11 @@ class Task:
         return {self.operator.candidates(sample.key)[0].name for sample in self.samples}
 
 
-def workloads_module(operator: ConfiguredOperator) -> str | None:
+def workloads_module(operator: Operator) -> str | None:
     """The module that has an operator's problems, if there is one."""
     if operator.name in problems.OPERATORS:
         return problems.OPERATORS[operator.name]
-    package = operator.defined_by.__module__.rpartition(".")[0]
+    package = operator.module.rpartition(".")[0]
     return f"{package}.workloads" if package and importlib.util.find_spec(f"{package}.workloads") else None
 
 
@@ -88,13 +88,13 @@ def _typical(request: Request, pairing: str, tunable: Any) -> Iterator[Sample]:
                 yield Sample(KernelKey._of_checked(request.operator.name, pairing, call), ranged, True)
 
 
-def _contest(operator: ConfiguredOperator, key: KernelKey) -> tuple[object, ...]:
+def _contest(operator: Operator, key: KernelKey) -> tuple[object, ...]:
     """Keys that agree in this have the same configs to compare."""
     fitting = operator.candidates(key)
     return operator.shape_class(key), fitting[0], frozenset(fitting)
 
 
-def _bucket(operator: ConfiguredOperator, key: KernelKey) -> tuple[object, ...] | None:
+def _bucket(operator: Operator, key: KernelKey) -> tuple[object, ...] | None:
     """Keys that agree in this also run the same kernels. None for a key with nothing to choose."""
     with suppress(ValueError):
         if len(fitting := operator.candidates(key)) > 1:
@@ -103,7 +103,7 @@ def _bucket(operator: ConfiguredOperator, key: KernelKey) -> tuple[object, ...] 
     return None
 
 
-def _towards(operator: ConfiguredOperator, key: KernelKey, pairing: str, usual: Sample) -> tuple[int, Sample]:
+def _towards(operator: Operator, key: KernelKey, pairing: str, usual: Sample) -> tuple[int, Sample]:
     """The key with as many of a typical call's values as leave it in its bucket, and their number."""
     bucket, taken = _bucket(operator, key), 0
     for name, value in usual.key.fields.items():
@@ -113,7 +113,7 @@ def _towards(operator: ConfiguredOperator, key: KernelKey, pairing: str, usual: 
     return taken, usual._replace(key=key)
 
 
-def tasks(operator: ConfiguredOperator, requests: Sequence[Request], pairing: str, module: str) -> list[Task]:
+def tasks(operator: Operator, requests: Sequence[Request], pairing: str, module: str) -> list[Task]:
     """A task for each class that has a choice. Its samples reach every kernel that its keys could need."""
     tunable = importlib.import_module(module).TUNE[operator.name]
     typical = [list(_typical(request, pairing, tunable)) for request in requests]

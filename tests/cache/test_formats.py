@@ -10,7 +10,7 @@ from toys.race.config import RACE
 
 from jitattn.cache_tools.signing import TrustedKeys
 from jitattn.core.artifact import Artifact
-from jitattn.runtime import manager, tuned
+from jitattn.runtime import evidence, manager
 
 NAME = "toys.fill.build/96a6d255aff00f33669e305ede69c9ffd0e4f7662ea93a3d0995be9c99b27240"
 FILES = {
@@ -136,6 +136,6 @@ def test_a_tuning_record_is_listed_and_followed_while_its_kernel_is_current(cli,
         def __init__(self, key, variant):
             pass
 
-    monkeypatch.setattr(tuned, "Artifact", AsItWas)
+    monkeypatch.setattr(evidence, "Artifact", AsItWas)
     manager.reset()
     assert RACE.config_of(0, 500, 1).name == "twin"

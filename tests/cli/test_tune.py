@@ -18,16 +18,15 @@ from toys.race import config as toy
 from toys.race.config import RACE
 
 import jitattn
-from jitattn.cache_tools.entry import Entry
+from jitattn.cache_tools.entry import Entry, is_evidence
 from jitattn.cache_tools.store import Store
-from jitattn.core import arch
-from jitattn.runtime import driver, manager, registry, tuned
+from jitattn.core import arch, toolchain
+from jitattn.runtime import driver, manager, registry, tuning_records
 from jitattn.tuning import child, processes, samples
 from jitattn.tuning.verdict import decide
 
 CALLERS_CACHES = [os.environ.get(name) for name in ("JITATTN_CACHE_DIR", "JITATTN_CACHE_LAYERS")]
 SHAPES = {"arch": "sm90", "kernels": [{"op": "race"}]}
-LONG = tuned.record_name("race", "sm90", "Toy H100", "long")
 H100 = {"cuda": 13000, "capabilities": [[9, 0]], "models": ["Toy H100"]}
 
 
@@ -64,6 +63,12 @@ def serving(tokens=500, splits=1, device=0):
     assert values(functions) == [config.value + 10 * (splits > 1)]
     assert (RACE.config_of(device, tokens, splits), RACE.load(device, tokens, splits)) == (config, functions)
     return config.name
+
+
+def long_record(pairing="sm90", card="Toy H100"):
+    return tuning_records.names("race", pairing, card, "long", RACE.fingerprint(pairing, "long"))[
+        toolchain.DSL_VERSIONS.index(toolchain.dsl_version())
+    ]
 
 
 def outcomes(result):
@@ -110,7 +115,7 @@ def test_a_call_reads_its_record_once_and_imports_nothing_heavy(race, monkeypatc
     assert serving(501) == "wide"
     code = """if True:
         import sys
-        from jitattn.core import arch
+        from jitattn.core import arch, toolchain
         from toys.race.config import RACE
         arch._card, arch.card_model = lambda index: "sm90", lambda index: "Toy H100"
         heavy = {"jitattn.cache_tools.locks", "yaml", "fsspec", "torch", "jitattn.tuning", "jitattn.shapes"}
@@ -159,17 +164,10 @@ def test_a_faulty_default_is_replaced_even_by_a_slower_config(race):
     assert serving() == "wide"
 
 
-@pytest.mark.parametrize(
-    ("script", "detail"),
-    [
-        ({"inputs long": True}, "MemoryError: no room"),
-        ({f"{config.name} long": "wrong" for config in toy.CONFIGS}, "no config passed"),
-    ],
-)
-def test_a_class_that_cannot_be_tuned_fails_the_run_and_loses_no_other(race, script, detail):
-    result = race({**script, "wide short": 10}, "--json")
+def test_a_class_that_cannot_be_tuned_fails_the_run_and_loses_no_other(race):
+    result = race({"inputs long": True, "wide short": 10}, "--json")
     assert result.code == 1 and outcomes(result) == {"long": ("failed", None), "short": ("tuned", "wide")}
-    with pytest.raises(jitattn.JitAttnError, match=detail):
+    with pytest.raises(jitattn.JitAttnError, match="MemoryError: no room"):
         jitattn.tune(SHAPES)
 
 
@@ -209,7 +207,7 @@ def test_ctrl_c_stops_the_child_and_keeps_what_is_finished(race, cli, store):
     with subprocess.Popen([sys.executable, "-c", code], env=environment, preexec_fn=restore) as process:
         try:
             support.wait_until(
-                lambda: store.manifest(LONG) and ["deep", "50"] in [x[1:] for x in race.calls()]
+                lambda: store.manifest(long_record()) and ["deep", "50"] in [x[1:] for x in race.calls()]
             )
             process.send_signal(signal.SIGINT)
             assert process.wait(30) == 130
@@ -240,7 +238,7 @@ def test_operators_with_no_choice_are_skipped_with_a_word(race, cli, write):
     others = write("others.yaml", "kernels: [{op: toy}, {op: store_kv_cache}]")
     result = cli("tune", "--shapes", others)
     assert result.code == 1 and "nothing was tuned" in result.err
-    assert "toy: skipped: it has no named configs" in result.out
+    assert "toy: skipped: it has one candidate" in result.out
     assert "store_kv_cache: skipped: it has one candidate" in result.out
     assert race({}, "--shapes", others).code == 0
 
@@ -316,7 +314,7 @@ def test_a_faulty_unproven_config_costs_only_a_report(b200, conduct, status, det
 def test_a_race_in_one_class_withdraws_the_kernel_from_the_others(b200, faulty, other):
     result = b200({f"novel {faulty}": "wrong late", f"novel {other}": 10}, "--json")
     assert faults(result, other) == {"novel": "withdrawn"} and [serving(5), serving(500)] == ["plain"] * 2
-    assert set(outcomes(b200({}, "--json")).values()) == {("present", None)}
+    assert {winner for _, winner in outcomes(b200({"novel": 10}, "--json")).values()} == {None}
     b200({"novel": 10}, "--redo")
     assert [serving(5), serving(500)] == ["novel"] * 2
 
@@ -351,7 +349,7 @@ def test_planning_with_no_gpu_covers_the_winners_of_every_card(race, cli, move_t
     race({"deep": 50})
     monkeypatch.setattr(driver, "probe", None)
     move_to("host")
-    for name in filter(tuned.is_record, store.names()):
+    for name in filter(is_evidence, store.names()):
         Store(os.environ["JITATTN_CACHE_DIR"]).add(store.read(name))
     assert cli("check", "--shapes", race.shapes, "--json").json["missing"] == 3
     shards = [jitattn.warmup(SHAPES, shard=f"{index}/2")["built"] for index in (1, 2)]
@@ -364,7 +362,7 @@ def test_a_record_without_its_winner_does_not_make_a_warm_host_miss(race, move_t
     race({"wide": 50})
     move_to("host")
     jitattn.warmup(SHAPES)
-    Store(os.environ["JITATTN_CACHE_DIR"]).add(store.read(LONG))
+    Store(os.environ["JITATTN_CACHE_DIR"]).add(store.read(long_record()))
     assert [serving(500), serving(501)] == ["plain", "plain"]
     (warning,) = warnings_in(caplog)
     assert "run `jitattn warmup`" in warning
@@ -497,7 +495,7 @@ def test_a_record_of_other_kernels_is_ignored_and_shown_as_stale(race, cli, monk
     ("spoil", "cause"),
     [
         (None, "does not match its checksum"),
-        ({"version": 2}, "of version 2"),
+        ({"version": 3}, "of version 3"),
         ({"winner": "absent"}, "damaged"),
         ({"configs": []}, "damaged"),
         ({"class": "short"}, "damaged"),
@@ -506,11 +504,11 @@ def test_a_record_of_other_kernels_is_ignored_and_shown_as_stale(race, cli, monk
 def test_a_bad_record_gives_one_warning_and_the_default(race, cli, store, caplog, spoil, cause):
     race({"wide": 50})
     if spoil:
-        old = store.read(LONG)
+        old = store.read(long_record())
         text = json.dumps(json.loads(old.payload) | spoil)
         store.add(Entry.seal(old.manifest["inputs"], {"revision": str(old.revision + 10**18)}, text.encode()))
     else:
-        os.truncate(store.path(LONG), 50)
+        os.truncate(store.path(long_record()), 50)
     manager.reset()
     assert [serving(500), serving(501), serving(5)] == ["plain", "plain", "wide"]
     (warning,) = warnings_in(caplog)
@@ -524,10 +522,10 @@ def go_the_whole_way(cli, move_to, shapes, store, tmp_path):
     result = cli("tune", "--shapes", shapes, "--json")
     assert result.code == 0, result.out + result.err
     assert not any(row.get("faults") for row in result.json["classes"]), result.out
-    records = [tuned.Record(store.read(name)) for name in filter(tuned.is_record, store.names())]
+    records = [tuning_records.TuningRecord(store.read(name)) for name in filter(is_evidence, store.names())]
     for record in records:  # the defaults may have won, which would prove nothing
         record.winner = registry.find(record.op).candidates(record.keys[0])[-1].name
-        store.add(tuned.seal({**record.fields, "winner": record.winner}, record.revision + 1))
+        store.add(tuning_records.seal({**record.fields, "winner": record.winner}, record.revision + 1))
     export = ("export", tmp_path / "tuned.tar", "--shapes", shapes, "--arch", result.json["arch"])
     assert cli("cache", *export).code == 0
     move_to("host", CACHE_LAYERS="")

@@ -351,7 +351,7 @@ def no_artifacts(request, monkeypatch):
         attempts.append(variants)
         raise request.param("not cached")
 
-    monkeypatch.setattr(manager.CompileManager, "load_variants", load_variants)
+    monkeypatch.setattr(manager.Manager, "load_variants", load_variants)
     monkeypatch.setattr(kernels, "can_load", lambda _, *rest: can_load(torch.device("cuda", 99), *rest))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda self: 99, raising=False)

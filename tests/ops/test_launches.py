@@ -39,7 +39,7 @@ def launches(monkeypatch):
     def load_variants(self, key, variants):
         return tuple(lambda *values, variant=each: seen.append((variant, values)) for each in variants)
 
-    monkeypatch.setattr(manager.CompileManager, "load_variants", load_variants)
+    monkeypatch.setattr(manager.Manager, "load_variants", load_variants)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda self: DEVICE, raising=False)
     monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)

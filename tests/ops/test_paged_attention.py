@@ -217,7 +217,7 @@ def test_splits_are_chosen_only_where_they_pay(requests, tokens, most_keys, sens
     key = jitattn.KernelKey(
         "paged_attention", "sm90", requests, requests * tokens, 32, 0, "bf16", head_dim=128
     )
-    config = PAGED_ATTENTION.choose(PAGED_ATTENTION.complete(key))
+    config = PAGED_ATTENTION.candidates(PAGED_ATTENTION.complete(key))[0]
     splits, short = choose_splits(
         config.split_policy,
         config.prefill,

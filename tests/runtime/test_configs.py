@@ -10,9 +10,10 @@ from support import values
 import jitattn
 from jitattn import Choice, KernelKey, Size, Variant
 from jitattn.core import arch
-from jitattn.ops._shared.buckets import band, product_edges
-from jitattn.runtime import registry
-from jitattn.runtime.configs import ConfiguredOperator, NamedConfig
+from jitattn.core.fields import band
+from jitattn.runtime import manager, registry
+from jitattn.runtime.configs import NamedConfig
+from jitattn.runtime.operator import Operator
 from jitattn.shapes.plan import plan
 
 
@@ -29,11 +30,11 @@ def candidates(key):
     return fitting + [HOPPER] * (HOPPER.family in arch.ARCHITECTURES[key.arch].families)
 
 
-TILED = ConfiguredOperator(
+TILED = Operator(
     "tiled",
-    dict.fromkeys(("tokens", "heads"), Size(edges=product_edges(16))),
-    candidates=candidates,
-    variants=lambda key, config: [Variant("toys.fill:build", value=config.rows)],
+    lambda key, config: [Variant("toys.fill:build", value=config.rows)],
+    dict.fromkeys(("tokens", "heads"), Size(edges=tuple(range(2, 18)))),
+    configs=candidates,
     shape_class=lambda key: "any",
 )
 
@@ -46,6 +47,7 @@ def selected(*call):
 
 @pytest.mark.usefixtures("gpus", "compiles")
 def test_a_forced_config_serves_the_keys_that_it_fits_until_the_block_ends():
+    manager.default().stand_ins = False
     calls = [(0, 2, 8), (0, 3, 8), (1, 3, 8)]
     defaults = [(SMALL, 16), (LARGE, 32), (LARGE, 32)]
     assert [selected(*call) for call in calls] == defaults
@@ -127,4 +129,4 @@ def test_candidates_have_distinct_names_and_a_family_that_runs_there(op, name):
     for key in keys:
         configs = operator.candidates(key)
         assert len({config.name for config in configs}) == len(configs) > 0
-        assert {config.family for config in configs} <= set(arch.ARCHITECTURES[name].families)
+        assert {config.family for config in configs} <= {"", *arch.ARCHITECTURES[name].families}

@@ -17,10 +17,6 @@ from jitattn import CompileManager, KernelKey
 from jitattn.cache_tools.store import Store
 from jitattn.compiler.link import link
 from jitattn.core import toolchain
-from jitattn.core.artifact import Artifact
-from jitattn.core.keys import Variant
-from jitattn.runtime import tuned
-from jitattn.runtime.configs import NamedConfig
 
 
 @pytest.fixture(params=[toolchain.DSL_VERSIONS, toolchain.DSL_VERSIONS[::-1]], ids="-to-".join)
@@ -87,17 +83,6 @@ def test_a_build_is_named_for_its_own_dsl_which_a_host_prefers(switch, compiles,
     manager = CompileManager(layers=[layer.root])
     manager.load(fill_key(1))
     assert manager.stats()["hits"]["layer"] == 1
-
-
-def test_a_tuning_record_holds_under_the_other_dsl(switch):
-    key, config = fill_key(1), NamedConfig("plain", "sm80")
-    measured, other = (Variant("toys.fill:build", value=value) for value in (1, 2))
-    run = {"status": "ok", "settings": [repr(config)], "digests": [Artifact(key, measured).digest]}
-    fields = {"op": "fill", "arch": "sm90", "card": "Toy", "class": "any", "winner": "plain", "keys": []}
-    record = tuned.Record(tuned.seal({**fields, "configs": {"plain": run}}, 1))
-    switch()
-    assert record.measured(key, config, [measured])
-    assert not record.measured(key, config, [other])
 
 
 @pytest.mark.compiler

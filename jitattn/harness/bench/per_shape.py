@@ -40,7 +40,7 @@ def install() -> None:
         key = KernelKey(
             SOL_ATTN.name, arch.device_pairing(call[0]), **dict(zip(SOL_ATTN.fields, call[1:], strict=True))
         )
-        return SOL_ATTN.choose(key), tuple(
+        return SOL_ATTN.candidates(key)[0], tuple(
             partial(launch, variant, key.target) for variant in SOL_ATTN.rule(key)
         )
 

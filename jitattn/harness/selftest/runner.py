@@ -13,7 +13,6 @@ from jitattn.core import arch, toolchain
 from jitattn.core.errors import JitAttnError, brief, suggest
 from jitattn.harness import child, problems
 from jitattn.runtime import driver, registry
-from jitattn.runtime.configs import ConfiguredOperator
 from jitattn.runtime.host import driver_version, package_version, python_version
 
 FORMAT = 1
@@ -33,9 +32,9 @@ class _Job(NamedTuple):
 
 def _jobs(op: str, pairing: str, all_configs: bool) -> list[_Job]:
     """An emulated config has processes of its own: it is slow, and a fault takes the CUDA context along."""
-    operator = registry.find(op) if op in registry.built_in() else None
-    if not isinstance(operator, ConfiguredOperator):
+    if op not in registry.built_in():
         return [_Job(op, [])]
+    operator = registry.find(op)
     emulated = operator.emulated_names(pairing)
     others = [name for name in operator.config_names(pairing) if all_configs and name not in emulated]
     return [_Job(op, others), *(_Job(op, [x], mode) for x in emulated for mode in toolchain.TESTED_MODES)]

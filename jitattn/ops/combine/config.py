@@ -1,30 +1,17 @@
-"""The split combine's fields and configs."""
+"""The split combine's fields and its bucket rule."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 from jitattn.core.arch import ARCHITECTURES
 from jitattn.core.fields import ALL, Choice, Size
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import FLOATS
-from jitattn.runtime.configs import ConfiguredOperator, NamedConfig
+from jitattn.runtime.configs import Config
+from jitattn.runtime.operator import Operator
 
 MAX_SPLITS = 256
 MAX_HEAD_DIM = 1024
 MAX_ELEMENTS = 2**32  # of the output: the kernel numbers its 16-byte pieces in 32 bits
-
-
-@dataclass(frozen=True)
-class Config(NamedConfig):
-    """One kernel serves every architecture, and has no settings."""
-
-
-_DEFAULT = Config("default", "sm80")
-
-
-def candidates(key: KernelKey) -> list[Config]:
-    return [_DEFAULT]
 
 
 def combine_variant(key: KernelKey, dtype: str, out_dtype: str) -> Variant:
@@ -33,16 +20,13 @@ def combine_variant(key: KernelKey, dtype: str, out_dtype: str) -> Variant:
     return Variant("jitattn.kernels.combine.splits:build", dtype=dtype, out_dtype=out_dtype, pdl=pdl)
 
 
-def variants(key: KernelKey, config: Config) -> list[Variant]:
+def variants(key: KernelKey) -> list[Variant]:
     return [combine_variant(key, key.dtype, key["out_dtype"])]
 
 
-def shape_class(key: KernelKey) -> str:
-    return f"{key.dtype} to {key['out_dtype']}"
-
-
-COMBINE = ConfiguredOperator(
+COMBINE: Operator[Config] = Operator(
     "combine",
+    variants,
     {
         "tokens": Size(),
         "heads": Size(),
@@ -51,7 +35,4 @@ COMBINE = ConfiguredOperator(
         "dtype": Choice(*FLOATS, default=ALL),
         "out_dtype": Choice(*FLOATS, default=ALL),
     },
-    candidates=candidates,
-    variants=variants,
-    shape_class=shape_class,
 )

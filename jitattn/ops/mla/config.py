@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitattn.core.arch import ARCHITECTURES
-from jitattn.core.fields import ALL, Choice, Field, Size
+from jitattn.core.fields import ALL, Choice, Field, Size, band
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
-from jitattn.ops._shared.buckets import band
-from jitattn.runtime.configs import ConfiguredOperator, NamedConfig
+from jitattn.runtime.configs import NamedConfig
+from jitattn.runtime.operator import Operator
 
 VALUE_DIM = 512
 HEAD_DIMS = (576, 512)
@@ -118,8 +118,8 @@ def shape_class(key: KernelKey) -> str:
     return f"head_dim={key['head_dim']} {heads}"
 
 
-def _operator(name: str, fields: dict[str, Field]) -> ConfiguredOperator[Config]:
-    return ConfiguredOperator(name, fields, candidates=candidates, variants=variants, shape_class=shape_class)
+def _operator(name: str, fields: dict[str, Field]) -> Operator[Config]:
+    return Operator(name, variants, fields, configs=candidates, shape_class=shape_class)
 
 
 _SPARSE_FIELDS: dict[str, Field] = {

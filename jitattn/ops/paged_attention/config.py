@@ -7,13 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from jitattn.core.errors import brief
-from jitattn.core.fields import ALL, Choice, Scalar, Size
+from jitattn.core.fields import ALL, Choice, Scalar, Size, band
 from jitattn.core.keys import KernelKey
 from jitattn.ops._shared.arguments import HALVES
-from jitattn.ops._shared.buckets import band
 from jitattn.ops.combine.config import MAX_SPLITS
 from jitattn.ops.paged_attention.candidates import Config, candidates, variants, width_of
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime.operator import Operator
 
 HEAD_DIMS = (*range(8, 257, 8), 512)
 HEAD_DIMS_IN_WORDS = "a multiple of 8 up to 256, or 512"
@@ -76,8 +75,9 @@ def shape_class(key: KernelKey) -> str:
 
 _SIZES = {"batch": Size(edges=_BATCH_EDGES), "tokens": Size(edges=_TOKEN_EDGES), "heads": Size()}
 
-PAGED_ATTENTION = ConfiguredOperator(
+PAGED_ATTENTION = Operator(
     "paged_attention",
+    variants,
     {
         **_SIZES,
         "splits": Size(min=0, max=MAX_SPLITS, auto=True),
@@ -87,13 +87,13 @@ PAGED_ATTENTION = ConfiguredOperator(
         "kv_dtype": Choice("auto", "fp8"),
         "softcap": _SoftCap(),
     },
-    candidates=candidates,
-    variants=variants,
+    configs=candidates,
     shape_class=shape_class,
 )
 
-VARLEN_ATTENTION = ConfiguredOperator(
+VARLEN_ATTENTION = Operator(
     "varlen_attention",
+    variants,
     {
         **_SIZES,
         "dtype": Choice(*HALVES),
@@ -101,7 +101,6 @@ VARLEN_ATTENTION = ConfiguredOperator(
         "value_dim": Choice("auto", MLA_DIMS[1]),
         "softcap": _SoftCap(),
     },
-    candidates=_varlen_candidates,
-    variants=variants,
+    configs=_varlen_candidates,
     shape_class=shape_class,
 )

@@ -14,7 +14,7 @@ from jitattn.ops.paged_attention.candidates import Config, TensorTiling, width_o
 from jitattn.ops.paged_attention.checks import has_fp8_cache, value_dim
 from jitattn.ops.paged_attention.config import PAGED_ATTENTION, VARLEN_ATTENTION
 from jitattn.ops.paged_attention.splits import choose_splits
-from jitattn.runtime.configs import ConfiguredOperator
+from jitattn.runtime.operator import Operator
 
 _LAUNCHER = "jitattn.kernels.paged_attention.launch:PagedAttention"
 
@@ -88,7 +88,7 @@ def _tensors(call: Call, plan: Plan) -> dict[str, Any]:
     return tensors
 
 
-def operator_of(call: Call) -> tuple[ConfiguredOperator[Config], tuple[Any, ...]]:
+def operator_of(call: Call) -> tuple[Operator[Config], tuple[Any, ...]]:
     """The operator that serves a call, and the values of its fields."""
     (tokens, heads, head_dim), dtype = call.q.shape, arguments.short_name(call.q.dtype)
     sizes, capped = (max(len(call.cu_seqlens_q) - 1, 1), tokens, heads), call.softcap > 0

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from jitattn.core.arch import ARCHITECTURES, Architecture
-from jitattn.core.fields import ALL, Choice, Size
+from jitattn.core.fields import ALL, Choice, Size, band
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
-from jitattn.ops._shared.buckets import band
 from jitattn.ops._shared.tiling import Tiling
 from jitattn.ops.combine.config import combine_variant
-from jitattn.runtime.configs import ConfiguredOperator, NamedConfig
+from jitattn.runtime.configs import NamedConfig
+from jitattn.runtime.operator import Operator
 
 BLOCK = 64
 HEAD_DIM = 128  # the usual one, and the only one in INT8
@@ -117,8 +117,9 @@ def shape_class(key: KernelKey) -> str:
     return f"{key.dtype}{kind} {band('tokens', key.tokens, _TOKEN_EDGES)}"
 
 
-SOL_ATTN = ConfiguredOperator(
+SOL_ATTN = Operator(
     "sol_attn",
+    variants,
     {
         "batch": Size(),
         "tokens": Size(max=MAX_TOKENS, edges=_TOKEN_EDGES),
@@ -129,7 +130,6 @@ SOL_ATTN = ConfiguredOperator(
         "head_dim": Choice(*HEAD_DIMS),
         "precision": Choice(*PRECISIONS),
     },
-    candidates=candidates,
-    variants=variants,
+    configs=candidates,
     shape_class=shape_class,
 )

@@ -1,45 +1,29 @@
-"""The KV store's fields and configs."""
+"""The KV store's fields and its bucket rule."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 from jitattn.core.arch import ARCHITECTURES
 from jitattn.core.fields import ALL, Choice, Size
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
-from jitattn.runtime.configs import ConfiguredOperator, NamedConfig
+from jitattn.runtime.configs import Config
+from jitattn.runtime.operator import Operator
 
 MAX_ELEMENTS = 2**32  # of k: the kernels number its 16-byte pieces in 32 bits
 MAX_SLOTS = 2**31
 LAYOUTS = {4: "unified", 5: "distinct"}  # by the rank of K's cache
 
 
-@dataclass(frozen=True)
-class Config(NamedConfig):
-    """One kernel for each layout serves every architecture, and has no settings."""
-
-
-_DEFAULT = Config("default", "sm80")
-
-
-def candidates(key: KernelKey) -> list[Config]:
-    return [_DEFAULT]
-
-
-def variants(key: KernelKey, config: Config) -> list[Variant]:
+def variants(key: KernelKey) -> list[Variant]:
     module = f"jitattn.kernels.store_kv_cache.{key['layout']}"
     if key["kv_dtype"] == "fp8":
         return [Variant(f"{module}:build_fp8", dtype=key.dtype, native_fp8=ARCHITECTURES[key.arch].fp8)]
     return [Variant(f"{module}:build", dtype=key.dtype)]
 
 
-def shape_class(key: KernelKey) -> str:
-    return f"{key.dtype} {key['layout']}" + (" into fp8" if key["kv_dtype"] == "fp8" else "")
-
-
-STORE_KV_CACHE = ConfiguredOperator(
+STORE_KV_CACHE: Operator[Config] = Operator(
     "store_kv_cache",
+    variants,
     {
         "tokens": Size(),
         "heads": Size(),
@@ -48,7 +32,4 @@ STORE_KV_CACHE = ConfiguredOperator(
         "layout": Choice(*LAYOUTS.values(), default=ALL),
         "kv_dtype": Choice("auto", "fp8"),  # auto: the caches have the dtype of k
     },
-    candidates=candidates,
-    variants=variants,
-    shape_class=shape_class,
 )

@@ -2,7 +2,8 @@ from dataclasses import dataclass
 
 from jitattn import Size, Variant
 from jitattn.core.arch import ARCHITECTURES
-from jitattn.runtime.configs import ConfiguredOperator, NamedConfig
+from jitattn.runtime.configs import NamedConfig
+from jitattn.runtime.operator import Operator
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ def candidates(key):
     return UNPROVEN * ("sm100" in ARCHITECTURES[key.arch].families) + CONFIGS
 
 
-RACE = ConfiguredOperator(
+RACE = Operator(
     "race",
+    lambda key, config: [Variant("toys.fill:build", value=config.value + 10 * (key.splits > 1))],
     {"tokens": Size(edges=(100,)), "splits": Size(max=4, edges=(2,), default=1)},
-    candidates=candidates,
-    variants=lambda key, config: [Variant("toys.fill:build", value=config.value + 10 * (key.splits > 1))],
+    configs=candidates,
     shape_class=lambda key: "short" if key.tokens < 100 else "long",
 )

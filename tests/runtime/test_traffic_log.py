@@ -11,7 +11,7 @@ from support import Child, values
 from toys import TOY
 
 from jitattn import KernelKey, Operator, Size, Variant
-from jitattn.runtime import record
+from jitattn.runtime import traffic_log
 from jitattn.shapes.from_logs import read_log, summarise
 from jitattn.shapes.plan import plan
 
@@ -27,7 +27,7 @@ def log(tmp_path, monkeypatch):
 
 
 def write_calls(path, keys, operator=TOY):
-    recorder = record.Recorder(str(path))
+    recorder = traffic_log.TrafficLog(str(path))
     for key in map(operator.complete, keys):
         recorder.add(key, operator.rule(key))
 
@@ -91,11 +91,13 @@ def test_many_processes_share_a_log_and_a_restart_adds_nothing(log, caplog):
 
 def test_a_log_stops_growing_but_still_takes_a_new_bucket(log):
     write_calls(log, lengths([*range(1000, 21_000), 5]))
-    assert record.DETAIL_BYTES <= log.stat().st_size < record.DETAIL_BYTES + 1000
+    assert traffic_log.DETAIL_BYTES <= log.stat().st_size < traffic_log.DETAIL_BYTES + 1000
     assert json.loads(log.read_text().splitlines()[-1])["fields"]["tokens"] == 5
 
 
-@pytest.mark.parametrize("obstacle", [Path.mkdir, lambda path: path.write_bytes(bytes(record.MAX_BYTES))])
+@pytest.mark.parametrize(
+    "obstacle", [Path.mkdir, lambda path: path.write_bytes(bytes(traffic_log.MAX_BYTES))]
+)
 def test_a_log_that_cannot_grow_costs_one_warning_and_no_call(log, gpus, compiles, caplog, obstacle):
     obstacle(log)
     assert [values(TOY.load(0, 1, length, "bf16", False)) for length in (1, 2)] == [[1, 10]] * 2

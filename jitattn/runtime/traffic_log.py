@@ -1,4 +1,4 @@
-"""JITATTN_RECORD: the keys that are called, as JSON lines in a file that many processes share.
+"""The traffic log, JITATTN_RECORD: the keys of calls, as JSON lines in a file that many processes share.
 
 Each line is one append, so writers do not mix. Each writer first reads what the others added, so ranks and
 restarts repeat little. Once the file is DETAIL_BYTES long, only keys that need other variants are added:
@@ -24,7 +24,7 @@ DETAIL_BYTES = 1 << 20
 MAX_BYTES = 4 << 20
 
 
-class Recorder:
+class TrafficLog:
     """Never raises, and takes no lock: a race at worst writes a line twice, or a blank one."""
 
     def __init__(self, path: str) -> None:
