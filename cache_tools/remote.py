@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
-from jitattn.cache_tools.entry import FORMAT, LIMITS, MANIFEST, SIGNATURES, DamagedError, Entry, is_name
+from jitattn.cache_tools.entry import FORMAT, LIMITS, MANIFEST, DamagedError, Entry, is_name
 from jitattn.cache_tools.store import Store
 
 T = TypeVar("T")
@@ -72,6 +72,12 @@ def _status(error: BaseException) -> int | None:
     return getattr(error, "status", None) or getattr(error, "code", None)
 
 
+def _may_mean_absent(error: PermissionError) -> bool:
+    """A bucket that may not be listed answers 403 for an absent file. S3 has other codes for a bad key."""
+    response = getattr(error.__cause__, "response", None)
+    return not isinstance(response, dict) or response.get("Error", {}).get("Code") in ("AccessDenied", "403")
+
+
 def _is_transient(error: BaseException) -> bool:
     return _status(error) in _TRANSIENT_STATUSES or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
 
@@ -126,6 +132,7 @@ class Remote:
         # A query string, such as a signed URL's token, goes after the path of each file.
         address, _, self._query = (url, "", "") if self.protocol == "file" else url.partition("?")
         self.url, self.timeout = address.rstrip("/"), min(timeout, threading.TIMEOUT_MAX)
+        self.forbids = False  # whether it has answered 403 for an entry, which is taken to be absent
 
     def __str__(self) -> str:
         return self.url if self.protocol == "file" else _redact(self._written)
@@ -138,10 +145,14 @@ class Remote:
         def download(system: Any, base: str) -> dict[str, bytes]:
             files = {}
             for file in reversed(LIMITS):
-                # A bucket that may not be listed answers "forbidden" for an absent file.
-                absent = (FileNotFoundError, PermissionError) if file == SIGNATURES else (FileNotFoundError,)
-                with suppress(*absent):
+                try:
                     files[file] = self._get(system, f"{base}/{name}", file)
+                except FileNotFoundError:
+                    pass
+                except PermissionError as error:
+                    if self.protocol == "file" or not _may_mean_absent(error):
+                        raise
+                    self.forbids |= file == MANIFEST
                 if MANIFEST not in files:
                     break
             return files

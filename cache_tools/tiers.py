@@ -23,6 +23,7 @@ FROZEN_AFTER = 60.0  # outlasts NFS attribute caching and a pause for swap
 FAILURE_SECONDS = 60.0  # covers one job's ranks starting, and does not outlive a fix to the host
 REMOTE_PAUSE = 300.0  # a remote that is down costs one time-out in this long, not one a kernel
 UNTRUSTED = "is not signed by a trusted key"
+FORBIDS = "answers 403, for what it lacks or because its credentials are wrong"
 
 Names = str | Sequence[str]  # of one entry, or of several that serve alike, the preferred first
 
@@ -130,6 +131,8 @@ class Cache:
             else:
                 if entry and self._trusts(entry, str(self.remote), notes):
                     return entry
+        if self.remote.forbids:
+            notes.append(f"the remote {self.remote} {FORBIDS}")
         return None
 
     def remote_names(self, group: str) -> list[str] | None:

@@ -76,10 +76,11 @@ class StandIn:
         with open(self.log, "a") as log:
             log.write(f"{artifact.target} {artifact.variant.params['value']}\n")
         self.before(artifact)
-        marker, value = (
-            n.to_bytes(8, "little") for n in (0x1122334455667788, artifact.variant.params["value"])
-        )
-        return _template().replace(marker, value), 0.25
+        return self.library(artifact.variant.params["value"]), 0.25
+
+    @staticmethod
+    def library(value):
+        return _template().replace(*(n.to_bytes(8, "little") for n in (0x1122334455667788, value)))
 
     @property
     def done(self):

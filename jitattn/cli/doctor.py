@@ -17,7 +17,7 @@ from pathlib import Path
 from jitattn.cache_tools.entry import DamagedError, Entry, is_evidence
 from jitattn.cache_tools.locks import FileLock
 from jitattn.cache_tools.store import Store
-from jitattn.cache_tools.tiers import Cache
+from jitattn.cache_tools.tiers import FORBIDS, Cache
 from jitattn.cli import install_advice
 from jitattn.cli.tuning_status import describe_card
 from jitattn.compiler import link
@@ -121,7 +121,7 @@ def _remote(cache: Cache) -> str:
             )
     except (DamagedError, OSError) as error:
         raise JitAttnError(f"{cache.remote}: {error}; check JITATTN_REMOTE and its credentials") from None
-    return f"{cache.remote} answers"
+    return f"{cache.remote} {FORBIDS if cache.remote.forbids else 'answers'}"
 
 
 def _linker() -> str:

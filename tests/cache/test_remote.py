@@ -166,14 +166,17 @@ def test_a_download_stops_at_the_limit_even_if_the_server_ignores_ranges(tmp_pat
         assert sent.get(timeout=30) < 50  # the limit of 1 MiB, and what sockets buffer
 
 
-def test_a_web_server_may_answer_forbidden_for_absent_signatures(tmp_path):
+def test_a_web_server_may_answer_forbidden_for_what_it_lacks(tmp_path):
     class Unlistable(QuietHandler):
         def send_error(self, *_):
             super().send_error(403)
 
     CompileManager(tmp_path / "bucket").load(fill_key(1))
     with web_server(tmp_path / "bucket", Unlistable) as url:
-        assert values(CompileManager(remote=url, on_miss="error").load(fill_key(1))) == [1]
+        manager = CompileManager(remote=url, on_miss="error")
+        with pytest.raises(CacheMissError, match="answers 403"):
+            manager.load(fill_key(2))
+        assert values(manager.load(fill_key(1))) == [1]
 
 
 def test_doctor_fails_a_remote_that_is_mistyped_or_no_cache(tmp_path, monkeypatch):

@@ -1,7 +1,10 @@
 """What `tune` has found outlasts imports, collections, damage and other runs. The toy is test_tune.py's."""
 
+import functools
+import http.server
 import json
 import os
+import threading
 import time
 
 import pytest
@@ -59,10 +62,40 @@ def test_a_fault_that_another_host_found_withdraws_the_kernel(b200, cli, move_to
     assert serving(500) == "plain"
 
 
-def test_a_cold_call_takes_the_remotes_faults_with_its_record(b200, move_to, write, store):
+@pytest.fixture
+def bucket(store):
+    """The URL of the cache behind a web server that answers 403 for what it lacks."""
+    pytest.importorskip("aiohttp")
+
+    class Unlistable(http.server.SimpleHTTPRequestHandler):
+        def send_error(self, *_):
+            super().send_error(403)
+
+    handler = functools.partial(Unlistable, directory=store.root)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("dsl", toolchain.DSL_VERSIONS)
+def test_an_absent_record_does_not_hide_a_remotes_kernels(race, move_to, bucket, monkeypatch, caplog, dsl):
+    jitattn.warmup(SHAPES)
+    use_dsl(monkeypatch, dsl)
+    move_to("server", REMOTE=bucket)
+    assert serving() == "plain" and jitattn.stats()["hits"]["remote"] == 1
+    move_to("builder")
+    assert jitattn.warmup(SHAPES)["built"] == 0 and not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("first", ["call", "warmup"])
+def test_a_web_servers_faults_come_with_its_records(b200, move_to, bucket, caplog, first):
     b200({"novel long": 10, "novel short": "wrong late"})
-    move_to("cold", REMOTE=store.root)
-    assert serving(500) == "plain"
+    move_to("cold", REMOTE=bucket)
+    if first == "warmup":
+        jitattn.warmup({**SHAPES, "arch": "sm100"})
+        move_to("cold", REMOTE="")
+    assert serving(500) == "plain" and "novel does not serve on Toy B200" in warnings_in(caplog)[-1]
 
 
 def test_a_fault_stands_through_other_sizes_until_redo(b200, write, cli, monkeypatch):

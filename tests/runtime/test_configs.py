@@ -1,11 +1,14 @@
 """Named configs: the choice among them, and the rules that the built-in operators' configs keep."""
 
+import itertools
+import threading
 from dataclasses import dataclass
 
 import pytest
+import support
 from hypothesis import given
 from hypothesis import strategies as st
-from support import values
+from support import values, wait_until, warnings_in
 
 import jitattn
 from jitattn import Choice, KernelKey, Size, Variant
@@ -56,6 +59,36 @@ def test_a_forced_config_serves_the_keys_that_it_fits_until_the_block_ends():
             assert [selected(*call) for call in calls] == [(SMALL, 16)] * 3
         assert [selected(*call) for call in calls] == [(HOPPER, 64), (HOPPER, 64), (LARGE, 32)]
     assert [selected(*call) for call in calls] == defaults
+
+
+@pytest.mark.usefixtures("gpus")
+def test_a_stand_in_serves_at_once_and_the_next_process_has_the_best_config(compiles, caplog):
+    assert selected(0, 2, 8) == (SMALL, 16)
+    release = threading.Event()
+    compiles.before = lambda artifact: release.wait(30)
+    caplog.clear()
+    assert [selected(0, 3, 8), selected(0, 4, 8)] == [(SMALL, 16)] * 2 and len(warnings_in(caplog)) == 1
+    assert (jitattn.stats()["misses"], jitattn.stats()["compiles"]) == (1, 1)
+    release.set()
+    wait_until(lambda: jitattn.stats()["compiles"] == 2)
+    assert selected(0, 5, 8) == (SMALL, 16)
+    manager.reset()
+    assert selected(0, 3, 8) == (LARGE, 32) and len(compiles.done) == 2
+
+
+@pytest.mark.usefixtures("gpus", "compiles")
+def test_a_remote_gives_the_best_config_that_it_has(store, tmp_path, monkeypatch):
+    def on_a_new_host(folder):
+        variables = {"CACHE_DIR": tmp_path / folder, "REMOTE": store.root, "ON_MISS": "error"}
+        for name, value in variables.items():
+            monkeypatch.setenv(f"JITATTN_{name}", str(value))
+        manager.reset()
+        return [selected(0, 3, 8)[0], selected(0, 2, 8)[0]]
+
+    selected(0, 2, 8)
+    assert on_a_new_host("first") == [SMALL, SMALL]
+    jitattn.warmup({"arch": "sm90", "kernels": [{"op": "tiled"}]}, cache_dir=store.root)
+    assert on_a_new_host("second") == on_a_new_host("first") == [LARGE, SMALL]
 
 
 def test_an_unknown_config_is_refused():
@@ -118,6 +151,25 @@ def test_a_built_in_operators_choices_change_only_at_its_edges(op, data):
         return operator.shape_class(key), configs
 
     assert choices(KernelKey(op, name, **sizes)) == choices(KernelKey(op, name, **starts))
+
+
+@pytest.mark.parametrize("op", registry.built_in())
+@pytest.mark.parametrize("name", ["sm80", "sm90", "sm100", "sm120"])
+def test_a_cache_that_was_warmed_for_one_size_serves_every_other(op, name, monkeypatch):
+    operator, stand_in = registry.find(op), support.StandIn.library(0)
+    monkeypatch.setattr("jitattn.compiler.pool.Pool.compile", lambda *_: (stand_in, 0))
+    monkeypatch.setattr(arch, "_card", lambda device: name)
+    monkeypatch.setenv("JITATTN_ON_MISS", "error")
+    sizes = {
+        word: operator.fields[word].every()
+        for word in ("batch", "tokens", "heads")
+        if word in operator.fields
+    }
+    first = next(operator.every_key(name)).fields
+    jitattn.warmup({"arch": name, "kernels": [{"op": op, **first}]})
+    for combination in itertools.product(*sizes.values()):
+        assert operator.load(0, *(first | dict(zip(sizes, combination, strict=True))).values())
+    assert jitattn.stats()["misses"] == 0
 
 
 @pytest.mark.parametrize("op", registry.built_in())
