@@ -64,7 +64,7 @@ def main(
     with arch.emulate(kernels_of) if kernels_of else nullcontext():
         emit(host=_host(device), cases=[case + label for label in labels.values() for case in cases])
         for config, label in labels.items():
-            force: Any = registry.find(op).force if config else nullcontext  # type: ignore[attr-defined]
+            force: Any = registry.find(op).force if config else nullcontext
             if device == "cuda":
                 with force(config):
                     problem.preload(cases.values())
