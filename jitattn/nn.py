@@ -15,7 +15,7 @@ from jitattn.ops.paged_attention import engine
 from jitattn.ops.paged_attention.api import attend
 from jitattn.ops.paged_attention.call import Call
 from jitattn.ops.store_kv_cache.api import store_kv_cache
-from jitattn.ops.store_kv_cache.launch import check_distinct_shapes
+from jitattn.ops.store_kv_cache.checks import check_distinct_shapes
 
 __all__ = ["Attention", "use_metadata"]
 

@@ -5,6 +5,4 @@ import importlib
 from jitattn.runtime import registry
 
 for _package in registry.built_in().values():
-    importlib.import_module(
-        f"{_package}.{'api' if 'paged' in _package or 'mla' in _package else 'custom_op'}"
-    )
+    importlib.import_module(f"{_package}.api")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from jitattn.integrations import _diffusers_models as models
 from jitattn.integrations._diffusers_layers import OBSTACLES, Pass, Processor, wrapper_of
 from jitattn.integrations._video import Tally
+from jitattn.ops._shared import torch_private
 
 _WATCH = "jitattn_sol_attn"  # the attribute that holds a transformer's `_Watch`
 _RESET = "_reset_stateful_cache"  # a pipeline that finishes calls this method of each model that has it
@@ -59,7 +60,7 @@ class _Restart(ModelHook):
 
 def _sizes(*sizes: int) -> Tensor:
     carrier = torch.empty(*sizes, 0)
-    torch._dynamo.maybe_mark_dynamic(carrier, list(range(len(sizes))))
+    torch_private.mark_dynamic(carrier, range(len(sizes)))
     return carrier
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from jitattn.integrations import _video as video
 from jitattn.ops._shared import arguments
 from jitattn.ops.sol_attn.api import sol_attn
+from jitattn.ops.sol_attn.checks import check_precision
 from jitattn.ops.sol_attn.config import MAX_TOKENS, PRECISIONS
-from jitattn.ops.sol_attn.launch import check_precision
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 

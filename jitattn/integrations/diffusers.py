@@ -17,8 +17,8 @@ from torch import nn
 
 from jitattn.integrations import _diffusers_models as models
 from jitattn.ops._shared import arguments
+from jitattn.ops.sol_attn.checks import check_precision, check_thresh_type
 from jitattn.ops.sol_attn.config import PRECISIONS
-from jitattn.ops.sol_attn.launch import check_precision, check_thresh_type
 
 try:
     from jitattn.integrations import _diffusers_steps as steps

@@ -1,8 +1,9 @@
 """The built-in operators, a folder each. Planning imports only their `config.py`, which needs no torch.
 
-api.py        the public function: it calls `launch`, or `custom_op` while torch traces
-custom_op.py  the `torch.library` op, which calls `launch` at run time
-launch.py     checks the arguments, then launches the kernels, or calls `reference`
-config.py     the fields of a call, the candidate configs, and the variants that each needs
+api.py        the public function, which hands a `Call` to the operator's `Dispatcher`
+call.py       the one declaration of a call, from which its custom op and its memo of plans follow
+checks.py     what refuses a wrong call, and the shapes of a right one's outputs
+plan.py       the buffers and launches of a call, with each launcher's arguments by name
+config.py     the fields of a key, the candidate configs, and the variants that each needs
 reference.py  plain PyTorch in fp32: it serves CPU tensors and judges the kernels
 """

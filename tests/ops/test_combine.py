@@ -220,12 +220,3 @@ def test_bad_arguments_are_named(device, name, make, kind):
     }
     with pytest.raises(kind, match=rf"\b{name}\b"):
         jitattn.combine_splits(**{**good, name: make(good[name])})
-
-
-def test_a_warm_call_with_outputs_skips_the_checks_in_python(gpu, monkeypatch):
-    partials, lses = torch.randn(3, 5, 2, 16, device=gpu), torch.randn(3, 2, 5, device=gpu)
-    expected = jitattn.combine_splits(partials, lses, out_dtype=torch.bfloat16)
-    out, lse = map(torch.zeros_like, expected)
-    monkeypatch.delattr("jitattn.ops._shared.arguments.check_tensors")
-    jitattn.combine_splits(partials, lses, out=out, lse=lse)
-    torch.testing.assert_close((out, lse), expected, rtol=0, atol=0)

@@ -14,7 +14,7 @@ import torch
 
 import jitattn
 from jitattn.core import arch
-from jitattn.ops.sol_attn import launch as sol_launch
+from jitattn.ops.sol_attn import plan as sol_plan
 from jitattn.runtime import manager, registry
 
 pytestmark = pytest.mark.compiler
@@ -42,7 +42,6 @@ def launches(monkeypatch):
     monkeypatch.setattr(manager.Manager, "load_variants", load_variants)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda self: DEVICE, raising=False)
-    monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)
     monkeypatch.setattr(arch, "_card", lambda device: "sm90")
     monkeypatch.setattr(arch, "sm_count", lambda device: calls.SM_COUNT)
     yield seen
@@ -147,7 +146,7 @@ def test_two_arguments_that_change_places_are_noticed(op, launches):
 
 
 def test_sol_attn_merges_in_pieces_past_the_combines_limit(launches, monkeypatch):
-    monkeypatch.setattr(sol_launch, "MAX_ELEMENTS", 500 * 3 * 128)
+    monkeypatch.setattr(sol_plan, "MAX_ELEMENTS", 500 * 3 * 128)
     out = jitattn.sol_attn(*calls.randn("cpu", 3, 2, 700, 3, 128), kv_splits=3).flatten(0, 1)
     _, attention, *merges = (dict(zip(signature(variant), x, strict=True)) for variant, x in launches)
     partials, lses = attention["out"].flatten(1, 2), attention["lse"].flatten(2)

@@ -7,7 +7,7 @@ import torch
 
 import jitattn
 from jitattn.harness.problems.sol_attn import inputs
-from jitattn.ops.sol_attn import launch, reference, reference_int8
+from jitattn.ops.sol_attn import checks, reference, reference_int8
 from jitattn.shapes.plan import plan
 
 pytestmark = pytest.mark.operators("sol_attn")
@@ -113,7 +113,7 @@ def test_the_extra_memory(gpu):
 
 
 def test_heads_of_64_run_in_16_bits_and_say_so_once(device, caplog):
-    launch._without_int8.cache_clear()
+    checks._without_int8.cache_clear()
     qkv = inputs(1, 300, 1, 0, 0, device, head_dim=64)
     for _ in range(2):
         assert torch.equal(int8(*qkv), jitattn.sol_attn(*qkv))

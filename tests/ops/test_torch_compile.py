@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 import jitattn
 from jitattn import mla
 
-OPS = ["combine_splits", "paged_attention", "sol_attn"]
+OPS = ["combine_splits", "paged_attention", "sol_attn", "store_kv_cache"]
 OPS += ["mla_decode", "mla_metadata", "mla_sparse_decode", "mla_sparse_prefill"]
 
 
@@ -244,7 +244,7 @@ def test_inductor_compiles_every_operator_and_writes_in_place():
     inputs = [make("cpu", 3) for make in MODELS.values()]
     compiled = torch.compile(everything, fullgraph=True, options={"cpp.vec_isa_ok": False})
     _, code = run_and_get_code(check_against_eager, compiled, everything, [inputs])
-    assert "jitattn.store_k_cache" in code[0] and "jitattn.store_v_cache" in code[0]
+    assert "jitattn.store_kv_cache" in code[0]
     assert "cpp_fused" not in code[0], "Inductor copies a cache or an out="
 
 
@@ -334,10 +334,9 @@ class Calls(TorchDispatchMode):
 
 def test_every_op_passes_opcheck(card, monkeypatch):
     with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr("jitattn.ops._shared.tracing.is_compiling", lambda: True)
         patch.setattr("jitattn.ops._shared.dispatch.is_compiling", lambda: True)
         everything([make(card, 3) for make in MODELS.values()])
-    assert {op.name() for op in calls.seen} >= {f"jitattn::{name}" for name in OPS}
+    assert {op.name() for op in calls.seen} == {f"jitattn::{name}" for name in OPS}
     # Tracing is the same on every device; the schema and the fake tensors' strides need not be.
     only = {"test_utils": ("test_schema", "test_faketensor")} if card == "cuda" else {}
     for op, args in calls.seen.items():

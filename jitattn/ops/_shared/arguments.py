@@ -38,9 +38,7 @@ def check_tensors(**tensors: Any) -> None:
 
 
 def check_beside(name: str, tensor: Any, q: Tensor) -> None:
-    """`check_tensors` for one more argument, at less cost when all is well."""
-    if type(tensor) is not type(q) or tensor.requires_grad or tensor.device != q.device:
-        check_tensors(q=q, **{name: tensor})
+    check_tensors(q=q, **{name: tensor})
 
 
 def check_dtype(name: str, dtype: Any, allowed: tuple[str, ...]) -> str:
@@ -130,10 +128,3 @@ def check_vector(name: str, tensor: Tensor | None, q: Tensor, dtype: str, size: 
         check_beside(name, tensor, q)
         check_dtype(name, tensor.dtype, (dtype,))
         check_shape(name, tensor, (size,), f"[{axis}]")
-
-
-def vector(tensor: Tensor | None) -> tuple[int, int]:
-    """The address and the step in bytes of an optional 32-bit vector; one element serves every index."""
-    if tensor is None:
-        return 0, 0
-    return tensor.data_ptr(), 4 * tensor.stride(0) if tensor.numel() > 1 else 0

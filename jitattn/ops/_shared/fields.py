@@ -5,6 +5,8 @@ A call is a NamedTuple whose first field is a tensor. Any field may be `| None`.
     Tensor          a tensor that is read
     Rows            the same, where the checks or the plan depend on its address modulo 16
     Written         a tensor that is written; WrittenRows is both
+    Passed          a float that goes to the launcher as it is, so that one plan serves every value.
+                    The checks see only the first, so the public function checks it.
     int, float, bool, str, torch.dtype, tuple[int, int]
 """
 
@@ -21,6 +23,7 @@ from jitattn.ops._shared import arguments
 Rows = Annotated[Tensor, "rows"]
 Written = Annotated[Tensor, "written"]
 WrittenRows = Annotated[Tensor, "written", "rows"]
+Passed = Annotated[float, "passed"]
 
 
 def _integer(name: str, value: Any) -> Any:
@@ -54,8 +57,7 @@ class Field(NamedTuple):
     is_optional: bool
     is_tensor: bool
     is_pair: bool
-    is_written: bool
-    has_rows: bool
+    marks: tuple[str, ...]  # those of the annotations above
 
 
 def fields_of(call: type) -> tuple[Field, ...]:
@@ -70,7 +72,5 @@ def _field(name: str, hint: Any) -> Field:
     if kind not in _TYPES:
         raise TypeError(f"field {name} cannot be a {hint}: {__name__} lists what it can be")
     schema, convert = _TYPES[kind]
-    is_written = "written" in marks
-    schema = f"{schema}{f'({name}!)' * is_written}{'?' * is_optional} {name}"
-    is_pair = get_origin(kind) is tuple
-    return Field(name, schema, convert, is_optional, kind is Tensor, is_pair, is_written, "rows" in marks)
+    schema += f"({name}!)" * ("written" in marks) + "?" * is_optional + f" {name}"
+    return Field(name, schema, convert, is_optional, kind is Tensor, get_origin(kind) is tuple, tuple(marks))

@@ -1,15 +1,26 @@
 """A plan: the allocations and launches of a call, worked out once and replayed for every call like it.
 
-It is a list of steps over slots. The first slots hold the call's fields, and the rest hold constants and what
-the steps give. No tensor or address is kept, so a plan serves all calls of the same layouts and settings.
+It becomes one function without loops, since a decode step's kernels take only microseconds:
+
+    def replay(call):
+        v0, v1, v2 = call
+        if not (v1 is None and type(v2) is v3 and v4(v0) and v0.data_ptr() & 15 == 0):
+            return None
+        v6 = v5()            # an allocation
+        v8 = v7(v0, v6, v9)  # a launch
+        return (v6,)
+
+Its text holds only such names: of the call's fields, of constants, and of what the steps give. No tensor or
+address is kept, so a plan serves all calls of the same layouts and settings.
 """
 
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -20,7 +31,7 @@ from jitattn.ops._shared import arguments, torch_private
 from jitattn.ops._shared.fields import Field
 
 Outputs: TypeAlias = dict[str, tuple[tuple[int, ...], torch.dtype]]  # by the names of written fields
-Replay: TypeAlias = Callable[[Any], Sequence[Tensor] | None]
+Replay: TypeAlias = Callable[[Any], tuple[Tensor, ...] | None]
 
 _NUMBERS = {"Boolean": bool, "Float32": float}  # any other annotation is an integer's, or a tensor's
 
@@ -28,7 +39,7 @@ _NUMBERS = {"Boolean": bool, "Float32": float}  # any other annotation is an int
 class Slot(NamedTuple):
     """A value that exists only when the plan is replayed."""
 
-    number: int
+    name: str
     is_tensor: bool = True
 
 
@@ -51,11 +62,12 @@ def parameters(launcher: str) -> dict[str, str]:
     return {x.arg: ast.unparse(x.annotation) for x in node.args.args[:-1] if x.arg != "self"}
 
 
-def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
-    """`operator.itemgetter`, which here gives a sequence for one index or none too."""
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+@lru_cache(maxsize=512)
+def _compiled(source: str) -> Callable[..., Replay]:
+    """Plans that differ only in their constants share their code."""
+    scope: dict[str, Any] = {}
+    exec(compile(source, "<jitattn plan>", "exec"), scope)
+    return scope["bind"]
 
 
 def steps_of(tensor: Tensor | None, rank: int) -> list[int]:
@@ -77,12 +89,16 @@ class Plan:
         self._fields, self._given, self._checked, self._outputs = fields, given, checked, outputs
         self.device: int = given[0].get_device()
         self.named: dict[str, Any] = checked._asdict()
+        for i, field in enumerate(fields):
+            if "passed" in field.marks and given[i] is not None:
+                self.named[field.name] = Slot(f"v{i}", is_tensor=False)
         self.results: dict[str, Value] = {}
         self.variants = self.launches = 0
-        self._tensors = [i for i, field in enumerate(fields) if field.is_tensor and torch.is_tensor(given[i])]
-        self._slot_of = {id(given[i]): i for i in reversed(self._tensors)}
-        self._rest: list[Any] = []
-        self._steps: list[tuple[int, Callable[..., Any], Callable[[Any], Sequence[Any]]]] = []
+        self._tensors = {i: x for i, x in enumerate(given) if fields[i].is_tensor and torch.is_tensor(x)}
+        self._tensor_names = {id(x): f"v{i}" for i, x in reversed(self._tensors.items())}
+        self._names = (f"v{i}" for i in itertools.count(len(fields)))
+        self._constants: dict[str, Any] = {}
+        self._steps: list[str] = []
         self._conditions: dict[Callable[[], Any], Any] = {}
 
     @property
@@ -97,10 +113,9 @@ class Plan:
 
     def apply(self, function: Callable[..., Any], *values: Any, is_tensor: bool = True) -> Slot:
         """What `function(*values)` gives at each call. The function must hold no tensor."""
-        pick = picker([self._slot(value) for value in values])
-        slot = self._slot(None)
-        self._steps.append((slot, function, pick))
-        return Slot(slot, is_tensor)
+        slot = Slot(next(self._names), is_tensor)
+        self._steps.append(f"{slot.name} = {self._name(function)}({', '.join(map(self._name, values))})")
+        return slot
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Slot:
         """A contiguous tensor that is allocated at each call."""
@@ -110,7 +125,7 @@ class Plan:
 
     def free(self, *slots: Slot) -> None:
         """Drop tensors, so that later allocations may take their memory."""
-        self._steps += [(slot.number, type(None), picker([])) for slot in slots]
+        self._steps += [f"del {slot.name}" for slot in slots]
 
     def output(self, name: str, in_place: bool = True) -> Value:
         """Where to write an output: the caller's tensor, or a new one, which is copied there at the end."""
@@ -148,61 +163,58 @@ class Plan:
                 (value,) = steps_of(getattr(self._checked, name.removesuffix("_step")), 1)
             else:
                 raise TypeError(f"the plan gives no value for {name} of {launcher}")
-            if "Tensor" in annotation or (isinstance(value, Slot) and not value.is_tensor):
+            if "Tensor" in annotation:
                 bound.append(value)
+            elif value is None or isinstance(value, (int, float)):
+                bound.append(_NUMBERS.get(annotation, int)(value or 0))
             else:
-                is_tensor = isinstance(value, Tensor | Slot)
-                bound.append(self.address(value) if is_tensor else _NUMBERS.get(annotation, int)(value or 0))
+                bound.append(self.address(value) if getattr(value, "is_tensor", True) else value)
         self.apply(kernel, *bound)
         self.launches += 1
 
-    def _slot(self, value: Any) -> int:
-        if isinstance(value, Slot):
-            return value.number
-        if isinstance(value, Tensor):
-            if id(value) not in self._slot_of:
-                raise TypeError("a plan keeps no tensor: make it with `Plan.new` or `Plan.apply`")
-            return self._slot_of[id(value)]
-        self._rest.append(value)
-        return len(self._fields) + len(self._rest) - 1
+    def _name(self, value: Any) -> str:
+        if type(value) is Slot:
+            return value.name
+        if id(value) in self._tensor_names:
+            return self._tensor_names[id(value)]
+        if type(value) is not int and isinstance(value, Tensor):
+            raise TypeError("a plan keeps no tensor: make it with `Plan.new` or `Plan.apply`")
+        self._constants[name := next(self._names)] = value
+        return name
 
     def finish(self) -> Replay:
-        """A function that serves a call and gives its outputs, or None if its tensors are unlike these.
+        """A function that serves a call and gives its outputs, or None if the call is unlike this one.
 
-        Which tensors are given, and the other fields, are for its caller to compare.
+        The values of the call's numbers are left for its caller to compare.
         """
         for name, value in self.results.items():
             if (target := getattr(self._checked, name)) is not None and value is not target:
                 self.results[name] = self.apply(Tensor.copy_, target, value)
-        results = picker([self._slot(self.results[name]) for name in self._outputs])
-        given, fields, slot_of = self._given, self._fields, self._slot_of
-        if any(given[i].requires_grad for i in self._tensors):
+        if written := [f"v{i}," for i in self._tensors if "written" in self._fields[i].marks]:
+            self._steps.append(f"{self._name(torch_private.version_bumper())}(({' '.join(written)}))")
+        body = [
+            f"{' '.join(f'v{i},' for i in range(len(self._fields)))} = call",
+            f"if not ({' and '.join(self._guards())}): return None",
+            *self._steps,
+            f"return ({' '.join(self._name(self.results[name]) + ',' for name in self._outputs)})",
+        ]
+        lines = [f"def bind({', '.join(self._constants)}):", " def replay(call):", *(f"  {x}" for x in body)]
+        return _compiled("\n".join([*lines, " return replay"]))(*self._constants.values())
+
+    def _guards(self) -> Iterator[str]:
+        """What must hold of a call. The types tell which tensors are given, and 4 from 4.0."""
+        for i, value in enumerate(self._given):
+            if i not in self._tensors:
+                yield f"v{i} is None" if value is None else f"type(v{i}) is {self._name(type(value))}"
+                if type(value) is tuple:
+                    yield from (f"type(v{i}[{j}]) is {self._name(type(x))}" for j, x in enumerate(value))
+            elif self._name(value) != f"v{i}":  # one tensor in two fields
+                yield f"v{i} is {self._name(value)}"
+        distinct = list({id(x): x for x in self._tensors.values()}.values())
+        yield f"{self._name(torch_private.matcher(distinct))}({', '.join(map(self._name, distinct))})"
+        for i, tensor in self._tensors.items():
+            if "rows" in self._fields[i].marks:
+                yield f"v{i}.data_ptr() & 15 == {tensor.data_ptr() & 15}"
+        if any(tensor.requires_grad for tensor in distinct):
             self._conditions[torch.is_grad_enabled] = torch.is_grad_enabled()
-        tensors = picker(sorted(slot_of.values()))
-        match = torch_private.matcher(tensors(given))
-        twins = [(slot_of[id(given[i])], i) for i in self._tensors if slot_of[id(given[i])] != i]
-        offsets = [(i, given[i].data_ptr() & 15) for i in self._tensors if fields[i].has_rows]
-        written = [i for i in self._tensors if fields[i].is_written]
-        bump, pick_written = torch_private.version_bumper(), picker(written)
-        conditions, rest, steps = list(self._conditions.items()), self._rest, self._steps
-
-        def replay(call: Any) -> Sequence[Tensor] | None:
-            if not match(*tensors(call)):
-                return None
-            for field, offset in offsets:
-                if call[field].data_ptr() & 15 != offset:
-                    return None
-            for first, second in twins:
-                if call[first] is not call[second]:
-                    return None
-            for ask, answer in conditions:
-                if ask() != answer:
-                    return None
-            slots = [*call, *rest]
-            for slot, function, pick in steps:
-                slots[slot] = function(*pick(slots))
-            if written:
-                bump(pick_written(call))
-            return results(slots)
-
-        return replay
+        yield from (f"{self._name(ask)}() == {self._name(x)}" for ask, x in self._conditions.items())

@@ -1,7 +1,7 @@
 """The one module that touches torch's private names.
 
-Each saves microseconds of a call, or seconds of an import. They are used only on the versions of torch that
-were tested. Any other version takes a public way to the same result.
+Each only saves time. They are used on the versions of torch that were tested, and any other version takes
+a public way to the same result.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A function that takes as many tensors, and is true only if they agree with these in `_layouts`.
+    """A function that takes as many values, and is true only if they have these types and `_layouts`.
 
     No tensor may be given twice. None is kept alive.
     """
     if is_tested:  # Dynamo's guard takes a third of the time
         guards: Any = torch._C._dynamo.guards
         return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    known = _layouts(tensors)
-    return lambda *others: _layouts(others) == known
+    kinds, known = [*map(type, tensors)], _layouts(tensors)
+    return lambda *others: [*map(type, others)] == kinds and _layouts(others) == known
 
 
 def _layouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
@@ -55,6 +55,12 @@ def allocator(
 def version_bumper() -> Callable[[Sequence[Tensor]], None]:
     """A function that tells autograd that tensors were written. It passes over those of inference mode."""
     return torch._C._increment_version if is_tested else torch.autograd.graph.increment_version
+
+
+def mark_dynamic(tensor: Tensor, axes: Sequence[int]) -> None:
+    """Have torch.compile keep these sizes symbolic. Left alone, it does from its second graph on."""
+    if is_tested:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
 
 
 def run_while_tracing(function: Function) -> Function:

@@ -1,15 +1,20 @@
 """`combine_splits`: merge the partial results of split-KV attention."""
 
-from __future__ import annotations
+import torch
+from torch import Tensor
 
-from typing import TYPE_CHECKING
+from jitattn.ops._shared.dispatch import Dispatcher
+from jitattn.ops.combine import checks, plan, reference
+from jitattn.ops.combine.call import Call
 
-from jitattn.ops._shared import tracing
-from jitattn.ops.combine import launch
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+DISPATCHER = Dispatcher(
+    "combine_splits",
+    Call,
+    outputs=checks.outputs,
+    check=checks.checked,
+    plan=plan.make,
+    reference=reference.serve,
+)
 
 
 def combine_splits(
@@ -30,7 +35,8 @@ def combine_splits(
     out_dtype: defaults to that of `out` if it is given, or else of `out_partial`.
     out, lse: tensors to write in place of new ones.
     """
-    run = launch.combine_splits
-    if tracing.is_compiling():
-        from jitattn.ops.combine.custom_op import combine_splits as run
-    return run(out_partial, lse_partial, num_splits, out_dtype, out, lse)
+    counts = None
+    if num_splits is not None and isinstance(num_splits, Tensor):
+        num_splits, counts = None, num_splits
+    call = Call(out_partial, lse_partial, num_splits, counts, out_dtype, out, lse)
+    return DISPATCHER.run(call)  # type: ignore[return-value]

@@ -9,6 +9,7 @@ from jitattn.ops._shared.arguments import FLOATS
 from jitattn.runtime.configs import Config
 from jitattn.runtime.operator import Operator
 
+LAUNCHER = "jitattn.kernels.combine.splits:Combine"
 MAX_SPLITS = 256
 MAX_HEAD_DIM = 1024
 MAX_ELEMENTS = 2**32  # of the output: the kernel numbers its 16-byte pieces in 32 bits

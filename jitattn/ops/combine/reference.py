@@ -3,6 +3,13 @@
 import torch
 from torch import Tensor
 
+from jitattn.ops.combine.call import Call
+
+
+def serve(call: Call) -> tuple[Tensor, Tensor]:
+    live = (call.num_splits or 0) if call.counts is None else call.counts
+    return combine_splits(call.out_partial, call.lse_partial, live)
+
 
 def combine_splits(
     out_partial: Tensor, lse_partial: Tensor, num_splits: int | Tensor

@@ -73,12 +73,11 @@ def is_narrow(table: Tensor) -> bool:
 
 def row_entries(table: Tensor) -> int:
     """How many pages a request may have. A narrow view's rows go on to the next, or to its storage's end."""
-    if not is_narrow(table):
-        return table.shape[1]
-    row_step, entry_step = table.stride()
-    last_row = int(table.storage_offset()) + (table.shape[0] - 1) * row_step
-    room = min(row_step, table.untyped_storage().nbytes() // 4 - last_row)
-    return min(-(-room // entry_step), 2**31 - 1)
+    (rows, columns), (row_step, entry_step) = table.shape, table.stride()
+    if not row_step > columns * entry_step > 0:
+        return columns
+    room = table.untyped_storage().nbytes() // 4 - table.storage_offset() - (rows - 1) * row_step
+    return int(min(-(-min(room, row_step) // entry_step), 2**31 - 1))
 
 
 def sparse_decode(call: SparseDecode) -> SparseDecode:

@@ -137,4 +137,4 @@ def varlen_attention(
 def attend(call: Call) -> Any:
     """Not public: the layer's masks come in here."""
     results = DISPATCHER.run(call)
-    return tuple(results) if call.return_lse else results[0]
+    return results if call.return_lse else results[0]

@@ -1,14 +1,23 @@
 """`sol_attn`: training-free sparse attention for video diffusion models."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from torch import Tensor
 
-from jitattn.ops._shared import tracing
-from jitattn.ops.sol_attn import launch
+from jitattn.ops._shared.dispatch import Dispatcher
+from jitattn.ops.sol_attn import checks, plan, reference, reference_int8
+from jitattn.ops.sol_attn.call import Call, blocks
 
-if TYPE_CHECKING:
-    from torch import Tensor
+
+def _by_reference(call: Call) -> tuple[Tensor, Tensor]:
+    attend = reference_int8.attend if call.precision == "int8" else reference.attend
+    out, exact_blocks = reference.sol_attn(call.q, call.k, call.v, *call.routing(), attend)
+    return out, exact_blocks.float() / blocks(call.q.shape[1]) ** 2
+
+
+DISPATCHER = Dispatcher(
+    "sol_attn", Call, outputs=checks.outputs, check=checks.checked, plan=plan.make, reference=_by_reference
+)
 
 
 def sol_attn(
@@ -38,20 +47,21 @@ def sol_attn(
     return_density: also return the share of exact blocks, as an fp32 tensor [B, H].
     precision: "int8" runs both products in 8 bits, on the same route. At D = 64 it warns once and uses 16.
     """
-    run = launch.sol_attn
-    if tracing.is_compiling():
-        from jitattn.ops.sol_attn.custom_op import sol_attn as run
-    return run(
+    auto_splits = kv_splits == "auto"
+    call = Call(
         q,
         k,
         v,
         scale,
         tau,
         thresh_type,
-        kv_splits,
+        1 if auto_splits else kv_splits,  # type: ignore[arg-type]
         sink_tokens,
         sink_start,
         dense_sink_queries,
         return_density,
         precision,
+        auto_splits,
     )
+    results = DISPATCHER.run(call)
+    return results if return_density else results[0]

@@ -3,9 +3,24 @@
 import torch
 from torch import Tensor
 
-from jitattn.ops.store_kv_cache.scales import Scale
+from jitattn.ops.store_kv_cache.call import Call, stand_in
 
 FP8 = torch.float8_e4m3fn
+Scale = Tensor | float | None
+
+
+def serve(call: Call) -> tuple[()]:
+    k_cache, v_cache = call.caches()
+    store_kv_cache(
+        call.k,
+        call.v,
+        stand_in(k_cache, v_cache) if call.k_cache is None else k_cache,
+        stand_in(v_cache, k_cache) if call.v_cache is None else v_cache,
+        call.slot_mapping,
+        call.k_scale if call.k_scales is None else call.k_scales,
+        call.v_scale if call.v_scales is None else call.v_scales,
+    )
+    return ()
 
 
 def quantize(x: Tensor, scale: Scale) -> Tensor:

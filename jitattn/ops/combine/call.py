@@ -1,0 +1,18 @@
+"""The arguments of one call of `combine_splits`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitattn.ops._shared.fields import Rows, Written, WrittenRows
+
+
+class Call(NamedTuple):
+    out_partial: Rows
+    lse_partial: Tensor
+    num_splits: int | None
+    counts: Tensor | None  # `num_splits`, where that is a tensor
+    out_dtype: torch.dtype | None
+    out: WrittenRows | None
+    lse: Written | None
