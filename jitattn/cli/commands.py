@@ -124,7 +124,7 @@ def shapes(
         int | None, typer.Option(metavar="N", help="Tokens in a page of its KV cache. Default: any.")
     ] = None,
     kv_dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="fp8, or by default the model's dtype.")
+        str | None, typer.Option(metavar="TYPE", help="fp8, bf16 or fp16. Default: the checkpoint's.")
     ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="bf16 or fp16. Default: the config's.")

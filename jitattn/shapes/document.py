@@ -6,7 +6,7 @@ are never retyped on the way, as a YAML loader would.
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 
@@ -73,23 +73,6 @@ class Node:
         if not self.value:
             raise self.error(f"{what} is an empty list")
         return [member for item in self.value for member in item.items(what)]
-
-
-def decode(data: bytes, source: str) -> str:
-    """Text from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        # Names and values are ASCII, so a legacy encoding can only show in comments.
-        return data.decode("utf-8-sig", errors="replace")
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ShapesError(f"{source}:1: not valid {encoding.upper()} text: {error.reason}") from None
 
 
 def _joined(before: yaml.ScalarEvent | None, after: yaml.ScalarEvent) -> str:
@@ -168,7 +151,9 @@ def parse(data: bytes, source: str) -> Node:
     """The one document in a file's bytes."""
     if len(data) > MAX_BYTES:
         raise ShapesError(f"{source}:1: the file is over the limit of {MAX_BYTES >> 10} KiB")
-    text = decode(data, source).replace("\xa0", " ")  # no-break spaces come with text pasted from a page
+    # Names and values are ASCII, so only a comment can lose a character.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = text.replace("\xa0", " ")  # no-break spaces come with text pasted from a page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON allows tabs, and YAML does not
     events = iter(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))

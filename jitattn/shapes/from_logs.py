@@ -17,7 +17,6 @@ from jitattn.core.fields import Field, Size
 from jitattn.core.keys import KernelKey
 from jitattn.runtime import registry, traffic_log
 from jitattn.runtime.operator import Operator
-from jitattn.shapes.document import decode
 from jitattn.shapes.plan import plan
 from jitattn.shapes.schema import VERSION
 
@@ -45,7 +44,7 @@ def read_log(path: str) -> Iterator[KernelKey]:
     if len(data) > MAX_LOG_BYTES:
         raise ShapesError(f"{path}:1: the log is over the limit of {MAX_LOG_BYTES >> 20} MiB")
     seen = {""}
-    for number, line in enumerate(decode(data, path).split("\n"), start=1):
+    for number, line in enumerate(data.decode("utf-8-sig", errors="replace").split("\n"), start=1):
         if line in seen:
             continue
         seen.add(line)

@@ -28,8 +28,16 @@ _SPARSE_PADDING = 64  # FlashMLA's callers pad the heads of sparse attention to 
 class _Serving:
     tp: int
     page_size: int | None
-    fp8_cache: bool
+    caches: tuple[str, ...]  # `auto` for one of the model's dtype, and `fp8`
     dtypes: tuple[str, ...]
+
+    @property
+    def fp8_cache(self) -> bool:
+        return "fp8" in self.caches
+
+    @property
+    def kv_dtypes(self) -> tuple[str, ...] | None:
+        return self.caches if self.fp8_cache else None
 
     def heads(self, config: Config, total: int) -> int:
         if total % self.tp:
@@ -58,7 +66,7 @@ def shapes_of(
         if cache not in dtypes:
             raise config.error(f"--kv-dtype must be fp8 or the model's dtype, {dtypes[0]}, got {cache}")
         dtypes = (cache,)
-    serving = _Serving(tp, page_size, cache == "fp8", dtypes)
+    serving = _Serving(tp, page_size, _caches(nesting, cache), dtypes)
     if "_class_name" in config.fields:  # diffusers writes it, and transformers does not
         if page_size is not None or cache != "auto":
             raise config.error(
@@ -82,6 +90,19 @@ def _dtypes(nesting: list[Config], chosen: str) -> tuple[str, ...]:
         return (chosen,)
     stated = {dtype_name(x.fields[name]) for x in nesting if (name := x.first("dtype", "torch_dtype"))}
     return tuple(name for name in _HALVES if name in stated) or _HALVES
+
+
+def _caches(nesting: list[Config], chosen: str) -> tuple[str, ...]:
+    """Engines differ in which declarations of an FP8 cache they honour, so one adds to the 16-bit cache."""
+    if chosen != "auto":
+        return ("fp8",) if chosen == "fp8" else ("auto",)
+    declared = {config.declared_cache() for config in nesting}
+    if "nvfp4" in declared:
+        raise nesting[0].error(
+            "the checkpoint declares an NVFP4 KV cache, which no kernel reads: "
+            "give the server another cache dtype, and pass it as --kv-dtype"
+        )
+    return ("auto", "fp8") if "fp8" in declared else ("auto",)
 
 
 def _entry(config: Config, op: str, **fields: Any) -> Entry:
@@ -137,7 +158,7 @@ def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int) -> Itera
         kv_dtype=("auto", "fp8") if fp8 else None,  # a pass with no cache, as when profiling, is `auto`
         softcap=True if cap else None,
     )
-    yield _entry(layer, "store_kv_cache", **common, layout="unified", kv_dtype="fp8" if fp8 else None)
+    yield _entry(layer, "store_kv_cache", **common, layout="unified", kv_dtype=serving.kv_dtypes)
 
 
 def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
@@ -152,10 +173,11 @@ def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
     if sparse:
         yield from _sparse(layer, serving, heads, rank + rope, fp8_cache=serving.fp8_cache)
     else:
-        dtype = "fp8" if serving.fp8_cache else serving.dtypes
+        dtype = serving.dtypes * ("auto" in serving.caches) + ("fp8",) * serving.fp8_cache
         yield _entry(layer, "mla_decode", heads=heads, dtype=dtype, page_size=serving.page_size)
-        stored = {"dtype": serving.dtypes, "kv_dtype": "fp8" if serving.fp8_cache else None}
-        yield _entry(layer, "store_kv_cache", layout="unified", **stored)
+        yield _entry(
+            layer, "store_kv_cache", layout="unified", dtype=serving.dtypes, kv_dtype=serving.kv_dtypes
+        )
 
     # Dense prefill expands the latents, a chunk at a time. A sparse model uses it for short prompts.
     key_dim, value_dim = layer.integer("qk_nope_head_dim") + rope, layer.integer("v_head_dim")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections import ChainMap
@@ -9,15 +10,20 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from jitattn.core.errors import ShapesError, brief
-from jitattn.shapes.document import decode
 
-MAX_BYTES = 16 << 20  # a quantised model may list every tensor
+# A quantised model may list every tensor, and DeepSeek V3 has 45,000 with a few values each.
+MAX_BYTES = 8 << 20
+MAX_VALUES = 400_000  # which bound the memory: a value of two bytes can take a hundred once it is parsed
 MAX_LAYERS = 4096
 
 HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads")
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "hidden_size_per_head", "d_head")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
 _TEXT_CONFIGS = ("thinker_config", "llm_config", "language_config", "text_config")
+_MODELOPT_FILE = "hf_quant_config.json"  # beside the config; `read` makes it a field of that name
+_QUANTIZATION = ("quantization_config", "compression_config", _MODELOPT_FILE)
+_CACHE_FIELDS = ("kv_cache_scheme", "kv_cache_quant_algo")
+_CACHES = {"fp8": "fp8", "float8": "fp8", "nvfp4": "nvfp4", "float4": "nvfp4"}
 
 # Older releases of transformers left out of a nested config whatever equals its class's default.
 NESTED_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -76,6 +82,18 @@ class Config:
             chain.append(Config({**defaults, **inner.fields}, inner.source))
         return chain
 
+    def declared_cache(self) -> str | None:
+        """`fp8` or `nvfp4` if the checkpoint asks for such a KV cache, in any form that an engine honours."""
+        for name in filter(self.first, _QUANTIZATION):
+            outer = self._part(name, self.fields[name]).fields
+            for scope, field in itertools.product([outer.get("quantization"), outer], _CACHE_FIELDS):
+                scheme = scope.get(field) if isinstance(scope, dict) else None
+                if isinstance(scheme, dict):
+                    scheme = f"{scheme.get('type')}{scheme.get('num_bits')}"
+                if isinstance(scheme, str) and (cache := _CACHES.get(scheme.strip().lower())):
+                    return cache
+        return None
+
     def layers(self) -> Iterator[Config]:
         """The config as it stands, and then as each other kind of layer sees it."""
         yield self
@@ -115,22 +133,30 @@ def _locate(path: str) -> str:
 def read(path: str) -> Config:
     """The config in a file, in a model's folder, or in a diffusers pipeline's."""
     file = _locate(path)
+    fields = _load(file, "; for a model on a hub, download its config.json" if file == path else "")
+    if os.path.isfile(beside := os.path.join(os.path.dirname(file), _MODELOPT_FILE)):
+        fields[_MODELOPT_FILE] = _load(beside)
+    return Config(fields, file)
+
+
+def _load(file: str, hint: str = "") -> dict[str, Any]:
     try:
         with open(file, "rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
-        hint = "; for a model on a hub, download its config.json" if file == path else ""
         raise ShapesError(f"{file}: {error.strerror}{hint}") from None
     if len(data) > MAX_BYTES:
         raise ShapesError(f"{file}: the file is over the limit of {MAX_BYTES >> 20} MiB for a config.json")
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise ShapesError(f"{file}: the file is over the limit of {MAX_VALUES} values")
     try:
-        fields = json.loads(decode(data, file))
+        fields = json.loads(data)
     except json.JSONDecodeError as error:
         raise ShapesError(f"{file}:{error.lineno}: not valid JSON: {error.msg}") from None
-    except ShapesError:
-        raise
+    except UnicodeDecodeError as error:
+        raise ShapesError(f"{file}: not valid JSON: {error}") from None
     except (RecursionError, ValueError):
         raise ShapesError(f"{file}: its JSON is nested too deeply, or has too long a number") from None
     if not isinstance(fields, dict):
         raise ShapesError(f"{file}:1: a config must be a JSON object, got {brief(fields)}")
-    return Config(fields, file)
+    return fields

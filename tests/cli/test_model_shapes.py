@@ -182,6 +182,11 @@ MLA = {**LLAMA, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim":
         ({**LLAMA, "attn_logit_softcapping": "50"}, (), "attn_logit_softcapping must be"),
         ({**LLAMA, "per_layer_config": {"05": {"head_dim": 300}}}, (), "per_layer_config['05']: paged"),
         ({**LLAMA, "per_layer_config": [{}] * 4097}, (), "at most 4096 layers"),
+        (
+            {**LLAMA, "quantization_config": {"kv_cache_quant_algo": "NVFP4"}},
+            (),
+            "declares an NVFP4 KV cache",
+        ),
         (LLAMA, ("--tp", 3), "--tp 3 does not divide its 32"),
         (LLAMA, ("--tp", 0), "--tp must be from 1"),
         (LLAMA, ("--kv-dtype", "fp8_e5m2"), "--kv-dtype must be one of"),
@@ -214,7 +219,8 @@ def test_a_wrong_path_or_file_is_named(cli, write, tmp_path):
     for arguments, message in [
         (("--model", "Qwen/Qwen3-8B"), "download its config.json"),
         (("--model", tmp_path), "neither config.json nor transformer/config.json"),
-        (("--model", weights), "over the limit of 16 MiB"),
+        (("--model", weights), "over the limit of 8 MiB"),
+        (("--model", write("many.json", "[" + "[]," * 200_000 + "0]")), "limit of 400000 values"),
         (("--model", write("comma.json", '{\n"a": 1,\n,}')), "comma.json:3: not valid JSON"),
         (("--model", write("deep.json", "[" * 100_000)), "nested too deeply"),
         (("calls.jsonl", "--page-size", 16), "--page-size needs --model"),
@@ -222,3 +228,37 @@ def test_a_wrong_path_or_file_is_named(cli, write, tmp_path):
     ]:
         result = cli("shapes", *arguments)
         assert result.code == 2 and message in result.err
+
+
+FP8_SCHEME = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "dynamic": False}}
+MODELOPT = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+
+
+@pytest.mark.parametrize("model", [LLAMA, MLA, {**MLA, "index_topk": 2048}], ids=["paged", "mla", "sparse"])
+@pytest.mark.parametrize(
+    ("field", "declaration"),
+    [
+        ("quantization_config", {"quant_method": "compressed-tensors", **FP8_SCHEME}),
+        ("quantization_config", {"quant_method": "modelopt", "kv_cache_scheme": "fp8"}),
+        ("quantization_config", {"quant_method": "fp8", "kv_cache_quant_algo": "FP8"}),
+        ("quantization_config", MODELOPT),
+        ("compression_config", FP8_SCHEME),
+        ("hf_quant_config.json", MODELOPT),
+    ],
+)
+def test_a_declared_fp8_cache_is_covered_unless_another_is_chosen(run, write, model, field, declaration):
+    def needs(config, *options):
+        return {artifact.name for artifact in plan(run(config, *options, "--json").json, "sm90")}
+
+    plain, fp8 = needs(model), needs(model, "--kv-dtype", "fp8")
+    if field.endswith(".json"):
+        write(field, json.dumps(declaration))
+    else:
+        model = {**model, field: declaration}
+    assert needs(model) == needs({"text_config": model}) == plain | fp8 != plain
+    assert needs(model, "--kv-dtype", "bf16") == plain
+
+
+def test_quantised_weights_alone_leave_the_cache_as_it_is(run):
+    weights = {"quant_method": "compressed-tensors", "kv_cache_scheme": None}
+    assert run({**LLAMA, "quantization_config": weights}) == run(LLAMA)
