@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -27,10 +28,15 @@ def comfyui(
     as_json: Json = False,
 ) -> None:
     """Add the Sol-Attn node to a ComfyUI that runs in this Python environment."""
-    root = Path(folder).expanduser().absolute()
+    root = Path(os.path.expanduser(folder)).absolute()
     nodes = root if root.name == "custom_nodes" else root / "custom_nodes"
     if not folder.strip() or not nodes.is_dir():
         raise ValueError(f"FOLDER must be ComfyUI's folder, which holds custom_nodes, got {folder!r}")
     path = nodes / _NAME
-    path.write_text(_LOADER)
+    try:
+        with open(path, "x") as stream:  # which follows no link
+            stream.write(_LOADER)
+    except FileExistsError:
+        if not path.is_file() or path.stat().st_size != len(_LOADER) or path.read_bytes() != _LOADER.encode():
+            raise ValueError(f"{path} exists and is not what this command writes: move it away") from None
     finish({"path": str(path)}, [f"Wrote {path}. Restart ComfyUI to load the node."], as_json)

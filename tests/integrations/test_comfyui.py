@@ -37,7 +37,7 @@ def patched(model, **inputs):
 
 
 def test_the_command_writes_a_file_that_offers_the_workflows_node(tmp_path, cli):
-    for folder in (tmp_path, ""):
+    for folder in (tmp_path, "", "~no-such-user/ComfyUI"):
         refused = cli("comfyui", folder)
         assert refused.code == 2 and "FOLDER must" in refused.err
     (tmp_path / "custom_nodes").mkdir()
@@ -45,6 +45,19 @@ def test_the_command_writes_a_file_that_offers_the_workflows_node(tmp_path, cli)
     (path,) = (tmp_path / "custom_nodes").iterdir()
     node = runpy.run_path(str(path))["NODE_CLASS_MAPPINGS"][WORKFLOW["3"]["class_type"]]
     assert list(node.INPUT_TYPES()["required"]) == list(WORKFLOW["3"]["inputs"])
+
+
+@pytest.mark.parametrize("kind", ["file", "link", "dangling link"])
+def test_the_command_overwrites_nothing_that_it_did_not_write(tmp_path, cli, write, kind):
+    (tmp_path / "custom_nodes").mkdir()
+    path = tmp_path / "custom_nodes" / "jitattn_sol_attn.py"
+    if kind != "file":
+        path.symlink_to(tmp_path / "mine.py")
+    if kind != "dangling link":
+        path.write_text("mine")
+    refused = cli("comfyui", tmp_path)
+    assert refused.code == 2 and "move it away" in refused.err
+    assert not path.exists() if kind == "dangling link" else path.read_text() == "mine"
 
 
 @pytest.mark.parametrize(
