@@ -63,6 +63,17 @@ def _read_file(folder: str, file: str) -> bytes | None:
         return None
 
 
+def _rename(source: str, target: str) -> bool:
+    """False for a folder that overlayfs will not move, as it came with the image. It can still be deleted."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
+
+
 class Store:
     """The entries under `root`. A `private` store creates `root` for its owner alone."""
 
@@ -192,17 +203,21 @@ class Store:
         """Move a damaged entry out of the way, and keep it for a post-mortem until gc."""
         with suppress(FileNotFoundError):
             aside = self.scratch(DAMAGED, digest_of(name)[:12] + "-")
-            os.rename(os.path.join(self.base, name), aside)
+            if not _rename(folder := os.path.join(self.base, name), aside):
+                with suppress(OSError):
+                    shutil.copytree(folder, aside, symlinks=True)
+                shutil.rmtree(folder)
             with suppress(OSError):
                 os.utime(aside)  # gc counts its stay from now
 
     def discard(self, path: str) -> None:
-        """Delete a file or folder of the store, all at once as others see it."""
+        """Delete a file or folder of the store, all at once as others see it where it can be renamed."""
         # Beside the original, as a full disk may refuse to create even the folder for temporaries.
         doomed = os.path.join(os.path.dirname(path), f".gone-{os.urandom(8).hex()}")
         with suppress(FileNotFoundError):
-            os.rename(path, doomed)
-            if os.path.isdir(doomed) and not os.path.islink(doomed):
+            if not _rename(path, doomed):
+                shutil.rmtree(path)  # a reader may see a part of it, which is damage and so a miss
+            elif os.path.isdir(doomed) and not os.path.islink(doomed):
                 shutil.rmtree(doomed, ignore_errors=True)
             else:
                 os.unlink(doomed)

@@ -216,3 +216,23 @@ def test_the_default_cache_is_private_and_is_shunned_if_it_is_not(tmp_path, comp
     assert settings.open_cache().store.root == str(root)
     root.chmod(0o777)
     assert settings.open_cache().store is None
+
+
+def test_entries_that_came_with_an_image_are_repaired_and_collected(cli, store, compiles, monkeypatch):
+    for value in (1, 2):
+        CompileManager().load(fill_key(value))
+    lower, rename = {os.path.dirname(store.path(name)) for name in store.names()}, os.rename
+
+    def as_overlayfs(source, target):
+        if source in lower:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", as_overlayfs)
+    for name in store.names():
+        Path(store.path(name)).write_bytes(b"torn")
+    for _ in range(2):
+        assert values(CompileManager().load(fill_key(1))) == [1]
+    assert len(compiles.done) == 3
+    assert [path.read_bytes() for path in Path(store.base, ".damaged").rglob("kernel.so")] == [b"torn"]
+    assert cli("cache", "gc", "--max-size", 1).code == 0 and not list(store.names())
