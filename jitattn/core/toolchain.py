@@ -16,7 +16,7 @@ from typing import Any
 DSL_VERSIONS = ("4.9.0", "4.8.0")  # the preferred one first; vLLM and SGLang pin the second
 CUDA_MAJOR = 13
 COMPILE_OPTIONS = "--enable-tvm-ffi"
-RECIPE = 1  # raise it when the export or the link changes so that older artifacts must not be served
+RECIPE = 2  # raise it when the export or the link changes so that older artifacts must not be served
 FUNCTION_NAME = "kernel"
 EMULATOR_MODE = "JITATTN_EMULATOR_MODE"  # an emulated artifact reads it at each launch
 TESTED_MODES = ("0", "2")  # each catches missing waits that the other does not
