@@ -1,5 +1,6 @@
 """Processes that race, die, freeze and fork while an entry is being built."""
 
+import fcntl
 import itertools
 import logging
 import os
@@ -7,14 +8,16 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 import support
 from support import FORK, Child, entry, fill_key, values, wait_until
 
 from jitattn import CompileManager
-from jitattn.cache_tools import gc, soak
-from jitattn.cache_tools.store import TEMPORARY, Store, list_folder
+from jitattn.cache_tools import gc, locks, soak
+from jitattn.cache_tools.entry import digest_of
+from jitattn.cache_tools.store import LOCKS, TEMPORARY, Store, list_folder
 from jitattn.cache_tools.tiers import Cache
 
 ENTRY = entry(1)
@@ -201,3 +204,21 @@ def test_the_soak_catches_a_store_that_publishes_in_place(store, monkeypatch):
 
     monkeypatch.setattr(Store, "publish", publish_in_place)
     assert soak.run(store, processes=8, operations=500, seed=0)["wrong"] > 0
+
+
+def test_releases_that_call_flock_themselves_take_turns_with_this_one(store):
+    def is_free(path):
+        with open(path, "r+") as stream, suppress(BlockingIOError):
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    path = os.path.join(store.folder(LOCKS), f"{digest_of(ENTRY.name)}.0.lock")
+    with open(path, "w") as earlier:
+        with locks.turn(store, ENTRY.name, lambda: False, 10_000):
+            assert not is_free(path)
+        assert is_free(path) and os.path.samestat(os.stat(path), os.fstat(earlier.fileno()))
+        fcntl.flock(earlier, fcntl.LOCK_EX)
+        looks = iter([False, False, True])
+        with locks.turn(store, ENTRY.name, lambda: next(looks), 10_000):
+            assert next(looks, "it waited") == "it waited"
