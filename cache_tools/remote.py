@@ -230,7 +230,7 @@ class Remote:
         session: dict[str, Any] = {"trust_env": True} | (
             {"middlewares": (_guard_request,)} if guarded else {}
         )
-        options = {
+        options: dict[str, dict[str, Any]] = {
             "aiohttp": {"client_kwargs": session, "encoded": True},
             "gcsfs": {"session_kwargs": session},
         }

@@ -6,7 +6,7 @@ import logging
 import sys
 
 from jitattn.cli.output import NoteHandler, note, prepare_streams
-from jitattn.core.errors import JitAttnError
+from jitattn.core.errors import JitAttnError, refuse_windows
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -24,6 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
     log, handler = logging.getLogger("jitattn"), NoteHandler()
     log.addHandler(handler)
     try:
+        refuse_windows()
         from jitattn.cli.app import app
 
         app(arguments, prog_name="jitattn")

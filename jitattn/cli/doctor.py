@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 from jitattn.cache_tools.entry import DamagedError, Entry, is_evidence
-from jitattn.cache_tools.locks import FileLock
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import FORBIDS, Cache
 from jitattn.cli import install_advice
@@ -50,14 +49,12 @@ def _rename(store: Store) -> str:
 
 
 def _lock(store: Store) -> str:
+    from jitattn.cache_tools.locks import lock_on  # so that a missing filelock is a row like any other
+
     path = None
     try:
-        lock = FileLock(path := store.scratch())
-        try:
-            lock.try_acquire()
+        with lock_on(path := store.scratch()):
             rival = subprocess.run([sys.executable, "-c", _TRY_LOCK, path], capture_output=True, timeout=30)
-        finally:
-            lock.release()
         if b"BlockingIOError" not in rival.stderr:
             raise OSError("a held lock did not keep a second process out")
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -133,13 +130,8 @@ def _linker() -> str:
 
 def _dsl() -> str:
     link.find_runtime()
-    done = subprocess.run(
-        children.command("jitattn.compiler.worker", "report_dsl"), capture_output=True, text=True
-    )
-    if done.returncode:
-        raise JitAttnError(
-            done.stderr.strip().rpartition("\n")[2] or f"importing it ends with {done.returncode}"
-        )
+    if problem := children.ask("jitattn.compiler.worker", "dsl_problem"):
+        raise JitAttnError(problem)
     return f"CuTe DSL {toolchain.dsl_version()} for CUDA {toolchain.CUDA_MAJOR}"
 
 
@@ -191,7 +183,7 @@ def _trials(cache: Cache) -> Iterator[tuple[str, Trial, bool]]:
         yield "entries", lambda: _only_tier(cache), True
     if path := settings.variable("JITATTN_RECORD"):
         yield "record", partial(_record, path), False
-    yield "libraries", lambda: _installed("platformdirs", "yaml"), True
+    yield "libraries", lambda: _installed("filelock", "platformdirs", "yaml"), True
     yield "linker", _linker, compiles
     yield "dsl", _dsl, compiles
     yield "packages", _packages, serves

@@ -30,7 +30,7 @@ LOG_TAIL = 4000
 
 def default_jobs(root: Path = Path("/")) -> int:
     """As many workers as there are cores and gigabytes free, within a container's limits."""
-    bounds = [len(os.sched_getaffinity(0))]
+    bounds = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1]
     cgroup = root / "sys/fs/cgroup"
     with suppress(OSError, ValueError, IndexError):
         available = (root / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
@@ -70,14 +70,18 @@ class _Worker:
         environment["CUTE_DSL_ARCH"] = "sm_100a"  # each compile overrides it; unset, the DSL asks the driver
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_DISABLE_FILE_CACHING": "1", **self.variables}
         self.output = open(memfd.create("jitattn-worker-log"), "r+b", buffering=0)  # noqa: SIM115
-        self.process = subprocess.Popen(
-            children.command("jitattn.compiler.worker", "serve", str(os.getpid())),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.output,
-            env=environment,
-            start_new_session=True,  # Ctrl-C goes to the caller alone, which then stops its workers
-        )
+        reading, writing = os.pipe()
+        self.replies, self.started = open(reading, "rb"), False  # noqa: SIM115
+        with open(writing, "wb"):
+            self.process = subprocess.Popen(
+                children.command("jitattn.compiler.worker", "serve", str(os.getpid()), str(writing)),
+                stdin=subprocess.PIPE,
+                stdout=self.output,
+                stderr=self.output,
+                pass_fds=[writing],
+                env=environment,
+                start_new_session=True,  # Ctrl-C goes to the caller alone, which then stops its workers
+            )
 
     def suits(self, artifact: Artifact) -> bool:
         """Whether the worker is alive, and has imported no other version of what the artifact needs."""
@@ -90,14 +94,15 @@ class _Worker:
 
     def ask(self, artifact: Artifact) -> tuple[dict[str, str], str]:
         """The reply, which is empty if the worker died, and what it printed meanwhile."""
-        assert self.process.stdin and self.process.stdout
+        assert self.process.stdin
         self.imported.update(artifact.inputs["sources"])
-        start = self.output.tell()
+        start = self.output.tell() if self.started else 0
         with suppress(BrokenPipeError):
             request = json.dumps({"inputs": artifact.inputs, "paths": artifact.paths})
             self.process.stdin.write(request.encode() + b"\n")
             self.process.stdin.flush()
-        line = self.process.stdout.readline()
+        self.started = self.started or bool(self.replies.readline())
+        line = self.replies.readline()
         end = self.output.tell()
         printed = os.pread(self.output.fileno(), LOG_TAIL, max(start, end - LOG_TAIL))
         return json.loads(line) if line.endswith(b"\n") else {}, printed.decode(errors="replace").strip()
@@ -110,7 +115,7 @@ class _Worker:
     def close(self) -> None:
         self.kill()
         self.process.wait()
-        for stream in (self.process.stdin, self.process.stdout, self.output):
+        for stream in (self.process.stdin, self.replies, self.output):
             with suppress(BrokenPipeError):
                 if stream:
                     stream.close()
@@ -151,9 +156,11 @@ class Pool:
         status = worker.process.returncode
         if not reply and status == -signal.SIGKILL:
             raise CompileError(f"the worker for {artifact} was killed, perhaps for memory: try fewer --jobs")
-        cause = reply.get("kernel_error", f"the compiler died with status {status}").strip()
+        if not worker.started:
+            raise JitAttnError(f"a compile worker ended as it started, with status {status}:\n{printed}")
+        cause = next(iter(reply.values()), f"the compiler died with status {status}").strip()
         lines = [f"cannot compile {artifact}", printed, cause, f"to reproduce: {reproduce_command(artifact)}"]
-        raise BuildFailedError("\n".join(filter(None, lines)))
+        raise (CompileError if "import_error" in reply else BuildFailedError)("\n".join(filter(None, lines)))
 
     def _take(self, artifact: Artifact) -> _Worker:
         with self._mutex:

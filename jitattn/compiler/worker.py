@@ -79,13 +79,14 @@ def _load_dsl() -> Any:
     return cutlass
 
 
-def report_dsl() -> None:
-    """Exit with the reason if the DSL is unfit."""
+def dsl_problem() -> str | None:
+    """Why a worker cannot compile on this host, if it cannot."""
     try:
         _import_tvm_ffi()
         _load_dsl()
     except JitAttnError as error:
-        sys.exit(" ".join(str(error).split()))
+        return " ".join(str(error).split())
+    return None
 
 
 def _import_tvm_ffi() -> None:
@@ -94,6 +95,8 @@ def _import_tvm_ffi() -> None:
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
             import tvm_ffi  # noqa: F401
+        except Exception as error:
+            raise JitAttnError(f"a compile worker cannot import apache-tvm-ffi: {error!r}") from error
         finally:
             del sys.modules["torch"]
 
@@ -159,7 +162,7 @@ def compile_artifact(inputs: Inputs, paths: dict[str, str]) -> bytes:
             module, _, function = inputs["builder"].partition(":")
             entry_point, arguments = getattr(importlib.import_module(module), function)(**inputs["params"])
             compiled = _load_dsl().cute.compile(entry_point, *arguments, options=options)
-        except (ImportError, AttributeError):
+        except Exception:
             _load_dsl()  # the likelier culprit
             raise
         finally:
@@ -181,11 +184,12 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
-def serve(parent: str) -> None:
+def serve(parent: str, descriptor: str) -> None:
     """Answer requests until the caller closes the pipe or dies."""
     threading.Thread(target=_die_with, args=(int(parent),), daemon=True).start()
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the compiler prints belongs in the log
+    os.set_inheritable(int(descriptor), False)
+    replies = os.fdopen(int(descriptor), "w")
+    print(file=replies, flush=True)  # it has started: a death before this line is no kernel's fault
     for line in sys.stdin:
         request = json.loads(line)
         try:
@@ -193,6 +197,8 @@ def serve(parent: str) -> None:
             reply = {"library": base64.b64encode(library).decode()}
         except JitAttnError as error:
             reply = {"host_error": str(error)}
+        except ImportError:  # another process has another sys.path
+            reply = {"import_error": traceback.format_exc()}
         except Exception:
             reply = {"kernel_error": traceback.format_exc()}
         sys.stdout.flush()

@@ -1,5 +1,7 @@
 """The exceptions that jitattn raises of its own."""
 
+import sys
+
 
 class JitAttnError(RuntimeError):
     """A kernel cannot be provided on this host. The message says what to change."""
@@ -15,6 +17,11 @@ class CompileError(JitAttnError):
 
 class ShapesError(ValueError):
     """A shapes file, a log of calls or a model's config is wrong. The message says where, and why."""
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise JitAttnError("jitattn runs only on Linux, as the CuTe DSL does: on Windows, use WSL 2")
 
 
 def suggest(word: str, known: list[str]) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import subprocess
 from typing import Any
 
 from jitattn.core import arch, children
+from jitattn.core.errors import JitAttnError
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 _TIMEOUT = 60
@@ -40,16 +40,11 @@ def _ask() -> dict[str, Any]:
     }
 
 
-def _report() -> None:
-    print(json.dumps(_ask()))
-
-
 def probe() -> dict[str, Any]:
     """`cuda`, the driver's version as in 13000, or None; the visible GPUs' `capabilities` and `models`."""
     try:
-        command = children.command(__name__, "_report")
-        return json.loads(subprocess.run(command, capture_output=True, timeout=_TIMEOUT, check=True).stdout)
-    except (subprocess.SubprocessError, ValueError):
+        return children.ask(__name__, "_ask", _TIMEOUT)
+    except (subprocess.SubprocessError, JitAttnError):
         return {"cuda": None, "capabilities": []}
 
 

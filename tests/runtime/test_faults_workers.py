@@ -14,7 +14,7 @@ from support import Child, fill_key, wait_until
 
 from jitattn import CompileError, CompileManager, JitAttnError, KernelKey, Operator, Variant
 from jitattn.compiler import pool
-from jitattn.core import toolchain
+from jitattn.core import children, toolchain
 from jitattn.core.artifact import Artifact
 
 pytestmark = pytest.mark.compiler
@@ -152,6 +152,46 @@ def test_a_missing_linker_is_named_with_the_remedy(monkeypatch, variable, cause)
     monkeypatch.setenv(variable, "/nowhere")
     with pytest.raises(JitAttnError, match=f"{cause}.*apt-get install gcc"):
         CompileManager().load(fill_key(1))
+
+
+def test_what_python_prints_as_it_starts_is_no_answer(package, monkeypatch):
+    greeter = package("sitecustomize.py", "print('agent ready', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(Path(greeter).parent), prepend=os.pathsep)
+    package("asked.py", "def answer(): return [7]")
+    assert children.ask("asked", "answer") == [7]
+    assert run_on_host(CompileManager().load(KernelKey("on_host", "sm90", value=6))) == [6] * 5
+
+
+def test_an_applications_modules_do_not_replace_pythons_own_in_a_worker(package):
+    for name in ("types", "random", "base64"):
+        package(f"{name}.py", "class Prompt: ...")
+    assert run_on_host(CompileManager().load(KernelKey("on_host", "sm90", value=6))) == [6] * 5
+
+
+@pytest.mark.parametrize("broken", ["jitattn", "tvm_ffi", "cutlass", "helper"])
+def test_what_one_process_cannot_import_is_not_stored_as_the_kernels_failure(package, store, broken):
+    import tvm_ffi  # noqa: F401 - this process has the real one
+
+    Operator("needy", lambda _: [Variant("needy:build")], {})
+    package("needy.py", "import cutlass; __import__('helper')")
+    package(f"{broken}.py", "raise ImportError('not here')")
+    with pytest.raises(JitAttnError, match="not here"):
+        CompileManager().load(KernelKey("needy", "sm90"))
+    assert not list(Path(store.root).rglob("*.failed"))
+
+
+def test_a_host_without_memfd_create_is_told_so(cli, write, monkeypatch):
+    monkeypatch.setattr("jitattn.core.memfd.ctypes.CDLL", lambda *_, **__: object())
+    result = cli("warmup", "--shapes", trouble(write, "none"))
+    assert result.code == 1 and "need memfd_create (the C library lacks it)" in result.err
+
+
+@pytest.mark.parametrize("use", ["from jitattn.cli import main; main(['doctor'])", "jitattn.CompileManager"])
+def test_windows_is_told_to_use_wsl(use):
+    code = f"import os, sys, jitattn, logging; sys.platform = 'win32'; del os.uname, os.fork; {use}"
+    result = support.run(sys.executable, "-c", code)
+    assert result.code == 1 and result.err.endswith("on Windows, use WSL 2\n")
+    assert "main" not in use or "Traceback" not in result.err
 
 
 def test_another_dsl_version_is_refused(package, monkeypatch):
