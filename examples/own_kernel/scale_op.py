@@ -1,13 +1,20 @@
 """The operator. It imports no DSL, so it also runs on a host that has none."""
 
-from jitattn import Choice, Operator, Size, Variant
+from jitattn import Choice, Config, Operator, Size, Variant
+
+NARROW, WIDE = Config("narrow", threads=64), Config("wide", threads=256)
 
 
-def variants(key):
-    return [Variant("scale_kernel:build", dtype=key.dtype, threads=256 if key.tokens >= 4096 else 64)]
+def configs(key):
+    return [WIDE, NARROW] if key.tokens >= 4096 else [NARROW, WIDE]
 
 
-SCALE = Operator("scale", variants, fields={"tokens": Size(edges=(4096,)), "dtype": Choice("fp32", "bf16")})
+def variants(key, config):
+    return [Variant("scale_kernel:build", dtype=key.dtype, threads=config["threads"])]
+
+
+FIELDS = {"tokens": Size(edges=(4096,)), "dtype": Choice("fp32", "bf16")}
+SCALE = Operator("scale", variants, FIELDS, configs=configs, problem="scale_problem:make")
 
 
 def scale_(x, factor):

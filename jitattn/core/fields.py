@@ -87,6 +87,10 @@ class Size:
             raise ValueError(f"{name} must be a multiple of {self.multiple_of}, got {value}")
         return value
 
+    def bucket(self, value: int) -> int:
+        """The number of edges at or below a size."""
+        return bisect_right(self.edges, value)
+
     def cover(self, low: int, high: int) -> list[int]:
         """The first allowed size of each bucket that meets `low..high`."""
         starts = (low, *(edge for edge in self.edges if edge > low))
@@ -127,6 +131,9 @@ class Choice:
             return dtype
         known = [str(choice).lower() for choice in self.values]
         raise ValueError(f"{name} cannot be {brief(value)}; {suggest(str(value)[:40], known)}")
+
+    def bucket(self, value: Scalar) -> Scalar:
+        return value
 
     def every(self) -> list[Scalar]:
         """All that the field allows."""

@@ -30,10 +30,11 @@ class Contest(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """`config` is None if all are faulty, as `fault` says. It stands in for `wanted`, if that is given."""
+    """A config and its variants, which may stand in for `wanted` ones. With a `fault`, none may serve."""
 
-    config: NamedConfig | None
-    wanted: NamedConfig | None = None
+    config: NamedConfig
+    variants: Sequence[Variant]
+    wanted: Sequence[Variant] = ()
     fault: str | None = None
 
 
@@ -51,27 +52,33 @@ class Chooser:
         self._asked: set[tuple[object, ...]] = set()
 
     def choose(self, contest: Contest, *, stand_ins: bool) -> Decision:
-        key, options = contest.key, contest.options
+        key, options, default = contest.key, contest.options, next(iter(contest.options))
         records, sound, fault = self._weigh(contest)
         # Only a call that would have to wait anyway asks the remote.
-        usual = [config for config in sound if config is sound[0] or config is next(iter(options))]
+        usual = [config for config in sound if config is sound[0] or config is default]
         cold = self._asks_remote and not any(self._entries(key, options[config], False) for config in usual)
         if cold and self._fetch_evidence(contest):
             records, sound, fault = self._weigh(contest)
         self._tell_of_untried(contest, records)
         proven = next((config for config in sound if config.proven), None)
-        absent: list[NamedConfig] = []
+        absent: list[Sequence[Variant]] = []
         for config in sound:
             if config is proven and (len(sound) == 1 or not stand_ins):
-                return Decision(config)
+                break
             if not (entries := self._entries(key, options[config], cold)):
-                absent.append(config)
+                absent.append(options[config])
             elif config.proven or any(_admits(record, config, entries) for record in records):
-                self._passed_over.update((key.target, *options[each]) for each in absent)
-                return Decision(config, absent[0] if absent else None)
+                self.pass_over(key, absent)
+                return Decision(config, options[config], *absent[:1])
             else:
                 self._tell_not_admitted(config)
-        return Decision(proven, None, fault)
+        return Decision(proven, options[proven]) if proven else Decision(default, (), (), fault)
+
+    def is_cached(self, key: KernelKey, decision: Decision) -> bool:
+        return bool(self._entries(key, decision.variants, self._asks_remote))
+
+    def pass_over(self, key: KernelKey, absent: Sequence[Sequence[Variant]]) -> None:
+        self._passed_over.update((key.target, *variants) for variants in absent)
 
     def _weigh(self, contest: Contest) -> tuple[list[TuningRecord], list[NamedConfig], str | None]:
         """The records that hold, the configs with no fault from best to worst, and the first fault."""

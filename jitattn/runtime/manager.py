@@ -70,9 +70,8 @@ class Manager:
 
             self._traffic = TrafficLog(path)
         self._functions: dict[Slot, Any] = {}
-        self._found: dict[
-            Slot, Found
-        ] = {}  # a slot keeps its first entry, so what was admitted is what loads
+        # A slot keeps its first entry, so the binary that was admitted is the one that loads.
+        self._found: dict[Slot, Found] = {}
         self._counts: dict[str, float] = {}
         self._chooser = Chooser(self._cache, self._locate, may_wait=self._on_miss != "fallback")
         self._start_afresh()
@@ -86,35 +85,36 @@ class Manager:
     def decide(self, contest: Contest) -> Decision:
         return self._chooser.choose(contest, stand_ins=self.stand_ins)
 
-    def serve(
-        self, contest: Contest, forced: NamedConfig | None
-    ) -> tuple[NamedConfig, tuple[Any, ...] | None]:
-        """The config of a call, and its functions as `load_variants` gives them."""
-        key, options = contest.key, contest.options
-        config, wanted, fault = Decision(forced) if forced else self.decide(contest)
-        if config is None:
-            card = arch.card_model(contest.device)
+    def serve(self, key: KernelKey, decision: Decision) -> tuple[Any, ...] | None:
+        """The functions of a call, as `load_variants` gives them."""
+        if decision.fault:
             message = (
-                f"no config of {key.op} may serve this call on {card}, as `jitattn tune` found: {fault}. "
-                "`jitattn tune --redo` tries them again, and JITATTN_ON_MISS=fallback runs it in PyTorch"
+                f"no config of {key.op} may serve this call on this card, as `jitattn tune` found: "
+                f"{decision.fault}. `jitattn tune --redo` tries them again, and JITATTN_ON_MISS=fallback "
+                "runs it in PyTorch"
             )
             if self._on_miss != "fallback":
                 raise JitAttnError(message)
             self._cache.warn_once(message, message)
             self._count("fallbacks")
-            return next(iter(options)), None
-        if wanted:
-            self._build_for_later(key, wanted, options[wanted], config)
-        return config, self.load_variants(key, options[config])
+            return None
+        if decision.wanted:
+            self._build_for_later(key, decision.wanted, decision.config)
+        return self.load_variants(key, decision.variants)
 
-    def _build_for_later(
-        self, key: KernelKey, wanted: NamedConfig, variants: Sequence[Variant], stand_in: NamedConfig
-    ) -> None:
+    def takes_other(self, key: KernelKey, best: Decision, other: Decision) -> bool:
+        """Whether `other`, which gives the same result, stands in because only its kernels are cached."""
+        chooser = self._chooser
+        if not self.stand_ins or chooser.is_cached(key, best) or not chooser.is_cached(key, other):
+            return False
+        chooser.pass_over(key, [best.variants])
+        self._build_for_later(key, best.variants, other.config)
+        return True
+
+    def _build_for_later(self, key: KernelKey, variants: Sequence[Variant], stand_in: NamedConfig) -> None:
         builds = self._on_miss != "error" and self._cache.store is not None
-        advice = "it is compiled meanwhile for later processes" if builds else "run `jitattn warmup`"
-        message = (
-            f"{wanted.name}, the best config of {key.op}, is not cached, so {stand_in.name} serves: {advice}"
-        )
+        advice = "they are compiled meanwhile for later processes" if builds else "run `jitattn warmup`"
+        message = f"{key.op}'s best kernels for a call are not cached, so {stand_in.name} serves: {advice}"
         self._cache.warn_once(message, message)
         for variant in variants if builds else ():
             self._open_misses().build_ahead((variant.token, key.target), key, variant)

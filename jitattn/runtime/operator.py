@@ -15,7 +15,7 @@ from jitattn.core.errors import brief, suggest
 from jitattn.core.fields import ALL, Choice, Field, Size, as_int, band
 from jitattn.core.keys import STANDARD_SIZES, KernelKey, Variant
 from jitattn.runtime import manager
-from jitattn.runtime.chooser import Contest
+from jitattn.runtime.chooser import Contest, Decision
 from jitattn.runtime.configs import Config, NamedConfig, Options
 
 C = TypeVar("C", bound=NamedConfig)
@@ -65,7 +65,7 @@ class Operator(Generic[C]):
         self.variants = (lambda key, _: rule(key)) if configs is None else rule
         self._configs = cast(Sequence[C], _ONLY_CONFIG) if configs is None else configs
         self._checks = [(word, field.check) for word, field in fields.items()]
-        self._selections, self._chosen = manager.CallMemo(), manager.CallMemo()
+        self._selections, self._decisions = manager.CallMemo(), manager.CallMemo()
         self._classes: dict[str, dict[str, list[KernelKey]]] = {}
         self._families: dict[str, dict[str, str]] = {}
         self._forced: str | None = None
@@ -100,23 +100,43 @@ class Operator(Generic[C]):
         return selection[1]
 
     def _resolve(self, call: tuple[Any, ...]) -> tuple[C, tuple[Any, ...] | None]:
-        contest, checked = self._contest(call)
-        config, functions = manager.default().serve(contest, self._forced_among(contest.options))
-        if functions is not None:
-            self._selections.remember(checked, (config, functions))
-        return cast(C, config), functions
+        key, checked = self._key_of(call)
+        decision = self._decide(key, checked[0])
+        selection = cast(C, decision.config), manager.default().serve(key, decision)
+        if selection[1] is not None:
+            self._selections.remember(checked, selection)
+        return selection
 
     def config_of(self, *call: Any) -> C:
         """The config that `select` would give, with nothing loaded, compiled or logged."""
-        known = self._chosen.get(call)
-        if known is None:
-            contest, checked = self._contest(call)
-            config = self._forced_among(contest.options) or manager.default().decide(contest).config
-            self._chosen.remember(checked, known := (config or next(iter(contest.options)),))
-        return known[0]
+        key, checked = self._key_of(call)
+        return cast(C, self._decide(key, checked[0]).config)
 
-    def _contest(self, call: tuple[Any, ...]) -> tuple[Contest, tuple[Any, ...]]:
-        """What could serve a call, and the call as a memo may keep it."""
+    def cached_of(self, best: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Of two calls that give the same result, `best`, unless only the other's kernels are cached."""
+        keys = [self._key_of(call)[0] for call in (best, other)]
+        decisions = (self._decide(key, best[0]) for key in keys)
+        return other if not self._forced and manager.default().takes_other(keys[0], *decisions) else best
+
+    def _decide(self, key: KernelKey, device: int) -> Decision:
+        candidates = self.candidates(key)
+        if self._forced:
+            config = next((each for each in candidates if each.name == self._forced), candidates[0])
+            self._served.add(config.name)
+            return Decision(config, self.variants(key, config))
+        # The calls between two edges share a decision. It is checked, since an edge may be undeclared.
+        bucket = (device, *(field.bucket(key[name]) for name, field in self.fields.items()))
+        known: Any = self._decisions.get(bucket)
+        if known and known.config in candidates and self.variants(key, known.config) == known.variants:
+            return known
+        shape_class = self.shape_class(key)
+        fingerprint = partial(self.fingerprint, arch.join(key.arch, key.target), shape_class)
+        decision = manager.default().decide(Contest(key, device, shape_class, self.options(key), fingerprint))
+        self._decisions.remember(bucket, decision)
+        return decision
+
+    def _key_of(self, call: tuple[Any, ...]) -> tuple[KernelKey, tuple[Any, ...]]:
+        """The key of a call, and the call as a memo may keep it."""
         if len(call) != len(self._checks) + 1:
             names = ", ".join(["device_index", *self.fields])
             raise TypeError(f"{self.name}.load takes ({names}), got {len(call)} values")
@@ -130,20 +150,23 @@ class Operator(Generic[C]):
             given if isinstance(field, Choice) else values[name]
             for (name, field), given in zip(self.fields.items(), call[1:], strict=True)
         )
-        key = KernelKey._of_checked(self.name, pairing := arch.device_pairing(device), values)
-        options, shape_class = self.options(key), self.shape_class(key)
-        fingerprint = partial(self.fingerprint, pairing, shape_class)
-        return Contest(key, device, shape_class, options, fingerprint), (device, *spelled)
+        return KernelKey._of_checked(self.name, arch.device_pairing(device), values), (device, *spelled)
 
     def candidates(self, key: KernelKey) -> list[C]:
         """The configs that fit a key, the default first, and last the unproven that its target can run."""
         listed = self._configs(key) if callable(self._configs) else self._configs
-        if not all(isinstance(config, NamedConfig) for config in listed):
-            raise TypeError(f"each config of {self.name} must be a jitattn.Config, got {brief(listed)}")
-        if len({config.name for config in listed}) < len(listed):
+        try:
+            names, proven = {config.name for config in listed}, [config for config in listed if config.proven]
+        except AttributeError:
+            raise TypeError(
+                f"each config of {self.name} must be a jitattn.Config, got {brief(listed)}"
+            ) from None
+        if len(names) < len(listed):
             raise ValueError(f"two configs of {self.name} have the same name")
-        if not (proven := [config for config in listed if config.proven]):
+        if not proven:
             raise ValueError(f"{self.name} has no config that can be the default of {key}")
+        if len(proven) == len(listed):
+            return proven
         return proven + [
             config
             for config in listed
@@ -250,13 +273,6 @@ class Operator(Generic[C]):
         finally:
             self._forced, self._served = previous
             manager.forget_calls()
-
-    def _forced_among(self, options: Options) -> NamedConfig | None:
-        if self._forced is None:
-            return None
-        config = next((each for each in options if each.name == self._forced), next(iter(options)))
-        self._served.add(config.name)
-        return config
 
     def __repr__(self) -> str:
         return f"<Operator {self.name}({', '.join(self.fields)})>"

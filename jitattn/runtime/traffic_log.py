@@ -46,7 +46,7 @@ class TrafficLog:
             self._append(line, bucket)
         except OSError as error:
             self._stopped = True
-            log.warning("no longer recording calls to %s: %s", self._path, error)
+            log.warning("no longer logging calls to %s: %s", self._path, error)
 
     def _append(self, line: bytes, bucket: int) -> None:
         with open(self._path, "a+b", buffering=0) as file:

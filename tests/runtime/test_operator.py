@@ -14,7 +14,7 @@ from support import values
 from toys import FILL, TOY
 
 import jitattn
-from jitattn import Choice, CompileManager, JitAttnError, KernelKey, Operator, Size, Variant
+from jitattn import Choice, CompileManager, Config, JitAttnError, KernelKey, Operator, Size, Variant
 from jitattn.core import arch
 from jitattn.runtime import manager, registry
 from jitattn.shapes.plan import plan
@@ -74,6 +74,13 @@ def test_a_key_normalises_and_prints_as_code():
         (lambda: Operator("toy", lambda _: [], {}), ValueError, "already defined"),
         (lambda: Operator("Bad", lambda _: [], {}), ValueError, "lower-case"),
         (lambda: Operator("bad", lambda _: [], {"tokens": Choice(1)}), TypeError, "must be a Size"),
+        (lambda: Operator("bad", lambda _: [], {}, problem="make"), ValueError, "problem is named"),
+        (lambda: Config("tall", tile=(64, 64)), TypeError, "tile must be a str"),
+        (lambda: Config(64), TypeError, "name must be a string"),
+        (lambda: Config("tall", rows=1)["row"], KeyError, "row"),
+        (lambda: Operator("odd", max, {}, configs=[64]).load(0), TypeError, "must be a jitattn.Config"),
+        (lambda: Operator("odd", max, {}, configs=[]).load(0), ValueError, "has no config"),
+        (lambda: Operator("odd", max, {}, configs=[Config("a")] * 2).load(0), ValueError, "the same name"),
         (lambda: Size(min=9, max=15, multiple_of=8), ValueError, "no size"),
         (lambda: Choice(1, 2, default=3), ValueError, "default cannot be 3"),
         (lambda: arch.of_capability(7, 5), JitAttnError, "7.5 is not supported; use one of sm80"),
@@ -115,6 +122,28 @@ def test_twenty_variants_each_run_their_own_code():
             == values(FILL.load(0, value))
             == [value]
         )
+
+
+def test_a_users_configs_are_planned_and_classed_by_the_fields():
+    configs = [Config("small", rows=16), Config("large", rows=32)]
+    fields = {"tokens": Size(edges=(100,)), "dtype": Choice("bf16", "fp16")}
+    rows = Operator(
+        "rows", lambda _, config: [Variant("toys.fill:build", value=config["rows"])], fields, configs=configs
+    )
+    config, functions = rows.select(0, 5, torch.float16)
+    assert (config, values(functions)) == (configs[0], [16])
+    assert sorted(rows.tunable_classes(rows.every_key("sm90"))) == [
+        f"tokens={band} dtype={dtype}" for band in ("1..99", "100..") for dtype in ("bf16", "fp16")
+    ]
+    assert jitattn.warmup({"arch": "sm90", "kernels": [{"op": "rows"}]}, candidates=True)["built"] == 1
+    assert (
+        repr(configs[0]) == "Config(name='small', family='', settings=(('rows', 16),))"
+    )  # records hold this
+
+
+def test_an_undeclared_edge_still_gives_the_rules_kernels():
+    loose = Operator("loose", lambda key: [Variant("toys.fill:build", value=key.tokens)], {"tokens": Size()})
+    assert [values(loose.load(0, tokens)) for tokens in (1, 2, 1)] == [[1], [2], [1]]
 
 
 def test_the_target_follows_the_device(compiles):
@@ -167,7 +196,7 @@ def test_omitted_fields_that_matter_only_together_are_asked_for():
 
 def test_a_repeated_call_with_a_torch_dtype_does_not_ask_the_rule_again(monkeypatch):
     first = TOY.load(0, 1, 5, torch.float16, False)
-    monkeypatch.setattr(TOY, "rule", None)
+    monkeypatch.setattr(TOY, "variants", None)
     assert TOY.load(0, 1, 5, torch.float16, False) is first
 
 

@@ -101,7 +101,7 @@ def test_a_log_stops_growing_but_still_takes_a_new_bucket(log):
 def test_a_log_that_cannot_grow_costs_one_warning_and_no_call(log, gpus, compiles, caplog, obstacle):
     obstacle(log)
     assert [values(TOY.load(0, 1, length, "bf16", False)) for length in (1, 2)] == [[1, 10]] * 2
-    assert caplog.text.count("no longer recording") == 1
+    assert caplog.text.count("no longer logging") == 1
 
 
 def test_a_torn_line_is_skipped_and_another_kind_of_file_is_refused(cli, log, shapes):
