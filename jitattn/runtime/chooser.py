@@ -69,7 +69,7 @@ class Chooser:
                 absent.append(options[config])
             elif config.proven or any(_admits(record, config, entries) for record in records):
                 self.pass_over(key, absent)
-                return Decision(config, options[config], *absent[:1])
+                return Decision(config, options[config], absent[0] if absent else ())
             else:
                 self._tell_not_admitted(config)
         return Decision(proven, options[proven]) if proven else Decision(default, (), (), fault)

@@ -172,6 +172,29 @@ def test_a_cache_that_was_warmed_for_one_size_serves_every_other(op, name, monke
     assert jitattn.stats()["misses"] == 0
 
 
+@pytest.mark.usefixtures("gpus")
+@pytest.mark.parametrize(("warmed", "taken"), [([1], [1, 1]), ([2], [4, 2]), ([1, 2], [4, 1])])
+def test_sol_attns_auto_takes_the_splits_that_are_cached(monkeypatch, warmed, taken):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("jitattn.compiler.pool.Pool.compile", lambda *_: (support.StandIn.library(0), 0))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda self: 0, raising=False)
+    monkeypatch.setattr(arch, "sm_count", lambda device: 1000)
+    monkeypatch.setenv("JITATTN_ON_MISS", "error")
+    jitattn.warmup({"arch": "sm90", "kernels": [{"op": "sol_attn", "splits": warmed}]})
+    seen, load = [], manager.Manager.load_variants
+
+    def load_variants(self, key, variants):
+        seen.append(key.splits)
+        return tuple(lambda *_: None for _ in load(self, key, variants))
+
+    monkeypatch.setattr(manager.Manager, "load_variants", load_variants)
+    for heads in (1, 16):
+        q = torch.empty(1, 8192, heads, 128, dtype=torch.bfloat16)
+        jitattn.sol_attn(q, q, q, kv_splits="auto")
+    assert seen == taken
+
+
 @pytest.mark.parametrize("op", registry.built_in())
 @pytest.mark.parametrize("name", arch.TARGETS)
 def test_candidates_have_distinct_names_and_a_family_that_runs_there(op, name):

@@ -18,6 +18,7 @@ _LAUNCHERS = {  # of the router and of the attention
     "int8": (f"{_KERNELS}.int8.route:Router", f"{_KERNELS}.int8.records:Launcher"),
 }
 _RECORD_BYTES = 2 * BLOCK * HEAD_DIM + 8 * BLOCK + 128  # see kernels/sol_attn/int8/records.py
+_MAX_STAND_IN_ELEMENTS = 1 << 27  # two splits in place of one then take at most 1 GiB more
 
 
 def make(call: Call, plan: Plan) -> None:
@@ -26,6 +27,11 @@ def make(call: Call, plan: Plan) -> None:
     if call.auto_splits:
         unsplit = SOL_ATTN.config_of(plan.device, batch, tokens, heads, 1, *choices)
         splits = _choose_splits(unsplit, plan.sm_count, batch * heads, tokens)
+        if splits > 1 or call.q.numel() <= _MAX_STAND_IN_ELEMENTS:
+            calls = (
+                (plan.device, batch, tokens, heads, x, *choices) for x in (splits, 1 if splits > 1 else 2)
+            )
+            splits = SOL_ATTN.cached_of(*calls)[4]
     _, kernels = plan.select(SOL_ATTN, batch, tokens, heads, splits, *choices)
     if kernels is None:
         return
