@@ -19,6 +19,7 @@ from typing import IO, cast
 from jitattn.cache_tools.entry import FORMAT, LIMITS, MANIFEST, DamagedError, Entry, is_name
 from jitattn.cache_tools.signing import TrustedKeys
 from jitattn.cache_tools.store import Store
+from jitattn.cache_tools.tiers import is_damaged_fault
 
 INDEX = "bundle.json"
 MAX_BYTES = 4 << 30  # after decompression
@@ -158,5 +159,6 @@ def import_bundles(store: Store, paths: Sequence[str], trusted: TrustedKeys | No
                 with suppress(DamagedError):
                     if entry.revision and entry.unsigns(store.read(entry.name)):
                         raise BundleError(f"{path} is refused: {entry.name} is unsigned, and ours is signed")
-        added = sum(store.add(entry) for path, file in files for entry in _checked(path, file, trusted))
+        entries = (entry for path, file in files for entry in _checked(path, file, trusted))
+        added = sum(store.add(entry) for entry in entries if not is_damaged_fault(store, entry))
     return added, total - added

@@ -154,6 +154,8 @@ class Cache:
         """Store an entry unless some copy on disk is as new, and say whether this call did."""
         if any(found.entry.revision >= entry.revision for found in self.find_all(entry.name, [])):
             return False
+        if self.store and is_damaged_fault(self.store, entry):
+            return False
         try:
             return self.store is not None and self.store.add(entry)
         except OSError as error:
@@ -198,6 +200,16 @@ class Cache:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s", message)
+
+
+def is_damaged_fault(store: Store, entry: Entry) -> bool:
+    """Whether an entry would replace a damaged fault. That may be the newer, so only `tune` does."""
+    try:
+        if entry.revision and entry.name.startswith(FAULTS):
+            store.read(entry.name)
+    except (DamagedError, OSError):
+        return True
+    return False
 
 
 def _listed(names: Names) -> Sequence[str]:

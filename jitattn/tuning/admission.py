@@ -23,6 +23,8 @@ class Ledger:
         self._store, self._card, self._redo = settings.writable_store(cache), card, redo
         self._known = faults.Faults(cache, records)
         self._found: set[str] = set()
+        if (flag := faults.flag(card)).name in self._known.doubtful:
+            self._store.add(flag)
 
     def _against(self, task: Task) -> dict[str, dict[str, Row]]:
         """The standing faults of each config of a task."""

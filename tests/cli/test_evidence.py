@@ -151,6 +151,23 @@ def test_neither_gc_nor_damage_brings_a_withdrawn_kernel_back(b200, cli, move_to
     assert serving() == "novel"
 
 
+@pytest.mark.parametrize("way", ["import", "pull"])
+def test_an_old_clearing_does_not_replace_a_damaged_fault(b200, cli, move_to, tmp_path, store, way):
+    b200({"novel": "wrong late"})
+    b200({"novel": 10}, "--redo")
+    cli("cache", "export", tmp_path / "old.tar")
+    cli("cache", "import", tmp_path / "old.tar", "--cache-dir", tmp_path / "old")
+    b200({"novel": "wrong late"}, "--redo")
+    for name in store.names():
+        if is_evidence(name):
+            os.truncate(store.path(name), 0)
+    cli("cache", way, *([tmp_path / "old.tar"] if way == "import" else ["--remote", tmp_path / "old"]))
+    move_to("cache")
+    assert serving() == "plain"
+    b200({"novel": 10}, "--redo")
+    assert serving() == "novel" and cli("cache", "verify").code == 0
+
+
 def test_a_trial_admits_only_the_binary_that_it_ran(b200, move_to, monkeypatch, store, caplog):
     use_dsl(monkeypatch, "4.8.0")
     jitattn.warmup({**SHAPES, "arch": "sm100"}, candidates=True)
