@@ -101,7 +101,7 @@ def _only_tier(cache: Cache) -> str:
     )
 
 
-def _record(path: str) -> str:
+def _traffic_log(path: str) -> str:
     path = os.path.abspath(os.path.expanduser(path))
     if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
         raise JitAttnError(f"{path} cannot be written, so no call is recorded: change JITATTN_RECORD")
@@ -182,7 +182,7 @@ def _trials(cache: Cache) -> Iterator[tuple[str, Trial, bool]]:
     elif not compiles and len(cache.stores) == bool(store):
         yield "entries", lambda: _only_tier(cache), True
     if path := settings.variable("JITATTN_RECORD"):
-        yield "record", partial(_record, path), False
+        yield "record", partial(_traffic_log, path), False
     yield "libraries", lambda: _installed("filelock", "platformdirs", "yaml"), True
     yield "linker", _linker, compiles
     yield "dsl", _dsl, compiles

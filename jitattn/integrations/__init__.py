@@ -1,1 +1,1 @@
-"""jitattn inside other libraries. Each module imports its library."""
+"""jitattn inside other libraries. Each folder or module imports its library."""

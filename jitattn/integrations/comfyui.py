@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.integrations import _video as video
+from jitattn.integrations._shared import video
 from jitattn.ops._shared import arguments
 from jitattn.ops.sol_attn.api import sol_attn
 from jitattn.ops.sol_attn.checks import check_precision

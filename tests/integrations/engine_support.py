@@ -15,7 +15,7 @@ import torch
 from ops.oracles import _heads_attention
 
 import jitattn
-from jitattn.integrations import _engine_preload
+from jitattn.integrations._shared import preload as engine_preload
 from jitattn.shapes import from_model, model_config, plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -71,8 +71,8 @@ def started(device, monkeypatch):
     """Call it once a backend is made: its preload must be `jitattn shapes --model`'s, and its last load."""
     if device != DEVICE:
         pytest.skip("the engine has chosen the GPU")
-    asked, load, before = [], _engine_preload._load, []
-    monkeypatch.setattr(_engine_preload, "_load", lambda *call: asked.append(call[0]) or load(*call))
+    asked, load, before = [], engine_preload._load, []
+    monkeypatch.setattr(engine_preload, "_load", lambda *call: asked.append(call[0]) or load(*call))
 
     def check(model, **options):
         files = asked, [from_model.shapes_of(model_config.read(model), **options)]

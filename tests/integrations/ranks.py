@@ -15,8 +15,8 @@ import torch.distributed as dist
 import video_models as models
 from torch.distributed.device_mesh import init_device_mesh
 
-from jitattn.integrations import _diffusers_layers
 from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn
+from jitattn.integrations.diffusers import layers as sol_layers
 
 RANKS = 2
 
@@ -126,13 +126,13 @@ def rank(index, folder):
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     dist.all_gather = all_gather
     torch.library.impl("aten::_scaled_dot_product_flash_attention", "CPU", flash_attention)
-    shapes, sol_attn = [], _diffusers_layers.sol_attn
+    shapes, sol_attn = [], sol_layers.sol_attn
 
     def spy(q, k, v, **options):
         shapes.append(list(q.shape))
         return sol_attn(q, k, v, **options)
 
-    _diffusers_layers.sol_attn = spy
+    sol_layers.sol_attn = spy
     found = {name: ulysses(*case, turn % 2, shapes) for turn, (name, case) in enumerate(ULYSSES.items())}
     (folder / f"{index}.json").write_text(json.dumps(found | staying_dense()))
     dist.destroy_process_group()

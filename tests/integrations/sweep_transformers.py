@@ -25,8 +25,8 @@ import tiny_models
 import torch
 import transformers
 
-from jitattn.integrations import _transformers_kernels as kernels
 from jitattn.integrations import transformers as integration
+from jitattn.integrations.transformers import kernels
 from jitattn.ops.paged_attention import reference
 from jitattn.ops.paged_attention.api import DISPATCHER
 

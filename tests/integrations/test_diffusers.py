@@ -10,8 +10,8 @@ diffusers = pytest.importorskip("diffusers")
 
 from video_models import LAYERS, TEXT, VIDEO, Hunyuan, Wan, error  # noqa: E402
 
-from jitattn.integrations import _diffusers_layers as integration  # noqa: E402
 from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn  # noqa: E402
+from jitattn.integrations.diffusers import layers as integration  # noqa: E402
 
 ALL_EXACT = -1e9  # a threshold that every block passes, which makes Sol-Attn dense attention
 ROUNDING = 0.01  # relative L2, through three bf16 layers

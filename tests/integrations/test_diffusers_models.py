@@ -12,8 +12,8 @@ diffusers = pytest.importorskip("diffusers")
 import video_models as models  # noqa: E402
 from video_models import LAYERS, TEXT, VIDEO, error  # noqa: E402
 
-from jitattn.integrations import _diffusers_layers  # noqa: E402
 from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn, profile_sol_attn  # noqa: E402
+from jitattn.integrations.diffusers import layers as sol_layers  # noqa: E402
 
 ALL_EXACT, ROUNDING = -1e9, 0.01
 PACKED = TEXT + models.MiniMax.FRAME + models.MiniMax.AUDIO
@@ -33,13 +33,13 @@ CASES = {
 @pytest.fixture
 def seen(monkeypatch):
     """The arguments of each call of Sol-Attn."""
-    calls, sol_attn = [], _diffusers_layers.sol_attn
+    calls, sol_attn = [], sol_layers.sol_attn
 
     def spy(q, k, v, **options):
         calls.append((q, k, v, options))
         return sol_attn(q, k, v, **options)
 
-    monkeypatch.setattr(_diffusers_layers, "sol_attn", spy)
+    monkeypatch.setattr(sol_layers, "sol_attn", spy)
     return calls
 
 
@@ -222,7 +222,7 @@ def test_the_profile_equals_a_measurement_by_hand_and_leaves_the_model_dense(see
     sparse, exact, densities = [[], []], [[], []], []
     for step, calls in enumerate(last_layer):
         for q, k, v, options in calls:
-            out, density = _diffusers_layers.sol_attn(q, k, v, **options)
+            out, density = sol_layers.sol_attn(q, k, v, **options)
             attended = F.scaled_dot_product_attention(*(x.transpose(1, 2).float() for x in (q, k, v)))
             sparse[step] += [out.flatten().float()]
             exact[step] += [attended.transpose(1, 2).flatten()]

@@ -22,9 +22,8 @@ transformers = pytest.importorskip("transformers")
 
 from sweep_transformers import kernels_in_fp32  # noqa: E402
 
-from jitattn.integrations import _transformers_kernels as kernels  # noqa: E402
-from jitattn.integrations import _transformers_masks as masks  # noqa: E402
 from jitattn.integrations import transformers as integration  # noqa: E402
+from jitattn.integrations.transformers import kernels, masks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:jitattn has no kernel")
 

@@ -6,7 +6,7 @@ pytest.importorskip("transformers")
 
 import sweep_transformers as sweep
 
-from jitattn.integrations import _transformers_kernels as kernels
+from jitattn.integrations.transformers import kernels
 
 # The verdict, and whether any call reaches the kernels' path.
 SAMPLE = {

@@ -3,7 +3,7 @@
 import diffusers
 import torch
 
-from jitattn.integrations._diffusers_models import self_attention
+from jitattn.integrations.diffusers.models import self_attention
 
 LAYERS, VIDEO, TEXT = 3, 5 * 10 * 11, 80
 

@@ -10,9 +10,9 @@ import torch
 from diffusers.hooks import HookRegistry, ModelHook
 from torch import Tensor, nn
 
-from jitattn.integrations import _diffusers_models as models
-from jitattn.integrations._diffusers_layers import OBSTACLES, Pass, Processor, wrapper_of
-from jitattn.integrations._video import Tally
+from jitattn.integrations._shared.video import Tally
+from jitattn.integrations.diffusers import models
+from jitattn.integrations.diffusers.layers import OBSTACLES, Pass, Processor, wrapper_of
 from jitattn.ops._shared import torch_private
 
 _WATCH = "jitattn_sol_attn"  # the attribute that holds a transformer's `_Watch`
@@ -77,7 +77,9 @@ class _Watch(nn.Module):
     this module, which is never called, carries the one hook that has to be diffusers'.
     """
 
-    def __init__(self, model: nn.Module, layers: list[models.Layer], state: Pass, clock: Clock) -> None:
+    def __init__(
+        self, model: nn.Module, layers: list[models.SelfAttention], state: Pass, clock: Clock
+    ) -> None:
         super().__init__()
         self.layers, self.state, self.clock = layers, state, clock  # a plain list, so they are no children
         self.traits = models.traits_of(model)

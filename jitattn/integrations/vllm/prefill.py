@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 import jitattn
-from jitattn.integrations._vllm_common import Backend, refuse
+from jitattn.integrations.vllm.common import Backend, refuse
 from jitattn.ops.mla.api import dequantize_k_cache
 
 

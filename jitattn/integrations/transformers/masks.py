@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from jitattn.integrations import _transformers_models as models
+from jitattn.integrations.transformers import models
 
 _LAYOUT = "_jitattn_layout"  # the attribute that carries a `Layout` on its mask
 _ORIGIN = "_jitattn_origin"  # and the one by which that mask's memory is known in a view of it

@@ -8,10 +8,10 @@ from typing import Any
 
 _ATTENTION = ("registry", "AttentionBackendEnum")
 _BACKENDS = (
-    (*_ATTENTION, "JITATTN", "_vllm_paged.PagedBackend"),
-    (*_ATTENTION, "JITATTN_MLA", "_vllm_mla.DenseBackend"),
-    (*_ATTENTION, "JITATTN_MLA_SPARSE", "_vllm_mla.SparseBackend"),
-    ("mla.prefill.registry", "MLAPrefillBackendEnum", "JITATTN", "_vllm_prefill.PrefillBackend"),
+    (*_ATTENTION, "JITATTN", "paged.PagedBackend"),
+    (*_ATTENTION, "JITATTN_MLA", "mla.DenseBackend"),
+    (*_ATTENTION, "JITATTN_MLA_SPARSE", "mla.SparseBackend"),
+    ("mla.prefill.registry", "MLAPrefillBackendEnum", "JITATTN", "prefill.PrefillBackend"),
 )
 
 

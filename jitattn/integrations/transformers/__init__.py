@@ -1,7 +1,7 @@
 """jitattn as an attention implementation of Hugging Face transformers.
 
-Each call goes to the kernels if its mask has a `Layout` and they take its tensors, and otherwise to a
-fallback, with a warning.
+Each call goes to the kernels if its mask has a `Layout` and they take its tensors, and otherwise to
+transformers' SDPA, with a warning.
 """
 
 from __future__ import annotations
@@ -13,11 +13,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from jitattn.integrations import _transformers_fallback as fallback
-from jitattn.integrations import _transformers_kernels as kernels
-from jitattn.integrations import _transformers_masks as masks
-from jitattn.integrations import _transformers_models as models
-from jitattn.integrations._transformers_masks import Layout, Rule, Sequences
+from jitattn.integrations.transformers import kernels, masks, models, sdpa
+from jitattn.integrations.transformers.masks import Layout, Rule, Sequences
 from jitattn.ops._shared import arguments
 from jitattn.ops.paged_attention.config import USUAL_HEAD_DIMS
 from jitattn.ops.paged_attention.fallback import warn_once
@@ -123,7 +120,7 @@ def _forward(
             "use_cache=False, and no attention_mask"
         )
     if causes or layout is None:
-        out = fallback.attend(causes, module, query, key, value, attention_mask, causal, scale, options)
+        out = sdpa.attend(causes, module, query, key, value, attention_mask, causal, scale, options)
         return out, None
 
     sinks = options.get("s_aux")

@@ -10,9 +10,9 @@ from sglang.srt.configs.model_config import get_dsa_index_topk, is_deepseek_dsa
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from jitattn.integrations._engine_preload import Layer, preload_layers
-from jitattn.integrations._sglang_backends import DenseBackend, PagedBackend
-from jitattn.integrations._sglang_options import NAME
+from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
+from jitattn.integrations.sglang.backends import DenseBackend, PagedBackend
+from jitattn.integrations.sglang.options import NAME
 from jitattn.ops.mla.config import PAGE_SIZES
 
 
@@ -23,11 +23,11 @@ def create(runner: Any) -> Any:
     if runner.use_mla_backend:
         topk = get_dsa_index_topk(config.hf_config) if _is_sparse(runner) else None
         sizes = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, topk)
-        kinds = [Layer(x.tp_q_head_num, None, config.v_head_dim, None, *sizes) for x in layers]
+        kinds = [AttentionKind(x.tp_q_head_num, None, config.v_head_dim, None, *sizes) for x in layers]
         _join_deepseek(sparse=topk is not None)
     else:
-        kinds = [Layer(x.tp_q_head_num, x.head_dim, x.v_head_dim, x.logit_cap) for x in layers]
-    preload_layers(kinds, config.dtype, fp8, runner.req_to_token_pool.req_to_token.device)
+        kinds = [AttentionKind(x.tp_q_head_num, x.head_dim, x.v_head_dim, x.logit_cap) for x in layers]
+    preload_kinds(kinds, config.dtype, fp8, runner.req_to_token_pool.req_to_token.device)
     if runner.is_draft_worker:
         _join_drafting()
     return _backend(runner)
@@ -39,7 +39,7 @@ def _is_sparse(runner: Any) -> bool:
 
 def _backend(runner: Any, **drafting: Any) -> Any:
     if _is_sparse(runner):
-        from jitattn.integrations._sglang_sparse import SparseBackend
+        from jitattn.integrations.sglang.sparse import SparseBackend
 
         return SparseBackend(runner, **drafting)
     return (DenseBackend if runner.use_mla_backend else PagedBackend)(runner, **drafting)

@@ -8,7 +8,7 @@ from sglang.srt.layers.attention import dsa_backend
 from torch import Tensor
 
 import jitattn
-from jitattn.integrations._engine_mla import attend_sparse
+from jitattn.integrations._shared.mla import attend_sparse
 
 
 class SparseBackend(dsa_backend.DeepseekSparseAttnBackend):
@@ -30,9 +30,9 @@ class SparseBackend(dsa_backend.DeepseekSparseAttnBackend):
         return jitattn.varlen_attention(*call, softmax_scale=layer.scaling, causal=True)
 
     def _compute_flashmla_metadata(self, cache_seqlens: Tensor, seq_len_q: int) -> Any:
-        """FlashMLA's plan, in the shapes that the engine copies between its buffers. No kernel reads it."""
-        plan = cache_seqlens.new_empty(1, 8)
-        return dsa_backend.DSAFlashMLAMetadata(plan, plan.new_empty(len(cache_seqlens) + 1))
+        """FlashMLA's schedule, in the shapes that SGLang copies between its buffers. No kernel reads it."""
+        schedule = cache_seqlens.new_empty(1, 8)
+        return dsa_backend.DSAFlashMLAMetadata(schedule, schedule.new_empty(len(cache_seqlens) + 1))
 
     @staticmethod
     def in_steps(runner: Any, backends: list[Any], **drafting: Any) -> Any:

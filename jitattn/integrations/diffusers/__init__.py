@@ -1,7 +1,7 @@
 """Sol-Attn in the video transformers of diffusers.
 
 Each self-attention layer still runs its own processor, inside a wrapper that diverts its call of PyTorch's
-attention (`_diffusers_layers`). Hooks around the blocks follow the denoising steps (`_diffusers_steps`).
+attention (`layers`). Hooks around the blocks follow the denoising steps (`steps`).
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from jitattn.integrations import _diffusers_models as models
+from jitattn.integrations.diffusers import models
 from jitattn.ops._shared import arguments
 from jitattn.ops.sol_attn.checks import check_precision, check_thresh_type
 from jitattn.ops.sol_attn.config import PRECISIONS
 
 try:
-    from jitattn.integrations import _diffusers_steps as steps
-    from jitattn.integrations._diffusers_layers import Pass
-    from jitattn.integrations._diffusers_profile import Probe, Profile
+    from jitattn.integrations.diffusers import steps
+    from jitattn.integrations.diffusers.layers import Pass
+    from jitattn.integrations.diffusers.profile import Probe, Profile
 except ImportError as error:
     raise ImportError(f"{__name__} needs diffusers: pip install 'jitattn[diffusers]' ({error})") from error
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
 
 import jitattn
-from jitattn.integrations._engine_preload import Layer, preload_layers
-from jitattn.integrations._vllm_common import FP8_CACHES, Backend, refuse
+from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
+from jitattn.integrations.vllm.common import FP8_CACHES, Backend, refuse
 from jitattn.ops.paged_attention.config import HEAD_DIMS
 
 
@@ -25,8 +25,8 @@ class PagedBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         refuse(diffusion=vllm_config.model_config.is_diffusion)  # whose requests differ in causality
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
-        kinds = [Layer(x.num_heads, x.head_size, x.head_size_v, x.impl.softcap) for x in layers]
-        preload_layers(kinds, layers[0].dtype, layers[0].impl.fp8, device)
+        kinds = [AttentionKind(x.num_heads, x.head_size, x.head_size_v, x.impl.softcap) for x in layers]
+        preload_kinds(kinds, layers[0].dtype, layers[0].impl.fp8, device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         refuse(per_request_causality=isinstance(common_attn_metadata.causal, Tensor))

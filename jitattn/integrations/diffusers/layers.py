@@ -17,7 +17,7 @@ from diffusers import AttentionBackendName
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from jitattn.integrations import _video as video
+from jitattn.integrations._shared import video
 from jitattn.ops.sol_attn.api import sol_attn
 
 OBSTACLES = video.OBSTACLES | {

@@ -12,10 +12,10 @@ from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
 import jitattn
-from jitattn.integrations._engine_mla import attend_dense, attend_sparse
-from jitattn.integrations._engine_preload import Layer, preload_layers
-from jitattn.integrations._vllm_common import FP8_CACHES, Backend, refuse
-from jitattn.integrations._vllm_prefill import ExpandingPrefill
+from jitattn.integrations._shared.mla import attend_dense, attend_sparse
+from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
+from jitattn.integrations.vllm.common import FP8_CACHES, Backend, refuse
+from jitattn.integrations.vllm.prefill import ExpandingPrefill
 from jitattn.ops.mla.config import PAGE_SIZES
 
 # Expanding a cached token takes as many operations as about 170 queries take to read its latent.
@@ -27,8 +27,8 @@ def _preload(builder: Any, layer_names: list[str], index_topk: int | None = None
     kinds = []
     for x in map(config.compilation_config.static_forward_context.get, layer_names):
         sizes = (x.kv_lora_rank, x.qk_nope_head_dim, x.qk_rope_head_dim, index_topk)
-        kinds.append(Layer(x.num_heads, None, x.v_head_dim, None, *sizes))
-    preload_layers(kinds, config.model_config.dtype, x.kv_cache_dtype.startswith("fp8"), builder.device)
+        kinds.append(AttentionKind(x.num_heads, None, x.v_head_dim, None, *sizes))
+    preload_kinds(kinds, config.model_config.dtype, x.kv_cache_dtype.startswith("fp8"), builder.device)
 
 
 def _joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:

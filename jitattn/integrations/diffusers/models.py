@@ -18,7 +18,7 @@ _NOT_VIDEO = re.compile(r"audio|text|refiner")
 Inputs = Mapping[str, Any]
 
 
-class Layer(NamedTuple):
+class SelfAttention(NamedTuple):
     name: str
     module: Any
     video_only: (
@@ -98,7 +98,7 @@ def has_timestep(model: nn.Module) -> bool:
     return known or "timestep" in inspect.signature(type(model).forward).parameters
 
 
-def self_attention(model: nn.Module) -> list[Layer]:
+def self_attention(model: nn.Module) -> list[SelfAttention]:
     """The layers in which the video attends to itself, in the order that the model lists them."""
     layers = {name: x for name, x in model.named_modules() if callable(getattr(x, "processor", None))}
     cross = {
@@ -110,7 +110,7 @@ def self_attention(model: nn.Module) -> list[Layer]:
     }
     conditioned = {name.rpartition(".")[0] for name in cross}
     return [
-        Layer(name, module, name.rpartition(".")[0] in conditioned)
+        SelfAttention(name, module, name.rpartition(".")[0] in conditioned)
         for name, module in layers.items()
         if name not in cross and not _NOT_VIDEO.search(name)
     ]

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from jitattn.ops.mla.api import flash_mla_sparse_fwd, flash_mla_with_kvcache
 
-_NO_PLAN = torch.empty(0, device="cpu")  # FlashMLA's scheduler metadata, which the kernels never read
+_NO_SCHEDULE = (torch.empty(0, device="cpu"),) * 2  # FlashMLA's metadata, which the kernels never read
 
 
 def attend_dense(
     q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float, descales: Any
 ) -> Tensor:
     """Causal, for q [T, H, 576] with as many tokens for each request, over a cache [pages, S, 1, 576]."""
-    call = (q.unflatten(0, (len(lengths), -1)), cache, table, lengths, 512, _NO_PLAN, _NO_PLAN, scale, True)
+    call = (q.unflatten(0, (len(lengths), -1)), cache, table, lengths, 512, *_NO_SCHEDULE, scale, True)
     return flash_mla_with_kvcache(*call, *descales)[0].flatten(0, 1)
 
 
@@ -27,5 +27,5 @@ def attend_sparse(
     options = {"attn_sink": sink, "topk_length": lengths}
     if rows.element_size() == 2:
         return flash_mla_sparse_fwd(q, rows[:, None], indices[:, None], scale, **options)[0]
-    call = (q[:, None], rows[:, None, None], None, None, 512, _NO_PLAN, _NO_PLAN, scale)
+    call = (q[:, None], rows[:, None, None], None, None, 512, *_NO_SCHEDULE, scale)
     return flash_mla_with_kvcache(*call, is_fp8_kvcache=True, indices=indices[:, None], **options)[0][:, 0]

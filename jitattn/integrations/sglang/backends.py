@@ -19,7 +19,7 @@ from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 import jitattn
-from jitattn.integrations._engine_mla import attend_dense
+from jitattn.integrations._shared.mla import attend_dense
 
 _FP8 = torch.float8_e4m3fn
 

@@ -5,7 +5,6 @@ The rule is given each layer's own sizes, so a draft model and a rank's share of
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from jitattn.shapes.model_config import Config
 from jitattn.shapes.prebuild import preload
 
 
-class Layer(NamedTuple):
+class AttentionKind(NamedTuple):
     """A kind of attention layer, under the field names of a Hugging Face config."""
 
     num_attention_heads: int
@@ -29,10 +28,10 @@ class Layer(NamedTuple):
     index_topk: int | None = None
 
 
-def preload_layers(layers: Iterable[Layer], dtype: torch.dtype, fp8: bool, device: torch.device) -> None:
+def preload_kinds(kinds: list[AttentionKind], dtype: torch.dtype, fp8: bool, device: torch.device) -> None:
     """Raises ShapesError for a layer that no kernel serves, on the CPU too."""
-    for layer in dict.fromkeys(layers):
-        config = Config(layer._asdict(), "jitattn's attention backend")
+    for kind in dict.fromkeys(kinds):
+        config = Config(kind._asdict(), "jitattn's attention backend")
         _load(shapes_of(config, dtype=str(dtype), kv_dtype="fp8" if fp8 else "auto"), device)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitattn.core.errors import JitAttnError
-from jitattn.integrations._transformers_masks import Layout, Padding, Sequences, real_first
+from jitattn.integrations.transformers.masks import Layout, Padding, Sequences, real_first
 from jitattn.ops._shared import arguments
 from jitattn.ops.paged_attention import api, fallback
 from jitattn.ops.paged_attention.call import Call

@@ -12,7 +12,7 @@ def register() -> None:
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-        from jitattn.integrations._sglang_options import NAME, adjust, validate
+        from jitattn.integrations.sglang.options import NAME, adjust, validate
     except ImportError:
         return
     if NAME in choices.ATTENTION_BACKEND_CHOICES:
@@ -26,6 +26,6 @@ def register() -> None:
 
 
 def _create(runner: Any) -> Any:
-    from jitattn.integrations._sglang_factory import create
+    from jitattn.integrations.sglang.factory import create
 
     return create(runner)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.integrations._diffusers_layers import Piece
+from jitattn.integrations.diffusers.layers import Piece
 
 Setting = tuple[float, str]  # tau and precision
 

@@ -1,0 +1,1 @@
+"""What several integrations have in common."""
