@@ -23,6 +23,7 @@ _EXPORTS = {
     "Variant": "jitattn.core.keys",
     "attention": "jitattn.ops.paged_attention.contiguous",
     "combine_splits": "jitattn.ops.combine.api",
+    "compile": "jitattn.intercept.api",
     "paged_attention": "jitattn.ops.paged_attention.api",
     "preload": "jitattn.shapes.prebuild",
     "sol_attn": "jitattn.ops.sol_attn.api",
@@ -32,7 +33,7 @@ _EXPORTS = {
     "varlen_attention": "jitattn.ops.paged_attention.api",
     "warmup": "jitattn.shapes.prebuild",
 }
-__all__ = list(_EXPORTS)
+__all__ = [name for name in _EXPORTS if name != "compile"]  # `import *` must not hide the built-in
 
 if TYPE_CHECKING:
     from jitattn import mla as mla
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from jitattn.core.fields import Size as Size
     from jitattn.core.keys import KernelKey as KernelKey
     from jitattn.core.keys import Variant as Variant
+    from jitattn.intercept.api import compile as compile
     from jitattn.ops.combine.api import combine_splits as combine_splits
     from jitattn.ops.paged_attention.api import paged_attention as paged_attention
     from jitattn.ops.paged_attention.api import varlen_attention as varlen_attention

@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 import jitattn
-from jitattn.cli import cache, comfyui, commands, gpu, transfer, tune
+from jitattn.cli import cache, comfyui, commands, gpu, run, transfer, tune
 from jitattn.cli.common import new_app, say
 from jitattn.cli.strict import StrictCommand
 
 app = new_app("Compile attention kernels ahead of time, and look after their cache.")
 for command in (commands.warmup, commands.check, commands.shapes, commands.doctor):
     app.command(cls=StrictCommand)(command)
+app.command(cls=StrictCommand, context_settings=run.SETTINGS)(run.run)
 for on_gpu in (tune.tune, gpu.selftest, gpu.bench):
     app.command(cls=StrictCommand)(on_gpu)
 app.command(cls=StrictCommand)(comfyui.comfyui)

@@ -1,0 +1,200 @@
+"""One `cute.compile`: look its two entries up, build what is missing, and count and record it.
+
+The compile stays in the program's process, so that its errors are the DSL's own. None is ever stored.
+"""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jitattn.cache_tools.entry import DamagedError, Entry, Inputs, name_of, sha256
+from jitattn.cache_tools.tiers import Found
+from jitattn.core.errors import CacheMissError
+from jitattn.intercept import dsl, identity, recording, report
+from jitattn.intercept.identity import Pipeline, Trace, UncacheableError
+from jitattn.runtime import manager, settings
+
+log = logging.getLogger("jitattn")
+
+# The passes hold the interpreter's lock, so a rank that compiles sends no heartbeat until it is done.
+FROZEN_AFTER = 900.0
+_TIERS = ("cache", "layer", "remote", "built")  # a compile counts under the farthest that it needed
+
+
+def _read_libraries(pipeline: Pipeline) -> list[bytes]:
+    try:
+        return [Path(path).read_bytes() for path in pipeline.libraries]
+    except OSError as error:
+        raise UncacheableError(f"{error.filename} cannot be read: {error.strerror}") from None
+
+
+class Compile:
+    """The listener of one `cute.compile`."""
+
+    def __init__(self, function: object) -> None:
+        self.function = identity.function_name(function)
+        self.refusal: CacheMissError | None = None
+        self._manager = manager.default()
+        self._cache = copy.copy(self._manager._cache)
+        self._cache.frozen_after = FROZEN_AFTER
+        self._folder = settings.variable(recording.VARIABLE)
+        self._recorded: recording.Compile | None = None
+        self._aside: str | None = None
+        self._tiers: list[str] = []
+        self._missed, self._compile_seconds = False, 0.0
+        self._trace: Trace | None = None
+        self._binaries: dsl.Binaries = {}
+
+    def step_aside(self, reason: str) -> None:
+        self._aside = self._aside or reason
+
+    def lower(self, module: dsl.Module, pipeline: str, run_passes: Callable[[], None]) -> None:
+        """Leave in `module` what the passes make of it."""
+        has_run = False
+
+        def run_once() -> None:
+            nonlocal has_run
+            has_run = True
+            run_passes()
+
+        try:
+            if not self._aside:
+                self._lower(module, pipeline, run_once)
+        except UncacheableError as error:
+            self.step_aside(str(error))
+        if self._aside and not has_run:
+            run_passes()
+
+    def _lower(self, module: dsl.Module, text: str, run_passes: Callable[[], None]) -> None:
+        pipeline = Pipeline.parse(text)
+        libraries, locations = _read_libraries(pipeline), pipeline.has_locations
+        traced = sha256(dsl.traced_text(module, locations))
+        host, linked = os.uname().machine, list(map(sha256, libraries))
+        trace = Trace(self.function, *dsl.versions(), host, text, traced, linked)
+        bytecode = dsl.bytecode(module) if self._folder else b""
+
+        def build() -> bytes:
+            run_passes()
+            if _read_libraries(pipeline) != libraries:
+                raise UncacheableError("a library that it links changed during the compile")
+            return dsl.lowered_bytes(module, locations)
+
+        found = self._obtain(trace.lowering(), build)
+        if found.tier != "built":
+            try:
+                dsl.replace(module, found.entry.payload)
+            except ValueError:
+                raise UncacheableError(f"the DSL cannot read the entry {found.entry.name}") from None
+        self._trace, self._binaries = trace, dsl.binaries(module)
+        if self._folder:
+            with dsl.without(module, self._binaries):
+                lowered = sha256(dsl.text(module, locations))
+            self._recorded = recording.Compile(trace, lowered, bytecode, libraries)
+
+    def host_object(self, module: dsl.Module, *, build: bool) -> bytes | None:
+        """The object of the final module; None to have the DSL make it. Without `build`, only from disk."""
+        if self._aside or not self._trace:
+            return None
+        with dsl.without(module, self._binaries):
+            host_code = dsl.text(module, Pipeline.parse(self._trace.pipeline).has_locations)
+            bytecode = dsl.bytecode(module) if build and self._recorded else b""
+        if dsl.needs_own_cpu(host_code):
+            return None
+        inputs = self._trace.host_object(wrapped := sha256(host_code))
+        if not build:
+            found = self._cache.find(name_of(inputs), [])
+            return found.entry.payload if found else None
+        try:
+            found = self._obtain(inputs, lambda: dsl.portable_object(module))
+        except UncacheableError as error:
+            self.step_aside(str(error))
+            return None
+        if self._recorded:
+            self._recorded = self._recorded._replace(wrapped=wrapped, wrapper=bytecode)
+        return found.entry.payload
+
+    def _obtain(self, inputs: Inputs, build: Callable[[], bytes]) -> Found:
+        cache, name = self._cache, name_of(inputs)
+
+        def seal(notes: list[str]) -> Entry:
+            if not self._missed:  # a new lowering's host object needs no second explanation
+                self._report_miss(inputs, notes, "compiling")
+            started = time.monotonic()
+            payload = build()
+            self._compile_seconds += time.monotonic() - started
+            try:
+                return Entry.seal(inputs, identity.labels(inputs), payload)
+            except DamagedError as error:
+                raise UncacheableError(f"its {error}") from None
+
+        found = cache.find(name, [])
+        if not found:
+            # There is no reference to fall back on, so that policy compiles too.
+            refuses = self._manager._on_miss == "error"
+            found = self._fetch(inputs) if refuses else cache.obtain(name, seal, retry=True)
+        if cache.store and found.tier == "cache":
+            cache.store.mark_used(name)
+        elif cache.store and found.tier != "layer":
+            from jitattn.cache_tools import gc
+
+            gc.trim(cache.store, self._manager._max_size, {name})
+        self._tiers.append(found.tier)
+        return found
+
+    def _fetch(self, inputs: Inputs) -> Found:
+        notes: list[str] = []
+        name = name_of(inputs)
+        if found := self._cache.find(name, notes, repair=True) or self._cache.fetch(name, notes):
+            return found
+        advice = "build a recording of this run with `jitattn warmup`, or set JITATTN_ON_MISS=compile"
+        self.refusal = CacheMissError(self._report_miss(inputs, notes, advice))
+        raise self.refusal
+
+    def _report_miss(self, inputs: Inputs, notes: list[str], action: str) -> str:
+        from jitattn.cache_tools.explain import Explainer
+
+        self._missed = True
+        reason = Explainer(self._cache.stores).explain(inputs, notes)
+        subject = f"{identity.OP} on {identity.labels(inputs)['arch']}: {identity.describe(inputs)}"
+        message = f"{subject} is not cached: {reason}; {action}"
+        log.warning("jitattn: %s", message)
+        return message
+
+    def finish(self, seconds: float, *, succeeded: bool) -> None:
+        count = self._manager._count
+        if succeeded and not self._tiers:
+            self.step_aside("it uses another backend, or stops after the trace")
+        if self._missed:
+            count("misses")
+            count("compile_seconds", self._compile_seconds)
+        if self._aside:
+            self._cache.warn_once(self._aside, f"jitattn does not cache {self.function}: {self._aside}")
+        elif succeeded:
+            count(max(self._tiers, key=_TIERS.index))
+            if self._folder and self._recorded:
+                try:
+                    recording.write(self._folder, self._recorded)
+                except OSError as error:
+                    self._cache.warn_once("recording", f"cannot record to {self._folder}: {error}")
+        outcome = "misses" if self._missed else "hits" if succeeded and not self._aside else "uncached"
+        report.add(self.function.partition(".")[0], outcome, seconds)
+
+
+@contextmanager
+def serving(function: object) -> Iterator[Compile]:
+    compile_, started, succeeded = Compile(function), time.monotonic(), False
+    try:
+        yield compile_
+        succeeded = True
+    except Exception:
+        if compile_.refusal:  # the DSL has dressed it up as a fault of its own
+            raise compile_.refusal from None
+        raise
+    finally:
+        compile_.finish(time.monotonic() - started, succeeded=succeeded)
