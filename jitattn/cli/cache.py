@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jitattn.cli import run
 from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, finish, human_size, table
 from jitattn.cli.modules import import_modules
 from jitattn.core.errors import JitAttnError
@@ -67,6 +68,7 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
     from jitattn.core.artifact import identify
     from jitattn.core.keys import Variant
     from jitattn.core.toolchain import DSL_VERSIONS
+    from jitattn.intercept.identity import is_intercepted
 
     used = usage(store, name)
     when = datetime.fromtimestamp(used.last_use, timezone.utc).isoformat(timespec="seconds")
@@ -77,6 +79,8 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
     if is_evidence(name):
         return {**row, **facts, **describe_entry(store, name)}
     stored, labels = manifest["inputs"], manifest["labels"]
+    if is_intercepted(stored):
+        return {**row, **facts, **run.describe_entry(stored)}
     variant = Variant(stored["builder"], **stored.get("params", {}))
     row |= {"op": str(labels.get("op", "?")), "arch": str(labels.get("arch", "?")), "variant": str(variant)}
     target = str(stored.get("target"))
@@ -154,7 +158,8 @@ def gc(
     ] = None,
     max_age: Annotated[str | None, typer.Option(metavar="AGE", help="Since last use, such as 30d.")] = None,
     keep: Annotated[
-        list[str] | None, typer.Option(metavar="SHAPES", help="Spare what this file needs. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Spare what this shapes file or recording needs. Repeatable."),
     ] = None,
     arch: Arch = None,
     dry_run: DryRun = False,
@@ -164,6 +169,7 @@ def gc(
 ) -> None:
     """Evict entries by age and size. Abandoned files go too."""
     from jitattn.cache_tools.gc import collect
+    from jitattn.intercept.prebuild import plan as plan_recordings
     from jitattn.runtime import settings
     from jitattn.shapes.plan import plan_all
     from jitattn.shapes.winners import Winners
@@ -171,7 +177,10 @@ def gc(
     if arch and not keep:
         raise ValueError("--arch chooses what --keep spares, and needs it")
     import_modules(module)
-    needed = plan_all(keep or (), arch, winners=Winners(settings.open_cache(cache_dir)))
+    recordings = list(filter(os.path.isdir, keep or ()))
+    shapes = [path for path in keep or () if path not in recordings]
+    needed = plan_all(shapes, arch, winners=Winners(settings.open_cache(cache_dir)))
+    needed += plan_recordings(recordings)
     done = collect(
         open_store(cache_dir, may_be_absent=not cache_dir)[0],
         max_size=settings.max_size() if max_size is None else settings.parse_size("--max-size", max_size),

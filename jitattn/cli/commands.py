@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, Shapes, Shard, finish, note, table
+from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, Shard, finish, note, table
 from jitattn.cli.modules import import_modules
+from jitattn.cli.run import MaybeShapes, Recordings, recorded_artifacts
 
 Progress = Callable[[dict[str, Any], int, int], None]
 
@@ -41,7 +42,8 @@ def _progress() -> Iterator[Progress]:
 
 
 def warmup(
-    shapes: Shapes,
+    shapes: MaybeShapes = None,
+    recording: Recordings = None,
     arch: Arch = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Compiles at once. Default: by cores and memory.")
@@ -55,20 +57,22 @@ def warmup(
     module: Modules = None,
     as_json: Json = False,
 ) -> None:
-    """Build every kernel that a shapes file needs. Takes no GPU."""
+    """Build every kernel that a shapes file or a recording needs. Takes no GPU."""
+    from jitattn.intercept.prebuild import build
     from jitattn.runtime import settings
     from jitattn.shapes import prebuild
     from jitattn.shapes.plan import plan_all
 
     started = time.monotonic()
+    recorded = recorded_artifacts(recording, shapes, shard, arch=arch, candidates=candidates)
     import_modules(module)
     cache = settings.open_cache(cache_dir)
     winners = prebuild.winners_for_warmup(cache, dry_run)
     artifacts = plan_all(
-        shapes, arch, shard or (), must_serve=not dry_run, candidates=candidates, winners=winners
+        shapes or (), arch, shard or (), must_serve=not dry_run, candidates=candidates, winners=winners
     )
     with _progress() as progress:
-        report = prebuild.build(cache, artifacts, jobs=jobs, dry_run=dry_run, progress=progress)
+        report = build(cache, [*artifacts, *recorded], jobs=jobs, dry_run=dry_run, progress=progress)
     for error in prebuild.failures(report):
         note(f"error: {error}")
     if dry_run:
@@ -87,24 +91,26 @@ def warmup(
 
 
 def check(
-    shapes: Shapes,
+    shapes: MaybeShapes = None,
+    recording: Recordings = None,
     arch: Arch = None,
     cache_dir: CacheDir = None,
     module: Modules = None,
     as_json: Json = False,
 ) -> None:
-    """Fail unless the cache serves all of a shapes file. Takes no GPU and no compiler."""
+    """Fail unless the cache serves all of a shapes file or a recording. Takes no GPU and no compiler."""
     from jitattn.runtime import settings
     from jitattn.shapes import prebuild
     from jitattn.shapes.plan import plan_all
     from jitattn.shapes.winners import Winners
 
+    recorded = recorded_artifacts(recording, shapes, None, arch=arch)
     import_modules(module)
     cache = settings.open_as_a_call_would(cache_dir)
-    artifacts = plan_all(shapes, arch, must_serve=True, unproven=False, winners=Winners(cache))
+    artifacts = plan_all(shapes or (), arch, must_serve=True, unproven=False, winners=Winners(cache))
     for problem in filter(None, (layer.problem() for layer in cache.stores[bool(cache.store) :])):
         note(f"warning: the layer {problem}")
-    report = prebuild.check(cache, artifacts)
+    report = prebuild.check(cache, [*artifacts, *recorded])
     lines = [f"missing {_describe(row)}: {row['reason']}" for row in report["artifacts"] if "reason" in row]
     lines.append(f"{report['cached']} cached, {report['missing']} missing")
     finish(report, lines, as_json, failed=report["missing"] > 0)

@@ -1,18 +1,55 @@
-"""`jitattn run`."""
+"""`jitattn run`, and what the other commands need of its recordings and entries."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jitattn.cli.common import CacheDir, note, table
 
+if TYPE_CHECKING:
+    from jitattn.core.artifact import Artifact
+
+MaybeShapes = Annotated[
+    list[str] | None, typer.Option("--shapes", metavar="FILE", help="A shapes file. Repeatable.")
+]
+Recordings = Annotated[
+    list[str] | None,
+    typer.Option("--recording", metavar="DIR", help="What `jitattn run --record` wrote. Repeatable."),
+]
+
 # The first word that is no option starts the command, so its own options need no `--` before them.
 SETTINGS = {"allow_interspersed_args": False}
+
+
+def recorded_artifacts(
+    recordings: list[str] | None, shapes: list[str] | None, shards: list[str] | None, **for_shapes: object
+) -> Sequence[Artifact]:
+    """The entries of `--recording`. `for_shapes` are the options that mean nothing without `--shapes`."""
+    from jitattn.intercept.prebuild import plan
+
+    if not shapes and not recordings:
+        raise ValueError("pass --shapes FILE or --recording DIR")
+    for name, value in for_shapes.items():
+        if value and not shapes:
+            raise ValueError(f"--{name} needs --shapes: a recording is built as it was traced")
+    return plan(recordings or (), shards or ())
+
+
+def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
+    """The fields of `cache ls`. Only a trace could tell whether the program's source has changed since."""
+    from jitattn.core.toolchain import DSL_VERSIONS
+    from jitattn.intercept import identity
+
+    stale = inputs.get("dsl") not in DSL_VERSIONS or inputs.get("recipe") != identity.RECIPE
+    reason = "another release of jitattn stored it" if stale else ""
+    state = {"state": "stale" if stale else "current", "reason": reason}
+    return {**identity.labels(inputs), "variant": identity.describe(inputs), **state}
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:

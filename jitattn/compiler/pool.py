@@ -62,7 +62,7 @@ class _Worker:
     def __init__(self, artifact: Artifact) -> None:
         self.variables, self.search_path = artifact.inputs["env"], list(sys.path)
         self.imported: dict[str, str] = {}
-        hidden = (*toolchain.CODE_VARIABLES, *toolchain.OVERRIDDEN_VARIABLES)
+        hidden = (*toolchain.CODE_VARIABLES, *toolchain.OVERRIDDEN_VARIABLES, "JITATTN_INTERCEPT")
         # The DSL asks for a user name, which an unknown uid lacks, and makes a folder of that name in TMPDIR.
         # With a hyphen, a script beside the folder cannot import it in place of this package.
         environment = {"USER": "jitattn-worker"}

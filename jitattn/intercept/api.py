@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import threading
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def _install() -> None:
     global _installed
     if _installed:
         return
-    dsl.cute_compile()  # not under the mutex: importing the DSL may itself lead here
+    importlib.import_module("cutlass")  # not under the mutex, since the import may itself lead here
     with _mutex:
         if not _installed:
             try:

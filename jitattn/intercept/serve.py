@@ -6,11 +6,13 @@ The compile stays in the program's process, so that its errors are the DSL's own
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from jitattn.cache_tools.entry import DamagedError, Entry, Inputs, name_of, sha256
@@ -66,7 +68,7 @@ class Compile:
         try:
             if not self._aside:
                 self._lower(module, pipeline, run_once)
-        except UncacheableError as error:
+        except (UncacheableError, ModuleNotFoundError) as error:
             self.step_aside(str(error))
         if self._aside and not has_run:
             run_passes()
@@ -112,7 +114,7 @@ class Compile:
             return found.entry.payload if found else None
         try:
             found = self._obtain(inputs, lambda: dsl.portable_object(module))
-        except UncacheableError as error:
+        except (UncacheableError, ModuleNotFoundError) as error:
             self.step_aside(str(error))
             return None
         if self._recorded:
@@ -186,9 +188,22 @@ class Compile:
         report.add(self.function.partition(".")[0], outcome, seconds)
 
 
+@functools.cache
+def _say_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def serving(function: object) -> AbstractContextManager[Compile | None]:
+    try:
+        return _finishing(Compile(function))
+    except ModuleNotFoundError as error:  # the program's environment is not the one that jitattn is in
+        _say_once(f"jitattn does not cache cute.compile in {sys.executable}: {error}")
+        return nullcontext()
+
+
 @contextmanager
-def serving(function: object) -> Iterator[Compile]:
-    compile_, started, succeeded = Compile(function), time.monotonic(), False
+def _finishing(compile_: Compile) -> Iterator[Compile]:
+    started, succeeded = time.monotonic(), False
     try:
         yield compile_
         succeeded = True

@@ -70,7 +70,7 @@ def _spelled_archs(arch: Archs) -> list[str]:
     return [part for word in words for part in str(word).split(",")]
 
 
-def _parse_shard(shard: str) -> tuple[int, int]:
+def parse_shard(shard: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ValueError(f"shard must be I/N with I from 1 to N, such as 1/4, got {brief(shard)}")
@@ -125,7 +125,7 @@ def plan_all(
 
     The shard that an artifact falls in depends on neither the files' order, the installed DSL nor any cache.
     """
-    parts = [_parse_shard(shard) for shard in shards or ["1/1"]]
+    parts = [parse_shard(shard) for shard in shards or ["1/1"]]
     artifacts: dict[tuple[str, str], Artifact] = {}
     planned: dict[tuple[Operator, str], list[KernelKey]] = {}
     for request, name in entries(sources, arch, must_serve=must_serve):

@@ -57,14 +57,14 @@ def require_writable(store: Store) -> None:
 
 
 def _build_all(
-    cache: Cache, artifacts: Sequence[Artifact], jobs: int | None
+    cache: Cache, artifacts: Sequence[Artifact], jobs: int | None, new_pool: Callable[[int], Any] | None
 ) -> Generator[tuple[Artifact, Row], None, None]:
     """Each artifact with its row, as it ends. Closing the iterator, as Ctrl-C does, stops the workers."""
     from jitattn.compiler.pool import Pool, default_jobs
     from jitattn.runtime.misses import fill
 
     jobs = min(jobs or default_jobs(), len(artifacts))
-    pool, waiting, stop = Pool(jobs), list(reversed(artifacts)), threading.Event()
+    pool, waiting, stop = (new_pool or Pool)(jobs), list(reversed(artifacts)), threading.Event()
     results: queue.SimpleQueue[tuple[Artifact, Row]] = queue.SimpleQueue()
     explainer = Explainer(cache.stores)
 
@@ -111,6 +111,7 @@ def build(
     *,
     jobs: int | None = None,
     dry_run: bool = False,
+    new_pool: Callable[[int], Any] | None = None,
     progress: Callable[[Row, int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Build the artifacts that the cache lacks. `progress` hears `(row, done, total)` for each of those.
@@ -136,7 +137,7 @@ def build(
         from jitattn.cache_tools import gc
 
         require_writable(store)
-        with closing(_build_all(cache, missing, jobs)) as results:
+        with closing(_build_all(cache, missing, jobs, new_pool)) as results:
             for done, (artifact, row) in enumerate(results, start=1):
                 rows[artifact.digest] = row
                 if progress:

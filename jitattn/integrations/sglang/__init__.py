@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitattn.intercept.boot._jitattn_watch import watch
+
 
 def register() -> None:
     """SGLang calls this in each of its processes. A release without these hooks is left as it is."""
+    watch()
     try:
         from sglang.srt.arg_groups import choices
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook

@@ -6,6 +6,8 @@ import importlib
 from contextlib import suppress
 from typing import Any
 
+from jitattn.intercept.boot._jitattn_watch import watch
+
 _ATTENTION = ("registry", "AttentionBackendEnum")
 _BACKENDS = (
     (*_ATTENTION, "JITATTN", "paged.PagedBackend"),
@@ -17,6 +19,7 @@ _BACKENDS = (
 
 def register() -> None:
     """vLLM calls this in each of its processes. A release that cannot add names is left as it is."""
+    watch()
     with suppress(ImportError, AttributeError):
         for backend in _BACKENDS:
             _member(*backend)

@@ -1,0 +1,1 @@
+"""Starts the cache in a program that knows nothing of jitattn."""

@@ -1,0 +1,142 @@
+"""The DSL's private hooks are where dsl.py expects them, and what comes back is the DSL's own result."""
+
+import pytest
+
+pytestmark = pytest.mark.compiler
+
+
+def test_a_hit_runs_no_pass_and_compiles_no_host_code(shown):
+    # If a hook moves, the DSL makes one of these native calls itself.
+    code = """
+        import sys
+        from cutlass._mlir import execution_engine
+        from jitattn.intercept import dsl
+
+        calls = []
+        def spy(owner, name, label):
+            original = getattr(owner, name)
+            setattr(owner, name, lambda *a, **k: (calls.append(label), original(*a, **k))[1])
+        spy(execution_engine, "ExecutionEngine", "engine")
+        spy(dsl, "portable_object", "object")
+        spy(dsl, "lowered_bytes", "lowering")
+        spy(dsl, "replace", "stored lowering")
+        engine = type(compile_kernel().engine).__name__
+        show([[call for call in calls if call != "engine"], "engine" in calls, engine])"""
+    (calls, _, engine), *counts = shown(code)
+    assert (calls, engine, counts) == (["lowering", "object"], "BinaryExecutionEngine", [0, 1])
+    assert shown(code) == ([["stored lowering"], False, "BinaryExecutionEngine"], 1, 0)
+
+
+def test_the_wrapper_holds_no_gpu_code(shown):
+    code = """
+        from jitattn.intercept import dsl
+        module = compile_kernel().ir_module
+        whole, binaries = str(module), dsl.binaries(module)
+        with dsl.without(module, binaries):
+            bare = str(module)
+        show(["ELF" in whole, "ELF" in bare, str(module) == whole])"""
+    assert shown(code)[0] == [True, False, True]
+
+
+def test_the_result_behaves_as_the_dsl_s_own(shown):
+    code = """
+        @cute.jit
+        def add(x: cute.Tensor, a: cutlass.Float32, *, b: cutlass.Float32 = 10.0):
+            x[0] = a + b
+
+        array, seen = numpy.zeros(1, "float32"), []
+        x, one = tensor(array), cutlass.Float32(1)
+        ffi, classic = compile[cute.EnableTVMFFI](add, x, one), compile(add, x, one, b=one)
+        for call in (lambda: ffi(array, 1), lambda: ffi(a=2, x=array, b=3), lambda: classic(x, one, b=one)):
+            call()
+            seen.append(float(array[0]))
+        for wrong in (lambda: ffi(array), lambda: ffi(numpy.zeros(2, "float32"), 1)):
+            try:
+                wrong()
+            except Exception as error:
+                seen.append(repr(error))
+        path = os.path.dirname(__file__) + "/exported.o"
+        kernel = compile_kernel()
+        kernel.export_to_c(path, function_name="exported")
+        seen += [type(each).__name__ for each in (ffi, classic)] + [list(kernel.kernel_info)]
+        show([*seen, hashlib.sha256(open(path, "rb").read()).hexdigest()])"""
+    plain = shown(code, PLAIN=1)[0]
+    assert plain[:3] == [11, 5, 2] and len(plain) == 9
+    assert [shown(code)[0], shown(code)] == [plain, (plain, 3, 0)]
+
+
+def test_errors_are_the_dsl_s_own_and_are_not_stored(shown, store):
+    code = """
+        from cutlass._mlir.dialects import llvm
+
+        @cute.kernel
+        def bad(x: cute.Tensor):
+            llvm.inline_asm(None, [], "no.such.instruction;", "", has_side_effects=True)
+        @cute.jit
+        def assembles_badly(x: cute.Tensor, n: cutlass.Int32, stream):
+            bad(x).launch(grid=[1, 1, 1], block=[1, 1, 1], stream=stream)
+        @cute.jit
+        def traces_badly(x: cute.Tensor):
+            x[0] = nothing
+
+        seen = []
+        for attempt in (
+            lambda: compile_kernel("", assembles_badly),
+            lambda: result_of(traces_badly),
+            lambda: compile(seven),
+            lambda: compile(len),
+            lambda: compile(None),
+        ):
+            try:
+                attempt()
+            except Exception as error:
+                seen.append([type(error).__name__, str(error)])
+        show(seen)"""
+    plain = shown(code, PLAIN=1)[0]
+    assert len(plain) == 5 and "program.py" in plain[2][1]
+    assert shown(code) == (plain, 0, 0)
+    assert not list(store.names())
+
+
+def test_host_code_with_16_bit_floats_is_compiled_for_this_cpu(shown, store):
+    code = """
+        @cute.jit
+        def halve(x: cute.Tensor):
+            x[0] = cutlass.Float32(cutlass.Float16(x[0] + 1.0) * cutlass.Float16(0.5))
+        show(result_of(halve))"""
+    assert [shown(code), shown(code)] == [(0.5, 0, 1), (0.5, 1, 0)]
+    assert [store.manifest(name)["inputs"]["stage"] for name in store.names()] == ["lowering"]
+
+
+def test_jitattn_compile_leaves_other_compiles_alone(shown):
+    code = """
+        x = tensor(numpy.zeros(1, "float32"))
+        compile(seven, x)
+        cute.compile(seven, x)
+        show("compile" in jitattn.__all__)"""
+    assert shown(code) == (False, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("--keep-ptx --dump-dir {folder}", "it dumps files"),
+        ("--ptxas-options '--warn-on-spills'", "the ptxas option '--warn-on-spills' is untested"),
+        ("warnings{{nvvm}}", "it asks for the compiler's warnings or remarks"),
+    ],
+)
+def test_an_untested_option_is_left_to_the_dsl(options, reason, program, store, tmp_path):
+    call = f"compile_kernel({options.format(folder=tmp_path)!r})"
+    result = program(f"show([bool({call}.ir_module) for _ in range(2)])", JITATTN_ON_MISS="error")
+    assert result.json["value"] == [True, True], result.err
+    lines = [line for line in result.err.splitlines() if "jitattn" in line]
+    assert lines == [f"jitattn does not cache programs.launch: {reason}"]
+    assert not list(store.names())
+    assert bool(list(tmp_path.glob("*.ptx"))) == ("--keep-ptx" in options)
+
+
+def test_an_untested_dsl_is_left_alone(program, store):
+    result = program("cutlass.__version__ = '5.0.0'\nshow([result_of(seven), result_of(seven)])")
+    assert result.json["value"] == [7, 7]
+    assert result.err.startswith("jitattn does not cache cute.compile: DSL 5.0.0 is untested;")
+    assert len(result.err.splitlines()) == 1 and not list(store.names())

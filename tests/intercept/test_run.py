@@ -1,0 +1,158 @@
+"""`jitattn run` caches a program's compiles, and is otherwise as if it were not there."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import support
+
+RUN = (sys.executable, "-m", "jitattn", "run")
+MODES = pytest.mark.parametrize("mode", [(), ("--no-report",)], ids=["report", "no report"])
+
+
+def start(code, *mode):
+    """A program that has printed its process id, in a process group of its own."""
+    command = [*RUN, *mode, "--", sys.executable, "-u", "-c", f"import os, signal, sys, time\n{code}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(command, env=support.environment(), text=True, start_new_session=True, **pipes)
+    return process, int(process.stdout.readline())
+
+
+@pytest.mark.compiler
+def test_an_unmodified_program_and_its_children(write, tmp_path):
+    write(
+        "library.py",
+        """
+        import sys
+        import cutlass, cutlass.cute as cute
+        compile = cute.compile
+
+        @cute.jit
+        def nothing(number: cutlass.Constexpr):
+            pass
+
+        def work(number):
+            compile(nothing, number)()
+        """,
+    )
+    program = write(
+        "program.py",
+        """
+        import multiprocessing, os, library
+        if __name__ == "__main__":
+            os.chdir("/")
+            for method, number in (("fork", 1), ("spawn", 1), ("fork", 2)):
+                child = multiprocessing.get_context(method).Process(target=library.work, args=[number])
+                child.start()
+                child.join()
+            library.work(2)
+        """,
+    )
+    options = ("--cache-dir", "relative", "--record", "recording")
+    result = support.run(*RUN, *options, sys.executable, program, cwd=tmp_path, CUTE_DSL_ARCH="sm_90a")
+    assert (result.code, result.out) == (0, ""), result.err
+    heading, row = (line.split() for line in result.err.splitlines()[-2:])
+    assert (heading[-4:], row[:4]) == (["hits", "misses", "uncached", "seconds"], ["library", "2", "2", "0"])
+    assert len(list(tmp_path.glob("relative/v1/cute*/*"))) == len(list(tmp_path.glob("recording/*"))) == 2
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_variable_turns_it_on_in_an_engine(engine, shown):
+    code = f"""
+        import jitattn.integrations.{engine} as plugin
+        plugin.register()
+        show(result_of(seven))"""
+    assert shown(code, PLAIN=1) == shown(code, PLAIN=1, JITATTN_INTERCEPT=0) == (7, 0, 0)
+    assert shown(code, PLAIN=1, JITATTN_INTERCEPT=1) == (7, 0, 1)
+
+
+@pytest.mark.compiler
+def test_jitattn_s_own_kernels_are_stored_once(shapes, store, tmp_path):
+    warmup = (sys.executable, "-m", "jitattn", "warmup", "--module", "toys", "--shard", "1/6")
+    result = support.run(*RUN, "--report", tmp_path / "report", *warmup, "--shapes", shapes)
+    assert result.code == 0, result.err
+    assert len(list(store.names())) == 1
+    counts = {"hits": 0, "misses": 0, "uncached": 0, "seconds": 0}
+    assert json.loads((tmp_path / "report").read_text()) == {"version": 1, **counts, "libraries": {}}
+
+
+def test_a_program_without_the_dsl_sees_no_change(write, tmp_path):
+    code = "import json, sys; print(json.dumps([sys.path, sorted(sys.modules)]))"
+    for own in (None, write("own/sitecustomize.py", "import sys; sys.path.append(__file__)")):
+        path = os.pathsep.join([str(support.ROOT), *([os.path.dirname(own)] if own else [])])
+        plain = support.run(sys.executable, "-c", code, PYTHONPATH=path)
+        ours = support.run(*RUN, sys.executable, "-c", code, PYTHONPATH=path)
+        assert (ours.err, ours.json[0]) == ("", plain.json[0]) and (not own or own in ours.json[0])
+        assert set(ours.json[1]) ^ set(plain.json[1]) == {"_jitattn_watch"}
+    assert not (tmp_path / "cache").exists()
+
+
+def test_another_environment_with_another_dsl_gets_one_line(write, tmp_path):
+    write("site/cutlass/__init__.py", "__version__ = '4.1.0'")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    code = "import importlib.util as u; u.find_spec('cutlass'); import cutlass; print(cutlass.__loader__)"
+    shell = f'PYTHONPATH="${{PYTHONPATH%%:*}}:site" venv/bin/python -c "{code}"'
+    result = support.run(*RUN, "sh", "-c", shell, cwd=tmp_path)
+    assert result.code == 0 and "SourceFileLoader" in result.out
+    assert result.err.startswith("jitattn does not cache cute.compile: DSL 4.1.0 is untested")
+    assert len(result.err.splitlines()) == 1
+
+
+@MODES
+def test_streams_arguments_and_exit_codes(mode, tmp_path):
+    reader, writer = os.pipe()
+    shell = f'cat; printf "%s|" "$@" >&2; echo extra > /dev/fd/{writer}; yes | head -c 0; exit 3'
+    command = [*RUN, *mode, "--", "sh", "-c", shell, "sh", "--record", "", "--", "a b"]
+    done = subprocess.run(command, input=b"\xff\0in", capture_output=True, pass_fds=[writer])
+    os.close(writer)
+    assert (done.returncode, done.stdout, done.stderr) == (3, b"\xff\0in", b"--record||--|a b|")
+    with open(reader) as extra:
+        assert extra.read() == "extra\n"
+    assert support.run(*RUN, *mode, "sh", "-c", "kill -SEGV $$", cwd=tmp_path).code == -signal.SIGSEGV
+    absent, folder = support.run(*RUN, *mode, "no-such-program"), support.run(*RUN, *mode, tmp_path)
+    assert (absent.code, folder.code) == (127, 126) and "no-such-program" in absent.err
+
+
+def test_each_signal_arrives_once():
+    code = """
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: print(number))
+print(os.getpid())
+while True:
+    time.sleep(60)"""
+    process, _ = start(code)
+    with process:
+        for send in (os.killpg, os.kill, os.killpg):
+            for number in (signal.SIGINT, signal.SIGTERM):
+                send(process.pid, number)
+                assert int(process.stdout.readline()) == number
+            # It is passed on after any copy of those would have been.
+            os.kill(process.pid, signal.SIGUSR1)
+            assert int(process.stdout.readline()) == signal.SIGUSR1
+        process.send_signal(signal.SIGHUP)
+        assert (process.stdout.read(), process.wait()) == ("", -signal.SIGHUP)
+
+
+def test_the_program_does_not_outlive_a_killed_launcher(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    process, program = start("print(os.getpid()); os.close(1); time.sleep(60)")
+    with process:
+        assert process.stdout.read() == "" and process.poll() is None
+        process.kill()
+    support.wait_until(lambda: not support.is_running(program))
+
+
+def test_bad_input_starts_nothing(cli, tmp_path, monkeypatch):
+    touch = ("touch", tmp_path / "started")
+    blocked = Path(os.devnull) / "folder"
+    for options in (("--record", blocked), ("--report", blocked), ("--report", "x", "--no-report")):
+        assert cli("run", *options, *touch).code == 2
+    assert cli("run").code == 2
+    monkeypatch.setenv("JITATTN_ON_MISS", "eror")
+    assert "did you mean 'error'" in cli("run", *touch).err
+    assert not (tmp_path / "started").exists()
