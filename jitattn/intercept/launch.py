@@ -93,8 +93,10 @@ def supervise(command: Sequence[str], variables: Mapping[str, str]) -> int:
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                     if ended[0] == program:
                         return os.waitstatus_to_exitcode(ended[1])
-            elif info.si_pid != launcher and not _has_too(witness, info.si_signo):
-                os.kill(program, info.si_signo)
+            elif info.si_pid != launcher:
+                to_group = _has_too(witness, info.si_signo)
+                if not to_group or os.getpgid(program) != os.getpgrp():
+                    os.kill(program, info.si_signo)
     finally:
         witness.kill()
         witness.wait()

@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from jitattn.cache_tools.entry import DamagedError, Entry, Inputs, name_of, sha256
+from jitattn.cache_tools.explain import Explainer
 from jitattn.cache_tools.tiers import Found
 from jitattn.core.errors import CacheMissError
 from jitattn.intercept import dsl, identity, recording, report
@@ -27,6 +28,10 @@ log = logging.getLogger("jitattn")
 # The passes hold the interpreter's lock, so a rank that compiles sends no heartbeat until it is done.
 FROZEN_AFTER = 900.0
 _TIERS = ("cache", "layer", "remote", "built")  # a compile counts under the farthest that it needed
+# Seconds. A function with thousands of entries, as after autotuning, has them read once and not at each miss.
+SLOW_EXPLANATION = 0.05
+_explainers: dict[str, Explainer] = {}
+os.register_at_fork(after_in_child=_explainers.clear)  # each has a mutex
 
 
 def _read_libraries(pipeline: Pipeline) -> list[bytes]:
@@ -159,10 +164,12 @@ class Compile:
         raise self.refusal
 
     def _report_miss(self, inputs: Inputs, notes: list[str], action: str) -> str:
-        from jitattn.cache_tools.explain import Explainer
-
         self._missed = True
-        reason = Explainer(self._cache.stores).explain(inputs, notes)
+        started = time.monotonic()
+        explainer = _explainers.get(self.function) or Explainer(self._cache.stores)
+        reason = explainer.explain(inputs, notes)
+        if time.monotonic() - started > SLOW_EXPLANATION:
+            _explainers[self.function] = explainer
         subject = f"{identity.OP} on {identity.labels(inputs)['arch']}: {identity.describe(inputs)}"
         message = f"{subject} is not cached: {reason}; {action}"
         log.warning("jitattn: %s", message)

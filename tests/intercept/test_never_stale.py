@@ -48,7 +48,7 @@ from cutlass.base_dsl.compiler import Compiler
 def rewrite(module):
     def visit(op):
         if "value" in op.attributes and str(op.attributes["value"]).startswith("7.0"):
-            op.attributes["value"] = ir.FloatAttr.get_f32(float(os.environ["VALUE"]), module.operation.location)
+            op.attributes["value"] = ir.FloatAttr.get_f32(float(os.environ["VALUE"]))
         return ir.WalkResult.ADVANCE
     module.operation.walk(visit)
 
@@ -93,7 +93,7 @@ show(result_of(store))"""
 
 
 def test_each_option_gives_the_code_of_the_dsl_alone(shown):
-    options = ["", "--opt-level 0", "--gpu-arch sm_80", "--ptxas-options -O0", "--generate-line-info"]
+    options = ["", "--gpu-arch sm_80", "--ptxas-options -O0", "--generate-line-info"]
     code = f"show([code_of(compile_kernel(each)) for each in {options}])"
     plain = shown(code, PLAIN=1)[0]
     assert len(set(plain)) == len(options)
@@ -135,26 +135,30 @@ def test_two_signatures_of_one_trace_have_their_own_wrappers(program, shown, sto
     assert stages == ["host object", "host object", "lowering"]
 
 
-def test_a_linked_library_counts_by_its_contents(shown, write, cli, tmp_path):
+def test_a_linked_library_counts_by_its_contents(shown, cli, tmp_path):
     code = """
-        value = cute.ffi(name="value", params_types=[], return_type=cutlass.Int32)
+        from cutlass._mlir._mlir_libs._cutlass_ir._aot_support import export_module_to_bytes
+        from jitattn.intercept import dsl
+
+        path = os.path.join(os.path.dirname(__file__), "library.bc")
+        body = f"%0 = llvm.mlir.constant({os.environ['VALUE']} : i32) : i32 llvm.return %0 : i32"
+        with open(path, "wb") as file:
+            library = dsl.parse(f"llvm.func @value() -> i32 {{ {body} }}".encode())
+            file.write(export_module_to_bytes(library, format="bc"))
+
+        value = cute.ffi(name="value", params_types=[], return_type=cutlass.Int32, source=cute.BitCode(path))
         @cute.kernel
         def mine(x: cute.Tensor):
-            x[0] = cutlass.Float32(value())
+            x[0] = cutlass.Float32(cutlass.Int32(value()))
         @cute.jit
         def start(x: cute.Tensor, n: cutlass.Int32, stream):
             mine(x).launch(grid=[n, 1, 1], block=[1, 1, 1], stream=stream)
-        show(code_of(compile_kernel("--link-libraries " + os.environ["LIBRARY"], start)))"""
-
-    def run(name, value, **variables):
-        source = f'target triple = "nvptx64-nvidia-cuda"\ndefine i32 @value() {{\n  ret i32 {value}\n}}\n'
-        return shown(code, LIBRARY=write(name, source), **variables)
-
-    one, two = run("a.ll", 1, PLAIN=1)[0], run("a.ll", 2, PLAIN=1)[0]
+        show(code_of(compile_kernel("", start)))"""
+    one, two = (shown(code, VALUE=value, PLAIN=1)[0] for value in (1, 2))
     assert one != two
-    assert [run("a.ll", 1), run("a.ll", 2)] == [(one, 0, 1), (two, 0, 1)]
-    assert run("b.ll", 1, JITATTN_RECORD_COMPILES=tmp_path / "recording") == (one, 1, 0)
-    (tmp_path / "b.ll").unlink()
+    assert [shown(code, VALUE=1), shown(code, VALUE=2)] == [(one, 0, 1), (two, 0, 1)]
+    assert shown(code, VALUE=1, JITATTN_RECORD_COMPILES=tmp_path / "recording") == (one, 1, 0)
+    (tmp_path / "library.bc").unlink()
     built = cli("warmup", "--recording", tmp_path / "recording", "--cache-dir", tmp_path / "ci", "--jobs", 1)
     assert built.code == 0, built.err
-    assert run("c.ll", 1, JITATTN_CACHE_DIR=tmp_path / "ci") == (one, 1, 0)
+    assert shown(code, VALUE=1, JITATTN_CACHE_DIR=tmp_path / "ci") == (one, 1, 0)

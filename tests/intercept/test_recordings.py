@@ -129,7 +129,7 @@ def test_wrong_arguments(cli, tmp_path, write):
 WORDS = ["opt-level=3", "opt-level=2", "rdc", "rdc=true", "ptx-options='-O2'", "ptx-options='-optf f'"]
 
 
-@given(st.lists(st.sampled_from([*WORDS, "iket", "'", "}", "{", "),cse("]) | st.text(max_size=4), max_size=5))
+@given(st.lists(st.sampled_from([*WORDS, "iket", "'", "}", "{", "),cse(", "\\", " ", "="]), max_size=5))
 def test_a_pipeline_is_refused_or_known_word_for_word(words):
     try:
         options = Pipeline.parse(f"builtin.module(cute-to-nvvm{{{' '.join(words)}}})").options

@@ -138,6 +138,13 @@ while True:
         assert (process.stdout.read(), process.wait()) == ("", -signal.SIGHUP)
 
 
+def test_a_program_that_leaves_the_group_still_gets_its_signals():
+    process, _ = start("os.setpgid(0, 0); print(os.getpid()); time.sleep(60)")
+    with process:
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait() == -signal.SIGTERM
+
+
 def test_the_program_does_not_outlive_a_killed_launcher(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     process, program = start("print(os.getpid()); os.close(1); time.sleep(60)")

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-import support
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
 pytestmark = pytest.mark.compiler
 
@@ -80,8 +81,9 @@ def test_layers_bundles_the_remote_and_signatures(program, shown, store, cli, tm
 
     shown(SEVEN)
     key, public = tmp_path / "key.pem", tmp_path / "public.pem"
-    support.run("openssl", "genpkey", "-algorithm", "ed25519", "-out", key)
-    support.run("openssl", "pkey", "-in", key, "-pubout", "-out", public)
+    secret = Ed25519PrivateKey.generate()
+    key.write_bytes(secret.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    public.write_bytes(secret.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
     assert hits(JITATTN_CACHE_LAYERS=store.root) == ["layer"]
     assert not hits(JITATTN_CACHE_LAYERS=store.root, JITATTN_TRUSTED_KEYS=public)
     assert cli("cache", "sign", "--key", key).code == 0
