@@ -55,7 +55,7 @@ def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
 def _lines(summary: dict[str, Any]) -> list[str]:
     from jitattn.intercept.report import OUTCOMES
 
-    rows = [("jitattn: cute.compile in", *OUTCOMES, "seconds")]
+    rows: list[Sequence[str]] = [("jitattn: cute.compile in", *OUTCOMES, "seconds")]
     for library, counts in summary["libraries"].items():
         rows.append((f"  {library}", *(str(counts[each]) for each in OUTCOMES), f"{counts['seconds']:.1f}"))
     return table(rows)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from jitattn.cache_tools.entry import DamagedError, Entry, Inputs, name_of, sha256
 from jitattn.cache_tools.explain import Explainer
-from jitattn.cache_tools.tiers import Found
+from jitattn.cache_tools.tiers import Cache, Found
 from jitattn.core.errors import CacheMissError
 from jitattn.intercept import dsl, identity, recording, report
 from jitattn.intercept.identity import Pipeline, Trace, UncacheableError
@@ -34,6 +34,13 @@ _explainers: dict[str, Explainer] = {}
 os.register_at_fork(after_in_child=_explainers.clear)  # each has a mutex
 
 
+@functools.lru_cache(maxsize=1)  # one for all compiles, since it remembers a remote that is down
+def _patient(cache: Cache) -> Cache:
+    twin = copy.copy(cache)
+    twin.frozen_after = FROZEN_AFTER
+    return twin
+
+
 def _read_libraries(pipeline: Pipeline) -> list[bytes]:
     try:
         return [Path(path).read_bytes() for path in pipeline.libraries]
@@ -48,8 +55,7 @@ class Compile:
         self.function = identity.function_name(function)
         self.refusal: CacheMissError | None = None
         self._manager = manager.default()
-        self._cache = copy.copy(self._manager._cache)
-        self._cache.frozen_after = FROZEN_AFTER
+        self._cache = _patient(self._manager._cache)
         self._folder = settings.variable(recording.VARIABLE)
         self._recorded: recording.Compile | None = None
         self._aside: str | None = None

@@ -94,6 +94,12 @@ def test_layers_bundles_the_remote_and_signatures(program, shown, store, cli, tm
     assert hits(JITATTN_CACHE_DIR=tmp_path / "imported") == ["cache"]
 
 
+def test_a_remote_that_is_down_is_asked_once(program):
+    result = program("compile_kernel()\n" + SEVEN, JITATTN_REMOTE="no-such-protocol://kernels")
+    assert result.json["value"] == 7
+    assert "failed a moment ago, and was not asked" in result.err.splitlines()[-1]
+
+
 def test_ls_and_gc(shown, store, cli, tmp_path):
     shown(SEVEN, JITATTN_RECORD_COMPILES=tmp_path / "recording")
     shown("compile_kernel(); show(0)")
