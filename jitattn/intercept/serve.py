@@ -69,20 +69,29 @@ class Compile:
 
     def lower(self, module: dsl.Module, pipeline: str, run_passes: Callable[[], None]) -> None:
         """Leave in `module` what the passes make of it."""
-        has_run = False
+        passes = "not run"
 
         def run_once() -> None:
-            nonlocal has_run
-            has_run = True
+            nonlocal passes
+            passes = "failed"
             run_passes()
+            passes = "done"
 
         try:
             if not self._aside:
                 self._lower(module, pipeline, run_once)
-        except (UncacheableError, ModuleNotFoundError) as error:
-            self.step_aside(str(error))
-        if self._aside and not has_run:
+        except Exception as error:
+            if passes == "failed":
+                raise
+            self._give_up(error)
+        if self._aside and passes == "not run":
             run_passes()
+
+    def _give_up(self, error: Exception) -> None:
+        """No fault of the cache stops the program, whose packages may be others than jitattn asks for."""
+        if error is self.refusal:
+            raise error
+        self.step_aside(str(error) if isinstance(error, UncacheableError) else repr(error))
 
     def _lower(self, module: dsl.Module, text: str, run_passes: Callable[[], None]) -> None:
         pipeline = Pipeline.parse(text)
@@ -125,8 +134,8 @@ class Compile:
             return found.entry.payload if found else None
         try:
             found = self._obtain(inputs, lambda: dsl.portable_object(module))
-        except (UncacheableError, ModuleNotFoundError) as error:
-            self.step_aside(str(error))
+        except Exception as error:
+            self._give_up(error)
             return None
         if self._recorded:
             self._recorded = self._recorded._replace(wrapped=wrapped, wrapper=bytecode)

@@ -66,6 +66,12 @@ def test_a_cache_or_a_recording_that_cannot_be_written_costs_a_compile(program, 
     assert result.err.count("cannot write to the cache") == result.err.count("cannot record") == 1
 
 
+def test_a_dependency_that_is_too_old_costs_a_compile(program):
+    result = program("import filelock; filelock.FileLock = lambda path: None\n" + SEVEN)
+    assert result.json["value"] == 7
+    assert result.err.startswith("jitattn does not cache programs.seven: TypeError(")
+
+
 def test_a_full_disk_costs_a_compile(program, store):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
     result = program(limit + "compile_kernel(); print('served')")

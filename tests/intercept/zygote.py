@@ -14,6 +14,7 @@ import tvm_ffi  # noqa: E402, F401
 
 del sys.modules["torch"]
 import cutlass.cutlass_dsl.tvm_ffi_provider  # noqa: E402, F401
+import filelock  # noqa: E402, F401
 import numpy  # noqa: E402, F401
 
 import jitattn.intercept.api  # noqa: E402, F401
