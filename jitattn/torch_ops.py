@@ -5,4 +5,4 @@ import importlib
 from jitattn.runtime import registry
 
 for _package in registry.built_in().values():
-    importlib.import_module(f"{_package}.api")
+    importlib.import_module(f"{_package}.dispatcher")

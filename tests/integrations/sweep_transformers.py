@@ -28,7 +28,7 @@ import transformers
 from jitattn.integrations import transformers as integration
 from jitattn.integrations.transformers import kernels
 from jitattn.ops.paged_attention import reference
-from jitattn.ops.paged_attention.api import DISPATCHER
+from jitattn.ops.paged_attention.dispatcher import DISPATCHER
 
 CPU_SECONDS, MEMORY = 30, 6 * 2**30  # for each architecture
 EXACT = 1e-3  # relative L2 in fp32, where rounding gives about 1e-6

@@ -15,7 +15,7 @@ import jitattn
 from jitattn.core import arch
 from jitattn.core.errors import CacheMissError, JitAttnError
 from jitattn.ops.paged_attention import fallback
-from jitattn.ops.paged_attention.api import DISPATCHER
+from jitattn.ops.paged_attention.dispatcher import DISPATCHER
 from jitattn.runtime import manager
 
 transformers = pytest.importorskip("transformers")

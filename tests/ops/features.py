@@ -14,7 +14,8 @@ from test_paged_attention import GARBAGE, MIXED, batch
 
 import jitattn
 from jitattn.harness.measures import DTYPES
-from jitattn.ops.paged_attention import api, plan
+from jitattn.ops.paged_attention import plan
+from jitattn.ops.paged_attention.dispatcher import DISPATCHER
 from jitattn.shapes import plan as planning
 
 SHAPES = support.ROOT / "tests/ops/feature_kernels.yaml"
@@ -61,7 +62,7 @@ def _prebuilt():
 @pytest.fixture(autouse=True)
 def only_listed_kernels(monkeypatch):
     """Fail, on the CPU too, a call whose kernels feature_kernels.yaml does not build."""
-    check = api.DISPATCHER.check
+    check = DISPATCHER.check
 
     def checked(call):
         call = check(call)
@@ -71,7 +72,7 @@ def only_listed_kernels(monkeypatch):
             assert set(operator.variants(key, operator.candidates(key)[0])) <= _prebuilt(), key
         return call
 
-    monkeypatch.setattr(api.DISPATCHER, "check", checked)
+    monkeypatch.setattr(DISPATCHER, "check", checked)
 
 
 def _with_scores(case, kernel, sinks):

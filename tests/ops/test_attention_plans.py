@@ -14,7 +14,7 @@ import jitattn
 from jitattn.core import arch
 from jitattn.ops._shared import dispatch, torch_private
 from jitattn.ops.paged_attention import fallback
-from jitattn.ops.paged_attention.api import DISPATCHER
+from jitattn.ops.paged_attention.dispatcher import DISPATCHER
 from jitattn.runtime import manager
 from jitattn.shapes.plan import plan
 

@@ -334,7 +334,8 @@ class Calls(TorchDispatchMode):
 
 def test_every_op_passes_opcheck(card, monkeypatch):
     with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr("jitattn.ops._shared.dispatch.is_compiling", lambda: True)
+        for module in ("torch.compiler", "jitattn.ops._shared.dispatch"):
+            patch.setattr(f"{module}.is_compiling", lambda: True)
         everything([make(card, 3) for make in MODELS.values()])
     assert {op.name() for op in calls.seen} == {f"jitattn::{name}" for name in OPS}
     # Tracing is the same on every device; the schema and the fake tensors' strides need not be.

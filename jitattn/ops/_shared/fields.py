@@ -61,7 +61,9 @@ class Field(NamedTuple):
 
 
 def fields_of(call: type) -> tuple[Field, ...]:
-    return tuple(_field(name, hint) for name, hint in get_type_hints(call, include_extras=True).items())
+    # A call's module imports these names only for type checkers.
+    hints = get_type_hints(call, localns=globals(), include_extras=True)
+    return tuple(_field(name, hint) for name, hint in hints.items())
 
 
 def _field(name: str, hint: Any) -> Field:

@@ -1,20 +1,15 @@
 """`combine_splits`: merge the partial results of split-KV attention."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from jitattn.ops._shared.dispatch import Dispatcher
-from jitattn.ops.combine import checks, plan, reference
+from typing import TYPE_CHECKING, Any
+
+from jitattn.ops._shared import lazy
 from jitattn.ops.combine.call import Call
 
-DISPATCHER = Dispatcher(
-    "combine_splits",
-    Call,
-    outputs=checks.outputs,
-    check=checks.checked,
-    plan=plan.make,
-    reference=reference.serve,
-)
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 def combine_splits(
@@ -35,8 +30,7 @@ def combine_splits(
     out_dtype: defaults to that of `out` if it is given, or else of `out_partial`.
     out, lse: tensors to write in place of new ones.
     """
-    counts = None
-    if num_splits is not None and isinstance(num_splits, Tensor):
-        num_splits, counts = None, num_splits
-    call = Call(out_partial, lse_partial, num_splits, counts, out_dtype, out, lse)
-    return DISPATCHER.run(call)  # type: ignore[return-value]
+    live: Any = num_splits
+    if live is not None and isinstance(live, lazy.torch.Tensor):
+        return lazy.combine.run(Call(out_partial, lse_partial, None, live, out_dtype, out, lse))
+    return lazy.combine.run(Call(out_partial, lse_partial, live, None, out_dtype, out, lse))

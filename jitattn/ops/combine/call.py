@@ -1,11 +1,14 @@
 """The arguments of one call of `combine_splits`."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitattn.ops._shared.fields import Rows, Written, WrittenRows
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from jitattn.ops._shared.fields import Rows, Written, WrittenRows
 
 
 class Call(NamedTuple):

@@ -13,36 +13,10 @@ import torch
 from torch import Tensor
 
 from jitattn.ops._shared import arguments
-from jitattn.ops._shared.dispatch import Dispatcher
-from jitattn.ops.mla import checks, plan, reference
+from jitattn.ops.mla import checks, metadata, reference
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
 from jitattn.ops.mla.config import TOKEN_BYTES
-from jitattn.ops.mla.metadata import mla_metadata
-
-DECODE = Dispatcher(
-    "mla_decode",
-    Decode,
-    outputs=checks.decode_outputs,
-    check=checks.decode,
-    plan=plan.decode,
-    reference=reference.serve_decode,
-)
-SPARSE_DECODE = Dispatcher(
-    "mla_sparse_decode",
-    SparseDecode,
-    outputs=checks.decode_outputs,
-    check=checks.sparse_decode,
-    plan=plan.sparse_decode,
-    reference=reference.serve_sparse_decode,
-)
-SPARSE_PREFILL = Dispatcher(
-    "mla_sparse_prefill",
-    SparsePrefill,
-    outputs=checks.prefill_outputs,
-    check=checks.sparse_prefill,
-    plan=plan.sparse_prefill,
-    reference=reference.serve_sparse_prefill,
-)
+from jitattn.ops.mla.dispatcher import DECODE, METADATA, SPARSE_DECODE, SPARSE_PREFILL
 
 
 @dataclass
@@ -96,7 +70,17 @@ def get_mla_metadata_dense_fp8(
     rows = num_q_tokens_per_head_k
     if not isinstance(rows, int):  # under torch.compile, converting would make a constant of a length
         rows = arguments.integer("num_q_tokens_per_head_k", rows)
-    return mla_metadata(cache_seqlens, arguments.integer("num_heads_k", num_heads_k) * -(-rows // 64))
+    return _metadata(cache_seqlens, arguments.integer("num_heads_k", num_heads_k) * -(-rows // 64))
+
+
+def _metadata(like: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
+    """Tensors of the shapes that FlashMLA gives, for the batch and the device of `like`."""
+    parts = metadata.parts(like, tiles)
+    if torch.compiler.is_compiling():
+        schedule, splits = METADATA.run(metadata.Call(like, parts))
+        return schedule, splits
+    splits = metadata.splits_of(like)
+    return splits.new_empty((parts, metadata.COLUMNS)), splits
 
 
 def flash_mla_with_kvcache(
@@ -219,7 +203,7 @@ _SPARSE_ONLY = ("attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_
 def _hold_to(meta: FlashMLASchedMeta, config: FlashMLASchedMeta.Config, q: Tensor) -> None:
     if not meta.have_initialized:
         tiles = config.h_k * -(-config.s_q * config.h_q // (64 * config.h_k))
-        meta.tile_scheduler_metadata, meta.num_splits = mla_metadata(q, tiles)
+        meta.tile_scheduler_metadata, meta.num_splits = _metadata(q, tiles)
         meta.have_initialized, meta.config = True, config
     if meta.config is config or meta.config == config:  # Dynamo cannot trace != on symbolic sizes
         return

@@ -1,21 +1,14 @@
 """`paged_attention` and `varlen_attention`: variable-length batches, with a paged KV cache and without."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
-from jitattn.ops._shared.dispatch import Dispatcher
-from jitattn.ops.paged_attention import checks, plan, reference
+from jitattn.ops._shared import lazy
 from jitattn.ops.paged_attention.call import Call
 
-DISPATCHER = Dispatcher(
-    "paged_attention",
-    Call,
-    outputs=checks.outputs,
-    check=checks.checked,
-    plan=plan.make,
-    reference=reference.attend,
-)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def paged_attention(
@@ -136,5 +129,5 @@ def varlen_attention(
 
 def attend(call: Call) -> Any:
     """Not public: the layer's masks come in here."""
-    results = DISPATCHER.run(call)
+    results = lazy.paged_attention.run(call)
     return results if call.return_lse else results[0]

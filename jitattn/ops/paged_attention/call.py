@@ -1,10 +1,14 @@
 """The arguments of one call, in the form that `paged_attention`, `varlen_attention` and the layer share."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitattn.ops._shared.fields import Rows, Written, WrittenRows
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jitattn.ops._shared.fields import Rows, Written, WrittenRows
+
 
 UNBOUNDED = 2**30  # a position, or a distance, past every key
 SINK_DTYPES = ("fp32", "bf16", "fp16")  # as the kernels number them

@@ -1,13 +1,15 @@
 """`attention`: contiguous sequences of one length, as a front end of `paged_attention`."""
 
-import operator
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+import operator
+from typing import TYPE_CHECKING
 
 from jitattn.ops._shared import arguments
-from jitattn.ops.paged_attention import fallback, reference
 from jitattn.ops.paged_attention.api import paged_attention
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def attention(
@@ -19,6 +21,8 @@ def attention(
     gives 0 if there is none. Where the dtype, D or the device has no kernel, PyTorch computes the same
     function, with one RuntimeWarning for each cause.
     """
+    import jitattn.ops.paged_attention.fallback as fallback
+
     _check(q, k, v)
     batch, rows, heads, head_dim = q.shape
     scale = arguments.real("attn_score_scaling_factor", attn_score_scaling_factor) * head_dim**-0.5
@@ -28,6 +32,8 @@ def attention(
     if not causes:
         return one_page_each(q, k, v, causal, scale).flatten(2)
 
+    from jitattn.ops.paged_attention import reference
+
     for cause in causes:
         fallback.warn_once("plain PyTorch", cause)
     k, v = (x.expand(batch, -1, -1, -1) for x in (k, v))
@@ -36,6 +42,8 @@ def attention(
 
 def one_page_each(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
     """[b, s, Hq, D] from `paged_attention`, where each request's keys are one page."""
+    import torch
+
     batch, rows, _, _ = q.shape
     table = None
     if k.dim() == 3:

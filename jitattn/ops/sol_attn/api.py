@@ -1,23 +1,14 @@
 """`sol_attn`: training-free sparse attention for video diffusion models."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
-from jitattn.ops._shared.dispatch import Dispatcher
-from jitattn.ops.sol_attn import checks, plan, reference, reference_int8
-from jitattn.ops.sol_attn.call import Call, blocks
+from jitattn.ops._shared import lazy
+from jitattn.ops.sol_attn.call import Call
 
-
-def _by_reference(call: Call) -> tuple[Tensor, Tensor]:
-    attend = reference_int8.attend if call.precision == "int8" else reference.attend
-    out, exact_blocks = reference.sol_attn(call.q, call.k, call.v, *call.routing(), attend)
-    return out, exact_blocks.float() / blocks(call.q.shape[1]) ** 2
-
-
-DISPATCHER = Dispatcher(
-    "sol_attn", Call, outputs=checks.outputs, check=checks.checked, plan=plan.make, reference=_by_reference
-)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def sol_attn(
@@ -63,5 +54,5 @@ def sol_attn(
         precision,
         auto_splits,
     )
-    results = DISPATCHER.run(call)
+    results = lazy.sol_attn.run(call)
     return results if return_density else results[0]

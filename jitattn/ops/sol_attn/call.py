@@ -1,9 +1,13 @@
 """The arguments of one call of `sol_attn`, and what they say of its route."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-from jitattn.ops._shared.fields import Rows, Written
+from typing import TYPE_CHECKING, NamedTuple
+
 from jitattn.ops.sol_attn.config import BLOCK
+
+if TYPE_CHECKING:
+    from jitattn.ops._shared.fields import Rows, Written
 
 
 def blocks(tokens: int) -> int:

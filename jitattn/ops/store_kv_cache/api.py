@@ -1,20 +1,15 @@
 """`store_kv_cache`: write new keys and values into a paged cache."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from jitattn.ops._shared import arguments, dispatch
-from jitattn.ops.store_kv_cache import checks, plan, reference
+from typing import TYPE_CHECKING
+
+from jitattn.ops._shared import arguments, lazy
+from jitattn.ops.store_kv_cache import checks
 from jitattn.ops.store_kv_cache.call import Call
 
-DISPATCHER = dispatch.Dispatcher(
-    "store_kv_cache",
-    Call,
-    outputs=lambda call: {},
-    check=checks.checked,
-    plan=plan.make,
-    reference=reference.serve,
-)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def store_kv_cache(
@@ -38,21 +33,23 @@ def store_kv_cache(
     """
     k_number, k_scales = (None, None) if k_scale is None else _number_or_tensor("k_scale", k_scale)
     v_number, v_scales = (None, None) if v_scale is None else _number_or_tensor("v_scale", v_scale)
-    if not dispatch.is_compiling():
-        DISPATCHER.serve(Call(k, v, k_cache, v_cache, slot_mapping, k_number, v_number, k_scales, v_scales))
+    if not lazy.torch.compiler.is_compiling():
+        lazy.store_kv_cache.serve(
+            Call(k, v, k_cache, v_cache, slot_mapping, k_number, v_number, k_scales, v_scales)
+        )
         return
     arguments.check_tensors(k=k, k_cache=k_cache, v_cache=v_cache)
     scales = _as_tensor(k_number, k_scales, k), _as_tensor(v_number, v_scales, k)
     # Where one op writes two views of one allocation, as engines make K and V, Inductor copies it. Dynamo
     # neither tells nor guards whether two tensors share one, so every traced call is an op for each cache.
-    DISPATCHER.run(Call(k, v, k_cache, None, slot_mapping, None, None, *scales, spared=v_cache))
-    DISPATCHER.run(Call(k, v, None, v_cache, slot_mapping, None, None, *scales, spared=k_cache))
+    lazy.store_kv_cache.run(Call(k, v, k_cache, None, slot_mapping, None, None, *scales, spared=v_cache))
+    lazy.store_kv_cache.run(Call(k, v, None, v_cache, slot_mapping, None, None, *scales, spared=k_cache))
 
 
 def _number_or_tensor(name: str, scale: Tensor | float) -> tuple[float | None, Tensor | None]:
-    return (None, scale) if isinstance(scale, Tensor) else (checks.check_number(name, scale), None)
+    return (None, scale) if isinstance(scale, lazy.torch.Tensor) else (checks.check_number(name, scale), None)
 
 
 def _as_tensor(number: float | None, tensor: Tensor | None, k: Tensor) -> Tensor | None:
     """As a field, or with `new_full`, each new number would compile the graph again."""
-    return tensor if number is None else k.new_ones((1,), dtype=torch.float32) * number
+    return tensor if number is None else k.new_ones((1,), dtype=lazy.torch.float32) * number

@@ -1,10 +1,13 @@
 """The arguments of one call of `store_kv_cache`."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitattn.ops._shared.fields import Passed, Rows, WrittenRows
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jitattn.ops._shared.fields import Passed, Rows, WrittenRows
 
 
 class Call(NamedTuple):

@@ -1,14 +1,17 @@
 """The checks of a call's arguments."""
 
-from numbers import Real
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.arguments import HALVES, short_name
 from jitattn.ops.store_kv_cache.call import Call
 from jitattn.ops.store_kv_cache.config import LAYOUTS, MAX_ELEMENTS, MAX_SLOTS
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def checked(call: Call) -> Call:

@@ -1,0 +1,16 @@
+"""What public functions need only once they are called, so that importing them does not import torch.
+
+`lazy.torch` is torch, and `lazy.NAME` is the `DISPATCHER` of `jitattn/ops/NAME/dispatcher.py`. An import
+statement in each call would cost a microsecond. Dynamo reads these for real, so a first call may be traced.
+"""
+
+import importlib.util
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return globals().setdefault(name, importlib.import_module("torch"))
+    if name.startswith("_") or not importlib.util.find_spec(f"jitattn.ops.{name}"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, importlib.import_module(f"jitattn.ops.{name}.dispatcher").DISPATCHER)

@@ -1,0 +1,18 @@
+"""The parts of `sol_attn`, put together. Importing this registers its custom op."""
+
+from torch import Tensor
+
+from jitattn.ops._shared.dispatch import Dispatcher
+from jitattn.ops.sol_attn import checks, plan, reference, reference_int8
+from jitattn.ops.sol_attn.call import Call, blocks
+
+
+def _by_reference(call: Call) -> tuple[Tensor, Tensor]:
+    attend = reference_int8.attend if call.precision == "int8" else reference.attend
+    out, exact_blocks = reference.sol_attn(call.q, call.k, call.v, *call.routing(), attend)
+    return out, exact_blocks.float() / blocks(call.q.shape[1]) ** 2
+
+
+DISPATCHER = Dispatcher(
+    "sol_attn", Call, outputs=checks.outputs, check=checks.checked, plan=plan.make, reference=_by_reference
+)
