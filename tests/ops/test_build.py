@@ -18,7 +18,9 @@ import yaml
 
 import jitattn
 from jitattn.core.arch import ARCHITECTURES
+from jitattn.core.artifact import Artifact
 from jitattn.core.fields import Choice
+from jitattn.core.keys import Variant
 from jitattn.ops._shared.tiling import Tiling
 from jitattn.runtime import registry, settings
 from jitattn.shapes import prebuild
@@ -116,10 +118,31 @@ def build_and_load(kernels, arch, cache):
     loaded = support.run(sys.executable, __file__, json.dumps(kernels), **variables)
     assert report["built"] > 0 and loaded.out.split() == [str(report["built"]), "False"], loaded.err
     assert spilling(report["artifacts"]) == []
-    for row in report["artifacts"]:
-        if re.search(r"(mla|paged_attention)\.sm90:", row["variant"]):
-            offsets = re.findall(r"ARRIVES\.LDGSTSBAR\S* (\S+)", disassemble(Path(row["path"])))
-            assert offsets and "-" not in "".join(offsets), f"racecheck would misread {row['variant']}"
+    if arch == "sm90":
+        listings = {row["variant"]: disassemble(Path(row["path"])) for row in report["artifacts"]}
+        assert sum("GMMA" in sass for sass in listings.values()) > 5
+        assert [variant for variant, sass in listings.items() if serialised(sass)] == []
+        for variant, sass in listings.items():
+            if re.search(r"(mla|paged_attention)\.sm90:", variant):
+                offsets = re.findall(r"ARRIVES\.LDGSTSBAR\S* (\S+)", sass)
+                assert offsets and "-" not in "".join(offsets), f"racecheck would misread {variant}"
+
+
+def serialised(sass):
+    """Whether the assembler waits after each wgmma of some kernel. It does so for all of a kernel's or none.
+
+    A wgmma that ends a group names the scoreboard `gsb0`, and every product here takes several.
+    """
+    kernels = [re.findall(r"[HIQ]GMMA\..*;", text) for text in re.split(r"\.section\s+\.text\.", sass)]
+    return any(all("gsb0" in line for line in products) for products in kernels if products)
+
+
+@pytest.mark.compiler
+def test_serialised_wgmmas_are_recognised(tmp_path):
+    key = support.fill_key(0)
+    artifacts = [Artifact(key, Variant("toys.wgmma:build", calls=calls)) for calls in (False, True)]
+    sound, faulty = (disassemble(Path(row["path"])) for row in build(artifacts, tmp_path))
+    assert not serialised(sound) and serialised(faulty) and serialised(sound + faulty)
 
 
 def stack_bytes(folder):
