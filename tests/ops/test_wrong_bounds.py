@@ -4,6 +4,7 @@ import oracles
 import pytest
 import torch
 from features import PLAIN, check, on, packed, paged
+from test_layer_masks import PAGE, Engine, Request
 
 import jitattn
 from jitattn import mla
@@ -51,6 +52,18 @@ def test_a_paged_request_past_its_row_is_nan_alone(device, either_way, lengths, 
     assert out[rows].isnan().all() and lse[:, rows].isnan().all()
     out[rows], lse[:, rows] = wanted[0][rows], wanted[1][:, rows]
     check((out, lse), wanted, case)
+
+
+@pytest.mark.operators("paged_attention")
+@pytest.mark.parametrize("flags", [{}, {"fdv2_cache_only": True, "window": 60}], ids=["usual", "cache only"])
+def test_the_layer_follows_both_rules(device, flags):
+    engine = Engine(device, [Request(40, 40, 4 * PAGE, 1, 0, 0), Request(8, 8, 20, 1, 0, 0)], **flags)
+    engine.metadata.max_seqlen_q = 1
+    engine.check(wanted := engine.run())
+    engine.metadata.context_lens[1] = 4 * PAGE + 1
+    out = engine.run()
+    assert out[40:].isnan().all()
+    torch.testing.assert_close(out[:40], wanted[:40])
 
 
 @pytest.mark.operators("mla_decode")
