@@ -21,6 +21,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -63,11 +64,9 @@ def parameters(launcher: str) -> dict[str, str]:
 
 
 @lru_cache(maxsize=512)
-def _compiled(source: str) -> Callable[..., Replay]:
-    """Plans that differ only in their constants share their code."""
-    scope: dict[str, Any] = {}
-    exec(compile(source, "<jitattn plan>", "exec"), scope)
-    return scope["bind"]
+def _compiled(source: str) -> CodeType:
+    """The code of the one function in `source`. Plans that differ only in their constants compile once."""
+    return next(x for x in compile(source, "<jitattn plan>", "exec").co_consts if isinstance(x, CodeType))
 
 
 def steps_of(tensor: Tensor | None, rank: int) -> list[int]:
@@ -198,8 +197,8 @@ class Plan:
             *self._steps,
             f"return ({' '.join(self._name(self.results[name]) + ',' for name in self._outputs)})",
         ]
-        lines = [f"def bind({', '.join(self._constants)}):", " def replay(call):", *(f"  {x}" for x in body)]
-        return _compiled("\n".join([*lines, " return replay"]))(*self._constants.values())
+        # The constants are its globals. Python specialises code for those, so each plan takes a copy.
+        return FunctionType(_compiled("\n    ".join(["def replay(call):", *body])).replace(), self._constants)
 
     def _guards(self) -> Iterator[str]:
         """What must hold of a call. The types tell which tensors are given, and 4 from 4.0."""

@@ -77,7 +77,8 @@ def row_entries(table: Tensor) -> int:
     if not row_step > columns * entry_step > 0:
         return columns
     room = table.untyped_storage().nbytes() // 4 - table.storage_offset() - (rows - 1) * row_step
-    return int(min(-(-min(room, row_step) // entry_step), 2**31 - 1))
+    entries = -(-(row_step if row_step < room else room) // entry_step)  # `min` is slow for a decode step
+    return entries if entries < 2**31 else 2**31 - 1
 
 
 def sparse_decode(call: SparseDecode) -> SparseDecode:
