@@ -5,21 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
-from jitattn.core.errors import JitAttnError
+import jitattn
+from jitattn.runtime import registry
 
-if TYPE_CHECKING:
-    from functools import partial
-
-    from jitattn.core.keys import KernelKey
-
-TOLERANCE = 0.01  # relative L2 of a 16-bit output, and the absolute error of its LSE, on any inputs
 MAX_TUNED_BYTES = 2 << 30  # of the keys and values that `tune` makes up, so that a 16 GB card has room
-
-Call = Callable[[], Any]
-Fit = Callable[[str, int], int]
-"""Takes a field and a size, and gives the nearest size that the shapes file allows."""
 
 
 class Measure(NamedTuple):
@@ -38,11 +30,15 @@ class Measure(NamedTuple):
         return f"{self.name} is {self.error:.3g}, over {self.limit:g}"
 
 
+Call = Callable[[], Any]
+Check = Callable[[Any], Iterator[Measure]]
+
+
 class Problem(NamedTuple):
     """One call of a public function, with its inputs. The reference and the peers cost nothing until used."""
 
     call: partial[Any]
-    check: Callable[[Any], Iterator[Measure]]  # of what `call` returned, against the reference's answer
+    check: Check  # of what `call` returned, against the reference's answer
     flops: float = 0
     bytes: float = 0  # the fewest that must cross device memory
     peers: Callable[[], dict[str, Call]] = dict
@@ -53,18 +49,24 @@ class Problem(NamedTuple):
         return max(self.check(result), key=lambda measure: measure.share)
 
 
-class Sizes(Protocol):
-    """A problem before its tensors exist.
+class Sizes:
+    """A problem before its tensors exist. It has the fields of its operator as attributes.
 
     Where it is `strict`, unused memory holds NaN, and every row is held to tight limits. Otherwise it may be
-    as large as real calls, so a sample of its rows is held to limits that suit any inputs.
+    as large as real calls, so a sample of its rows is held to limits that suit any inputs. Where it is
+    `late`, each row's maximum goes on rising up to its last keys.
     """
+
+    op: ClassVar[str]
 
     def entry(self) -> dict[str, Any]:
         """The call, as a shapes file lists it."""
+        names = ["op", *registry.find(self.op).fields]
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
     def make(self, device: str) -> Problem:
         """Draws the inputs from torch's generator, which the caller has seeded."""
+        raise NotImplementedError
 
 
 Cases = Mapping[str, Sizes]
@@ -78,24 +80,17 @@ class Benchmark(NamedTuple):
 
 
 class Tunable(NamedTuple):
-    """`typical` gives the fields of common calls: every size, and the choices that need only one value.
+    """`typical` has the fields of common calls: every size, and the choices that need only one value.
 
-    `cases` gives the problems that stand for a key. It is also told which sizes the file left open.
+    One with `each` has as many tokens for each request of its batch. `cases` gives the problems that stand
+    for a key. It is also told which sizes the shapes file left open.
     """
 
-    typical: Callable[[Fit], Iterable[dict[str, Any]]]
-    cases: Callable[[KernelKey, Collection[str]], Cases]
-
-
-def spread(count: int, most: int) -> slice:
-    """At most `most` evenly spaced rows out of `count`, the last among them."""
-    step = -(-count // most)
-    return slice((count - 1) % step, None, step)
+    typical: list[dict[str, Any]]
+    cases: Callable[[jitattn.KernelKey, Collection[str]], Cases]
 
 
 def preload(cases: Iterable[Sizes]) -> None:
     """Compile the cases' kernels side by side. One that cannot be had is reported by its own case."""
-    from jitattn.shapes.prebuild import preload
-
-    with suppress(JitAttnError):
-        preload({"kernels": [sizes.entry() for sizes in cases]})
+    with suppress(jitattn.JitAttnError):
+        jitattn.preload({"kernels": [sizes.entry() for sizes in cases]})

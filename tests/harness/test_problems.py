@@ -14,6 +14,7 @@ import torch
 from jitattn import Choice, KernelKey
 from jitattn.core import arch
 from jitattn.harness import measures, problems, timing
+from jitattn.harness.measures import Limits
 from jitattn.harness.problem import MAX_TUNED_BYTES
 from jitattn.harness.problems import mla_decode, mla_sparse, traffic
 from jitattn.harness.problems.paged_attention import Step
@@ -140,19 +141,15 @@ def test_late_keys_raise_every_rows_maximum_by_more_than_a_kernel_may_leave_unsc
     assert (scores.amax(1) - scores[:, :256].amax(1)).median() > 8 * math.log(2)
 
 
-@pytest.mark.parametrize(
-    "measure",
-    [
-        partial(measures.relative_l2, limit=0.1),
-        partial(measures.cosine, limit=0.1),
-        partial(measures.elementwise, atol=0.1, rtol=0.1),
-    ],
-)
-def test_infinities_must_coincide_and_nan_never_passes(measure):
-    expected = torch.tensor([1, math.inf])
-    assert measure("x", expected, expected).share == 0
-    for wrong in ([1, -math.inf], [1, 0.0], [math.inf, math.inf], [math.nan, math.inf]):
-        assert measure("x", torch.tensor(wrong), expected).share > 1
+@pytest.mark.parametrize("limits", [Limits(l2=0.1), Limits(cosine=0.1), Limits(0.1, 0.1)])
+def test_infinities_must_coincide_and_nan_never_passes(limits):
+    def share(*values):
+        (measure,) = limits.measure("x", torch.tensor(values), torch.tensor([1, math.inf]))
+        return measure.share
+
+    assert share(1, math.inf) == 0 < share(1.01, math.inf) < 1
+    for wrong in ([1, -math.inf], [1, 0.0], [math.inf, math.inf], [math.nan, math.inf], [2, math.inf]):
+        assert share(*wrong) > 1
 
 
 @pytest.mark.parametrize("name", problems.BENCHMARKS)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from jitattn.core.keys import KernelKey
-from jitattn.harness.measures import elementwise, finite, relative_l2, tensors
-from jitattn.harness.problem import TOLERANCE, Measure
+from jitattn.harness.measures import TOLERANCE, Limits, finite, tensors
+from jitattn.harness.problem import Check, Measure, Sizes
 
 TUNED_SOFTCAP = 50.0
 DEAD = -(2**30)  # where the keys of a dead row stop; it has no sink either
@@ -45,7 +45,7 @@ def kv_heads_of(key: KernelKey, group: int) -> int:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Sizes):
     """Each request's query tokens are the last of its `lengths` keys."""
 
     queries: tuple[int, ...]
@@ -59,11 +59,10 @@ class Attention:
     sinks: bool = False
     softcap: float = 0.0
     strict: bool = False
-    late: bool = False  # a row's maximum rises late
+    late: bool = False
 
     def entry(self) -> dict[str, Any]:
-        sizes = {"batch": len(self.queries), "tokens": sum(self.queries), "heads": self.heads}
-        return {**sizes, "dtype": self.dtype, "head_dim": self.head_dim, "softcap": self.softcap > 0}
+        return super().entry() | {"batch": len(self.queries), "tokens": sum(self.queries)}
 
     def options(self, q: Tensor) -> dict[str, Any]:
         """The keywords that both operators take."""
@@ -106,9 +105,7 @@ class Attention:
         weights = (scores - lse[..., None]).exp().masked_fill_(hidden, 0)
         return torch.einsum("hgnt,thd->nhgd", weights, v.float()).flatten(1, 2), lse.flatten(0, 1)
 
-    def checker(
-        self, q: Tensor, keys_of: Callable[[int], tuple[Tensor, Tensor]], sinks: Tensor | None
-    ) -> Callable[[Any], Iterator[Measure]]:
+    def checker(self, q: Tensor, keys_of: Callable[[int], Any], sinks: Tensor | None) -> Check:
         """Each request is judged alone, or the large outputs of short ones would hide a long one's error."""
         starts, requests = [0, *accumulate(self.queries)], [r for r, n in enumerate(self.queries) if n]
         if not self.strict:
@@ -127,9 +124,9 @@ class Attention:
             (out, *lses), slack = tensors(result), _TANH_ERROR * self.softcap
             for rows, wanted, wanted_lse in map(expected, requests):
                 limit = _STRICT_TOLERANCE[self.dtype] + slack if self.strict else TOLERANCE
-                yield relative_l2("out", out[rows], wanted, limit)
+                yield from Limits(l2=limit).measure("out", out[rows], wanted)
                 for lse in lses:
-                    yield elementwise("lse", lse[:, rows], wanted_lse, _LSE_TOLERANCE + slack, 0)
+                    yield from Limits(_LSE_TOLERANCE + slack).measure("lse", lse[:, rows], wanted_lse)
             yield finite(out)
 
         return check

@@ -1,6 +1,5 @@
 """The split combine, beside FlashAttention-3's."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -10,13 +9,14 @@ import torch
 
 import jitattn
 from jitattn.harness import peers
-from jitattn.harness.measures import DTYPES, elementwise
-from jitattn.harness.problem import Benchmark, Call, Cases, Measure, Problem
+from jitattn.harness.measures import DTYPES, Limits, against
+from jitattn.harness.problem import Benchmark, Call, Cases, Problem, Sizes
 from jitattn.ops.combine import reference
 
 
 @dataclass(frozen=True)
-class Splits:
+class Splits(Sizes):
+    op = "combine"
     splits: int
     tokens: int
     heads: int
@@ -24,9 +24,6 @@ class Splits:
     dtype: str = "fp32"
     out_dtype: str = "bf16"
     strict: bool = False  # some splits are empty, or past their token's count
-
-    def entry(self) -> dict[str, Any]:
-        return {"op": "combine", **{name: value for name, value in vars(self).items() if name != "strict"}}
 
     def make(self, device: str) -> Problem:
         shape = (self.splits, self.tokens, self.heads, self.head_dim)
@@ -39,13 +36,9 @@ class Splits:
             dead = lses.isinf() | (torch.arange(self.splits, device=device)[:, None, None] >= counts)
             partials[dead.mT] = torch.nan
         out, lse = partials.new_full(shape[1:], torch.nan, dtype=DTYPES[self.out_dtype]), torch.nan * lses[0]
-
-        def check(result: Any) -> Iterator[Measure]:
-            wanted, wanted_lse = reference.combine_splits(
-                partials, lses, self.splits if counts is None else counts
-            )
-            yield elementwise("out", result[0], wanted, 1e-5, torch.finfo(out.dtype).eps / 2 + 1e-5)
-            yield elementwise("lse", result[1], wanted_lse, 1e-5, 1e-6)
+        answer = partial(reference.combine_splits, partials, lses, self.splits if counts is None else counts)
+        rounded = Limits(1e-5, torch.finfo(out.dtype).eps / 2 + 1e-5)
+        check = against(answer, slice(None), out=rounded, lse=Limits(1e-5, 1e-6))
 
         def bind(fa3: Any) -> Call:
             return partial(fa3.flash_attn_combine, partials[:, None], lses.mT[:, None], out[None], out.dtype)

@@ -1,6 +1,6 @@
 """Paged attention over shuffled pages, beside FlashAttention-3 with its plan made beforehand."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, product
@@ -15,8 +15,8 @@ from torch.nn.attention.bias import causal_lower_right
 import jitattn
 from jitattn.core.keys import KernelKey
 from jitattn.harness import peers
-from jitattn.harness.measures import DTYPES, relative_l2
-from jitattn.harness.problem import MAX_TUNED_BYTES, TOLERANCE, Benchmark, Call, Cases, Fit, Problem, Tunable
+from jitattn.harness.measures import DTYPES, Limits
+from jitattn.harness.problem import MAX_TUNED_BYTES, Benchmark, Call, Cases, Problem, Tunable
 from jitattn.harness.problems import traffic
 from jitattn.harness.problems.attention import DEAD, TUNED_SOFTCAP, Attention, evenly, kv_heads_of, strict
 from jitattn.harness.problems.keys import RAGGED, Pages, ints
@@ -28,22 +28,16 @@ _BLOCK, _PREFIX, _DEAD_ROWS = 4, 40, 5
 
 @dataclass(frozen=True)
 class Step(Attention):
+    op = "paged_attention"
     page_size: int = 16
     fp8: bool = False
     splits: int = 0
     width: int = 1  # the least tokens that a row of the table has room for
     shared: int = 0  # leading tokens whose pages all requests share
-    blocks: bool = (
-        False  # block-causal, with new keys after the `lengths`; request 1 has dead rows and a prefix
-    )
+    blocks: bool = False  # block-causal, with new keys; request 1 has dead rows and a prefix
 
     def entry(self) -> dict[str, Any]:
-        cache = {
-            "splits": self.splits,
-            "page_size": self.page_size,
-            "kv_dtype": "fp8" if self.fp8 else "auto",
-        }
-        return {"op": "paged_attention", **super().entry(), **cache}
+        return super().entry() | {"kv_dtype": "fp8" if self.fp8 else "auto"}
 
     def _live(self, request: int) -> int:
         return self.queries[request] - _DEAD_ROWS * (request == 1)
@@ -144,7 +138,7 @@ class LayerStep(Step):
             "padded_prefix_lens": holes + 6,
         }
         call = partial(self._through_the_layer, *step.args, given["k_new"], given["v_new"], **metadata)
-        return Problem(call, lambda out: iter([relative_l2("out", out, call(), TOLERANCE / 2)]))
+        return Problem(call, lambda out: Limits(l2=0.005).measure("out", out, call()))
 
     def _through_the_layer(self, q: Tensor, *keys: Tensor, **tensors: Tensor) -> Tensor:
         """On CPU tensors this is the reference."""
@@ -252,13 +246,6 @@ def bench(seed: int) -> dict[str, Benchmark]:
     }
 
 
-def _typical(fit: Fit) -> Iterator[dict[str, Any]]:
-    calls = [(1, 1), (8, 1), (32, 1), (128, 1), (2, 64), (1, 512), (2, 2048), (16, 16), (32, 32), (16, 256)]
-    for requests, each in calls:
-        tokens = fit("tokens", fit("batch", requests) * each)
-        yield {"batch": min(requests, tokens), "tokens": tokens, "heads": 32, "splits": 0, "page_size": 16}
-
-
 def _drawn_at(key: KernelKey, ranged: Collection[str]) -> Cases:
     """A step for each kind of context. Its seed is a string, so it is never one that `bench` is given."""
     cases = {}
@@ -278,4 +265,6 @@ def _drawn_at(key: KernelKey, ranged: Collection[str]) -> Cases:
     return cases
 
 
-TUNE = {"paged_attention": Tunable(_typical, _drawn_at)}
+_CALLS = [(1, 1), (8, 1), (32, 1), (128, 1), (2, 64), (1, 512), (2, 2048), (16, 16), (32, 32), (16, 256)]
+_TYPICAL = [{"batch": batch, "each": n, "heads": 32, "splits": 0, "page_size": 16} for batch, n in _CALLS]
+TUNE = {"paged_attention": Tunable(_TYPICAL, _drawn_at)}

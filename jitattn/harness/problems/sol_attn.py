@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import jitattn
-from jitattn.core.keys import KernelKey
 from jitattn.harness import peers
-from jitattn.harness.measures import DTYPES, finite, relative_l2, tensors
-from jitattn.harness.problem import TOLERANCE, Benchmark, Call, Cases, Fit, Measure, Problem, Tunable
+from jitattn.harness.measures import DTYPES, TOLERANCE, Limits, finite, tensors
+from jitattn.harness.problem import Benchmark, Call, Cases, Measure, Problem, Sizes, Tunable
 from jitattn.harness.problems.keys import rising
 from jitattn.ops.sol_attn import reference
 from jitattn.ops.sol_attn.config import BLOCK, HEAD_DIM
@@ -44,7 +43,8 @@ def inputs(
 
 
 @dataclass(frozen=True)
-class Video:
+class Video(Sizes):
+    op = "sol_attn"
     batch: int
     tokens: int
     heads: int
@@ -60,17 +60,12 @@ class Video:
     strict: bool = False
     late: bool = False
 
-    def entry(self) -> dict[str, Any]:
-        names = ("batch", "tokens", "heads", "splits", "dtype", "thresh_type", "head_dim", "precision")
-        return {"op": "sol_attn", **{name: getattr(self, name) for name in names}}
-
     def make(self, device: str) -> Problem:
-        int8, distinct = (
-            self.precision == "int8" and self.head_dim == HEAD_DIM,
-            self.distinct_heads or self.heads,
-        )
+        int8 = self.precision == "int8" and self.head_dim == HEAD_DIM
+        distinct = self.distinct_heads or self.heads
         drawn = inputs(self.batch, self.tokens, distinct, self.smooth, 0, device, self.head_dim)
-        q, k, v = (x.to(DTYPES[self.dtype])[:, :, torch.arange(self.heads) % distinct] for x in drawn)
+        heads = torch.arange(self.heads, device=device) % distinct
+        q, k, v = (x.to(DTYPES[self.dtype]).index_select(2, heads) for x in drawn)
         q *= self.sharpness
         if self.late:
             k *= rising(self.tokens, device)[:, None, None]
@@ -81,10 +76,12 @@ class Video:
             q[:, torch.arange(self.tokens) // BLOCK % 2 == 0] *= 0.2
             q *= 2
         options: dict[str, Any] = {"thresh_type": self.thresh_type, "kv_splits": self.splits}
-        options |= _SINK if self.sink else {}
-        call = partial(
-            jitattn.sol_attn, q, k, v, precision=self.precision, return_density=self.strict, **options
-        )
+        options |= {
+            "precision": self.precision,
+            "return_density": self.strict,
+            **(_SINK if self.sink else {}),
+        }
+        call = partial(jitattn.sol_attn, q, k, v, **options)
         limit = _INT8_TOLERANCE if int8 else _STRICT_TOLERANCE if self.strict else TOLERANCE
         expected = cache(lambda b, h: self._answer(q[b, :, h], k[b, :, h], v[b, :, h]))
 
@@ -92,8 +89,8 @@ class Video:
             out, *densities = tensors(result)
             for b, h in product(range(self.batch), range(self.heads)) if self.strict else [(-1, -1)]:
                 wanted, settled, fewest, most = expected(b, h)
-                yield relative_l2("out", out[b, settled, h], wanted[settled], limit)
-                yield relative_l2("whole head", out[b, :, h], wanted, _REROUTED_TOLERANCE)
+                yield from Limits(l2=limit).measure("out", out[b, settled, h], wanted[settled])
+                yield from Limits(l2=_REROUTED_TOLERANCE).measure("whole head", out[b, :, h], wanted)
                 for density in (x[b, h].item() for x in densities):
                     yield Measure("density", max(fewest - density, density - most, 0), 1e-6)
             yield finite(out)
@@ -110,9 +107,8 @@ class Video:
         """One head's output, its rows whose route is beyond doubt, and the bounds of its density."""
         scale = self.head_dim**-0.5
         margins = reference.margins(q, k, scale, 1.0, self.thresh_type == "exact")
-        forced = reference.forced_blocks(
-            len(margins), *(_SINK_BLOCKS if self.sink else (0, 0, False)), q.device
-        )
+        sink = _SINK_BLOCKS if self.sink else (0, 0, False)
+        forced = reference.forced_blocks(len(margins), *sink, q.device)
         # A long row nearly always has some score near its threshold, so the clearest one counts as settled.
         clearance = margins.abs().masked_fill(forced, _SETTLED).amin(1).clamp(max=_SETTLED)
         settled = (clearance == clearance.max()).repeat_interleave(BLOCK)[: self.tokens]
@@ -126,15 +122,10 @@ class Video:
         density = call(return_density=True)[1].mean().item()
         extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - q.nbytes
         useful = (density + 1 / BLOCK) * 4 * self.tokens * q.numel() / microseconds / 1e6
-        figures = {
-            "density": density,
-            "useful TFLOP/s": useful,
-            "extra memory %": 100 * extra / (3 * q.nbytes),
-        }
+        figures = {"density": density, "useful TFLOP/s": useful, "extra memory %": 100 * extra / 3 / q.nbytes}
         if self.precision == "int8":
-            figures["error %"] = (
-                100 * relative_l2("out", call()[:, :, 0], call(precision="16bit")[:, :, 0], 1).error
-            )
+            out, expected = (x[:, :, 0].float() for x in (call(), call(precision="16bit")))
+            figures["error %"] = 100 * ((out - expected).norm() / expected.norm()).item()
         return figures
 
 
@@ -150,36 +141,29 @@ def selftest() -> dict[str, Cases]:
         "INT8 T=1,001 sink": Video(2, 1001, 2, precision="int8", sink=True),
         "INT8 T=701 3 splits": Video(1, 701, 2, precision="int8", splits=3),
     }
-    pairs = product(("bf16", "fp16"), kinds.items())
-    return {
-        "sol_attn": {f"{dtype} {name}": replace(x, dtype=dtype, strict=True) for dtype, (name, x) in pairs}
-    }
+    pairs = product(("bf16", "fp16"), kinds)
+    return {"sol_attn": {f"{x} {name}": replace(kinds[name], dtype=x, strict=True) for x, name in pairs}}
 
 
 def bench(seed: int) -> dict[str, Benchmark]:
     sizes = product([(8192, 56), (32760, 12), (75600, 40), (1000, 12)], (0, _SMOOTH))
-    usual = {
-        f"T={n} H={heads} smooth={smooth}": Video(1, n, heads, smooth=smooth) for (n, heads), smooth in sizes
-    }
+    usual = {f"T={n} H={heads} smooth={x}": Video(1, n, heads, smooth=x) for (n, heads), x in sizes}
     int8 = {name: replace(x, precision="int8") for name, x in usual.items()}
-    int8[f"T=32760 H=12 smooth={_SMOOTH} sharp"] = Video(
-        1, 32760, 12, precision="int8", smooth=_SMOOTH, sharpness=4
-    )
+    int8["T=32760 H=12 smooth=0.7 sharp"] = replace(int8["T=32760 H=12 smooth=0.7"], sharpness=4)
     narrow = {name: replace(x, head_dim=64) for name, x in usual.items()}
     lists = {"sol_attn": usual, "sol_attn_int8": int8, "sol_attn_64": narrow}
     return {name: Benchmark(cases, slice(4), graph=False) for name, cases in lists.items()}
 
 
-def _typical(fit: Fit) -> Iterator[dict[str, Any]]:
-    for tokens, heads in [(1024, 12), (2048, 40), (4096, 12), (8192, 40), (32760, 12)]:
-        yield {"batch": 1, "tokens": tokens, "heads": heads, "splits": 1, "thresh_type": "diag"}
-
-
-def _at(key: KernelKey, ranged: Collection[str]) -> Cases:
+def _at(key: jitattn.KernelKey, ranged: Collection[str]) -> Cases:
     sizes = Video(**key.fields, smooth=_SMOOTH, distinct_heads=min(key.heads, 4))
     splits: list[int | str] = [1, "auto"] if key.splits == 1 and "splits" in ranged else [key.splits]
     name = f"B={key.batch} T={key.tokens} H={key.heads} {key['thresh_type']}"
     return {f"{name} splits={each}": replace(sizes, splits=each) for each in splits}
 
 
-TUNE = {"sol_attn": Tunable(_typical, _at)}
+_TYPICAL = [
+    {"batch": 1, "tokens": tokens, "heads": heads, "splits": 1, "thresh_type": "diag"}
+    for tokens, heads in [(1024, 12), (2048, 40), (4096, 12), (8192, 40), (32760, 12)]
+]
+TUNE = {"sol_attn": Tunable(_TYPICAL, _at)}

@@ -1,6 +1,6 @@
 """Varlen attention over packed sequences, beside FlashAttention-3 and -4."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -14,17 +14,18 @@ import jitattn
 from jitattn.core.keys import KernelKey
 from jitattn.harness import peers
 from jitattn.harness.measures import DTYPES
-from jitattn.harness.problem import Benchmark, Call, Cases, Fit, Problem, Tunable
+from jitattn.harness.problem import Benchmark, Call, Cases, Problem, Tunable
 from jitattn.harness.problems.attention import TUNED_SOFTCAP, Attention, evenly, kv_heads_of, strict
 from jitattn.harness.problems.keys import RAGGED, ints, rising
 
 
 @dataclass(frozen=True)
 class Sequences(Attention):
+    op = "varlen_attention"
     value_dim: int = 0  # where it differs from `head_dim`
 
     def entry(self) -> dict[str, Any]:
-        return {"op": "varlen_attention", **super().entry(), "value_dim": self.value_dim or "auto"}
+        return super().entry() | {"value_dim": self.value_dim or "auto"}
 
     def make(self, device: str) -> Problem:
         starts, key_starts = ([0, *accumulate(each)] for each in (self.queries, self.lengths))
@@ -66,11 +67,9 @@ def selftest() -> dict[str, Cases]:
         )
         for dtype, head_dim, value_dim, words in kinds
     }
-    ragged = Sequences((300, 0, 17, 3, 1, 2, 1, 64), RAGGED, **strict("bf16", 128, ""))
-    cases["bf16 D=128/128 one long sequence"] = ragged
-    cases["bf16 D=72/72 late, full"] = Sequences(
-        (411, 65), (411, 65), causal=False, **strict("bf16", 72, "late")
-    )
+    ragged, tower = (300, 0, 17, 3, 1, 2, 1, 64), (411, 65)
+    cases["bf16 D=128/128 one long sequence"] = Sequences(ragged, RAGGED, **strict("bf16", 128, ""))
+    cases["bf16 D=72/72 late, full"] = Sequences(tower, tower, causal=False, **strict("bf16", 72, "late"))
     return {"varlen_attention": cases}
 
 
@@ -87,25 +86,12 @@ def bench(seed: int) -> dict[str, Benchmark]:
         (8, 4096, 16, 16, 72, 72, False),  # vision towers
         (4, 5476, 16, 16, 80, 80, False),
     ]
-    cases = {
-        f"R={count} L={n} H={heads}/{kv_heads} D={dim}/{value_dim}{' full' * (not causal)}": Sequences(
-            (n,) * count,
-            (n,) * count,
-            heads,
-            kv_heads,
-            dim,
-            causal=causal,
-            value_dim=value_dim * (value_dim < dim),
-        )
-        for count, n, heads, kv_heads, dim, value_dim, causal in sizes
-    }
+    cases = {}
+    for count, n, heads, kv_heads, dim, value_dim, causal in sizes:
+        name = f"R={count} L={n} H={heads}/{kv_heads} D={dim}/{value_dim}{' full' * (not causal)}"
+        plain = Sequences((n,) * count, (n,) * count, heads, kv_heads, dim, causal=causal)
+        cases[name] = plain if value_dim == dim else replace(plain, value_dim=value_dim)
     return {"varlen_attention": Benchmark(cases)}
-
-
-def _typical(fit: Fit) -> Iterator[dict[str, Any]]:
-    for requests, each in [(1, 128), (1, 1024), (2, 4096), (16, 16), (16, 128), (16, 512)]:
-        tokens = fit("tokens", fit("batch", requests) * each)
-        yield {"batch": min(requests, tokens), "tokens": tokens, "heads": 32}
 
 
 def _prompts_at(key: KernelKey, ranged: Collection[str]) -> Cases:
@@ -117,4 +103,5 @@ def _prompts_at(key: KernelKey, ranged: Collection[str]) -> Cases:
     return {name: replace(sizes, softcap=TUNED_SOFTCAP * key["softcap"])}
 
 
-TUNE = {"varlen_attention": Tunable(_typical, _prompts_at)}
+_CALLS = [(1, 128), (1, 1024), (2, 4096), (16, 16), (16, 128), (16, 512)]
+TUNE = {"varlen_attention": Tunable([{"batch": r, "each": n, "heads": 32} for r, n in _CALLS], _prompts_at)}
