@@ -29,7 +29,7 @@ _EXPORTS = {
     "sol_attn": "jitattn.ops.sol_attn.api",
     "stats": "jitattn.runtime.manager",
     "store_kv_cache": "jitattn.ops.store_kv_cache.api",
-    "tune": "jitattn.tuning.runner",
+    "tune": "jitattn.harness.tune.runner",
     "varlen_attention": "jitattn.ops.paged_attention.api",
     "warmup": "jitattn.shapes.prebuild",
 }
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from jitattn.core.keys import KernelKey as KernelKey
     from jitattn.core.keys import Variant as Variant
     from jitattn.intercept.api import compile as compile
+    from jitattn.harness.tune.runner import tune as tune
     from jitattn.ops.combine.api import combine_splits as combine_splits
     from jitattn.ops.paged_attention.api import paged_attention as paged_attention
     from jitattn.ops.paged_attention.api import varlen_attention as varlen_attention
@@ -60,7 +61,6 @@ if TYPE_CHECKING:
     from jitattn.runtime.registry import CompileManager as CompileManager
     from jitattn.shapes.prebuild import preload as preload
     from jitattn.shapes.prebuild import warmup as warmup
-    from jitattn.tuning.runner import tune as tune
 
 
 def __getattr__(name: str) -> Any:

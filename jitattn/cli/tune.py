@@ -43,7 +43,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find the fastest configs for a shapes file on this GPU, and record them in the cache."""
-    from jitattn.tuning import runner
+    from jitattn.harness.tune import runner
 
     import_modules(module)
     report = runner.run(

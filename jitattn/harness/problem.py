@@ -80,10 +80,10 @@ class Benchmark(NamedTuple):
 
 
 class Tunable(NamedTuple):
-    """`typical` has the fields of common calls: every size, and the choices that need only one value.
+    """`typical` has the fields of common calls: their sizes, and the choices that need only one value.
 
-    One with `each` has as many tokens for each request of its batch. `cases` gives the problems that stand
-    for a key. It is also told which sizes the shapes file left open.
+    A size that it omits is the largest, and `each` gives the tokens of each request of the batch. `cases`
+    gives the problems that stand for a key. It is also told which sizes the shapes file left open.
     """
 
     typical: list[dict[str, Any]]

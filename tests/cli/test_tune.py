@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import importlib
 import json
 import os
 import random
@@ -21,9 +20,10 @@ import jitattn
 from jitattn.cache_tools.entry import Entry, is_evidence
 from jitattn.cache_tools.store import Store
 from jitattn.core import arch, toolchain
+from jitattn.harness import problems
+from jitattn.harness.tune import measure, processes
+from jitattn.harness.tune.verdict import decide
 from jitattn.runtime import driver, manager, registry, tuning_records
-from jitattn.tuning import child, processes, samples
-from jitattn.tuning.verdict import decide
 
 CALLERS_CACHES = [os.environ.get(name) for name in ("JITATTN_CACHE_DIR", "JITATTN_CACHE_LAYERS")]
 SHAPES = {"arch": "sm90", "kernels": [{"op": "race"}]}
@@ -34,7 +34,7 @@ H100 = {"cuda": 13000, "capabilities": [[9, 0]], "models": ["Toy H100"]}
 def race(cli, write, monkeypatch, tmp_path, gpus, compiles):
     """Tunes under a script. `race.shapes` is the file, and `race.calls()` what the children ran."""
     monkeypatch.setattr(driver, "probe", H100.copy)
-    monkeypatch.setattr(processes, "STOPWATCH", "toys.race.workloads")
+    monkeypatch.setattr(processes, "STOPWATCH", "toys.race.workloads:Stopwatch")
     monkeypatch.setenv("RACE_LOG", log := write("race.log", ""))
 
     def run(script, *options):
@@ -118,7 +118,7 @@ def test_a_call_reads_its_record_once_and_imports_nothing_heavy(race, monkeypatc
         from jitattn.core import arch, toolchain
         from toys.race.config import RACE
         arch._card, arch.card_model = lambda index: "sm90", lambda index: "Toy H100"
-        heavy = {"jitattn.cache_tools.locks", "yaml", "fsspec", "torch", "jitattn.tuning", "jitattn.shapes"}
+        heavy = {"jitattn.cache_tools.locks", "yaml", "fsspec", "torch", "jitattn.harness", "jitattn.shapes"}
         print(RACE.config_of(0, 500, 1).name, heavy & set(sys.modules))"""
     assert support.python(code) == "wide set()"
 
@@ -172,7 +172,7 @@ def test_a_class_that_cannot_be_tuned_fails_the_run_and_loses_no_other(race):
 
 
 def test_a_child_that_cannot_start_is_tried_once(race, monkeypatch):
-    monkeypatch.setattr(processes, "STOPWATCH", "toys.absent")
+    monkeypatch.setattr(processes, "STOPWATCH", "toys.absent:Stopwatch")
     result = race({})
     assert result.code == 1 and "race, 2 classes: failed: raised before any config ran" in result.out
 
@@ -199,8 +199,8 @@ def test_ctrl_c_stops_the_child_and_keeps_what_is_finished(race, cli, store):
     code = f"""if True:
         from jitattn import cli
         from jitattn.runtime import driver
-        from jitattn.tuning import processes
-        driver.probe, processes.STOPWATCH = {H100}.copy, "toys.race.workloads"
+        from jitattn.harness.tune import processes
+        driver.probe, processes.STOPWATCH = {H100}.copy, "toys.race.workloads:Stopwatch"
         cli.main(["tune", "--shapes", {race.shapes!r}, "--module", "toys.race.config"])"""
     environment = support.environment(RACE=json.dumps({"wide long": 50, "deep short": "hangs"}))
     restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
@@ -277,7 +277,7 @@ def test_an_unproven_family_serves_only_where_it_was_right_and_faster(b200, move
     (warning,) = warnings_in(caplog)
     assert "sm100 kernels are not admitted" in warning and "jitattn tune" in warning
     assert b200({"novel long": 50, "novel short": 99.5}, "--json").json["bug_report"] is None
-    assert sum(call[1:] == ["novel", "500"] for call in b200.calls()) > child.TRIAL_RUNS
+    assert sum(call[1:] == ["novel", "500"] for call in b200.calls()) > measure.TRIAL_RUNS
     move_to("cache", ON_MISS="compile")
     assert [serving(5), serving(500)] == ["plain", "novel"] and warnings_in(caplog) == [warning]
     assert serving(splits=2) == "plain"  # that kernel had no trial
@@ -533,9 +533,9 @@ def go_the_whole_way(cli, move_to, shapes, store, tmp_path):
     assert len(records) == result.json["tuned"] > 0
     for record in records:
         operator, key = registry.find(record.op), record.keys[0]
-        tunable = importlib.import_module(samples.workloads_module(operator)).TUNE[record.op]
+        tunable = problems.tunable(record.op, problems.source_of(operator))
         ready = next(iter(tunable.cases(key, ()).values())).make("cuda")
-        assert all(measure.share <= 1 for measure in ready.check(ready.call()))
+        assert ready.worst(ready.call()).share <= 1
         assert operator.select(0, *(key[name] for name in operator.fields))[0].name == record.winner
     assert jitattn.stats()["misses"] == 0
 

@@ -19,10 +19,10 @@ from jitattn.harness.problem import MAX_TUNED_BYTES
 from jitattn.harness.problems import mla_decode, mla_sparse, traffic
 from jitattn.harness.problems.paged_attention import Step
 from jitattn.harness.selftest.judge import judge
+from jitattn.harness.tune import measure, samples
+from jitattn.harness.tune import stopwatch as real
 from jitattn.runtime import registry
 from jitattn.shapes import plan
-from jitattn.tuning import child, samples
-from jitattn.tuning import stopwatch as real
 
 SMALL = [
     (
@@ -144,8 +144,8 @@ def test_late_keys_raise_every_rows_maximum_by_more_than_a_kernel_may_leave_unsc
 @pytest.mark.parametrize("limits", [Limits(l2=0.1), Limits(cosine=0.1), Limits(0.1, 0.1)])
 def test_infinities_must_coincide_and_nan_never_passes(limits):
     def share(*values):
-        (measure,) = limits.measure("x", torch.tensor(values), torch.tensor([1, math.inf]))
-        return measure.share
+        (found,) = limits.measure("x", torch.tensor(values), torch.tensor([1, math.inf]))
+        return found.share
 
     assert share(1, math.inf) == 0 < share(1.01, math.inf) < 1
     for wrong in ([1, -math.inf], [1, 0.0], [math.inf, math.inf], [math.nan, math.inf], [2, math.inf]):
@@ -217,9 +217,7 @@ def tasks_of(monkeypatch):
         monkeypatch.setattr(operator, "candidates", candidates)
         requests = [request for request, _ in plan.entries([shapes], "sm90") if request.operator is operator]
         keys = [key for request in requests for key, _ in plan.served_keys(request, "sm90")]
-        return samples.tasks(operator, requests, "sm90", problems.OPERATORS[op]), operator.tunable_classes(
-            keys
-        )
+        return samples.tasks(operator, requests, "sm90"), operator.tunable_classes(keys)
 
     return tasks
 
@@ -269,22 +267,22 @@ def test_an_operator_without_workloads_has_no_choice(op):
 
 @pytest.mark.parametrize("key", SMALL_KEYS, ids=lambda key: key.op)
 def test_a_trial_notices_one_wrong_row_and_one_value_that_changes_late(key, short_contexts, monkeypatch):
-    monkeypatch.setattr(child, "TRIAL_SECONDS", 0)
+    monkeypatch.setattr(measure, "TRIAL_SECONDS", 0)
     monkeypatch.setattr(timing, "flush_l2", lambda: None)
     stopwatch = object.__new__(real.Stopwatch)
     stopwatch.device, calls = "cpu", itertools.count()
-    sound = stopwatch.keep(next(iter(cases_of(key).values())).make("cpu").call())
-    holed = stopwatch.keep(sound)
+    sound = stopwatch.take(next(iter(cases_of(key).values())).make("cpu").call())
+    holed = [x.clone() for x in sound]
     holed[0][(0,) * (holed[0].dim() - 1)] = 0
 
     def flaky():
-        result = stopwatch.keep(sound)
+        result = [x.clone() for x in sound]
         result[-1][(0,) * result[-1].dim()] *= 1.01 if next(calls) == 50 else 1
         return result
 
     def trial(call, first):
-        return child.trial(call, first, sound, stopwatch, lambda: None)
+        return measure.trial(call, first, sound, stopwatch, lambda: None)
 
-    assert trial(lambda: stopwatch.keep(sound), sound) is None
+    assert trial(lambda: [x.clone() for x in sound], sound) is None
     assert trial(None, holed).startswith("a row differs")
     assert trial(flaky, sound).startswith("1 of ")

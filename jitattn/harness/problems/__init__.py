@@ -5,7 +5,11 @@ A module has `selftest()`, which gives its operators' cases; `bench(seed)`, whic
 """
 
 import importlib
+import pkgutil
 from types import ModuleType
+
+from jitattn import Operator
+from jitattn.harness.problem import Tunable
 
 _OPERATORS = {
     "combine": "combine",
@@ -30,3 +34,20 @@ BENCHMARKS = OPERATORS | {name: f"{__name__}.{module}" for name, module in _MORE
 
 def module_of(name: str) -> ModuleType:
     return importlib.import_module(BENCHMARKS[name])
+
+
+def source_of(operator: Operator) -> str:
+    """Where `tune` finds an operator's problems, as `module:name`. Empty for a user's that names none."""
+    return operator.problem or (f"{OPERATORS[operator.name]}:TUNE" if operator.name in OPERATORS else "")
+
+
+def tunable(op: str, source: str) -> Tunable:
+    try:
+        found = pkgutil.resolve_name(source)
+    except Exception as error:
+        raise ValueError(f"the problem of {op}, {source}, cannot be imported: {error!r}") from error
+    if isinstance(found, dict):
+        return found[op]
+    from jitattn.harness.problems import own
+
+    return own.tunable(op, found)

@@ -28,4 +28,5 @@ RACE = Operator(
     {"tokens": Size(edges=(100,)), "splits": Size(max=4, edges=(2,), default=1)},
     configs=candidates,
     shape_class=lambda key: "short" if key.tokens < 100 else "long",
+    problem="toys.race.workloads:TUNE",
 )

@@ -14,7 +14,7 @@ from toys.race.config import RACE
 
 from jitattn.core import arch
 from jitattn.harness.problem import Measure, Problem, Tunable
-from jitattn.tuning import child
+from jitattn.harness.tune import measure
 
 
 class Stopwatch:
@@ -22,12 +22,9 @@ class Stopwatch:
 
     def __init__(self):
         arch._card = lambda index: os.environ.get("RACE_CARD", "sm90")
-        child.TRIAL_SECONDS = 0
+        measure.TRIAL_SECONDS = 0
 
-    def spoil(self, conduct):
-        pass
-
-    def keep(self, conduct):
+    def take(self, conduct):
         return conduct
 
     def gap(self, conduct, expected):
@@ -75,7 +72,7 @@ def _workload(key):
 
 TUNE = {
     "race": Tunable(
-        lambda fit: [{"tokens": 50, "splits": 1}, {"tokens": 500, "splits": 1}],
+        [{"tokens": 50, "splits": 1}, {"tokens": 500, "splits": 1}],
         lambda key, ranged: {
             f"T={key.tokens} splits={key.splits}": SimpleNamespace(make=lambda _: _workload(key))
         },

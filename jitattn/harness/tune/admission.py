@@ -9,9 +9,9 @@ from typing import Any
 
 from jitattn.cache_tools.entry import digest_of
 from jitattn.cache_tools.tiers import Cache
+from jitattn.harness.tune.samples import Task
 from jitattn.runtime import faults, manager, settings
 from jitattn.runtime.tuning_records import TuningRecord
-from jitattn.tuning.samples import Task
 
 Row = dict[str, Any]
 

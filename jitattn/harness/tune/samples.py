@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import importlib.util
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from jitattn.core.artifact import Artifact
 from jitattn.core.fields import Size
 from jitattn.core.keys import KernelKey
 from jitattn.harness import problems
+from jitattn.harness.problem import Tunable
 from jitattn.runtime.operator import Operator
 from jitattn.shapes.plan import served_keys
 from jitattn.shapes.schema import Request
 
-Spans = dict[str, tuple[int, int]]
+_NO_END = Size().max
 
 
 class Sample(NamedTuple):
@@ -51,20 +50,15 @@ class Task:
         return {self.operator.candidates(sample.key)[0].name for sample in self.samples}
 
 
-def workloads_module(operator: Operator) -> str | None:
-    """The module that has an operator's problems, if there is one."""
-    if operator.name in problems.OPERATORS:
-        return problems.OPERATORS[operator.name]
-    package = operator.module.rpartition(".")[0]
-    return f"{package}.workloads" if package and importlib.util.find_spec(f"{package}.workloads") else None
+def _fit(size: Size, span: tuple[int, int], wanted: int | None) -> int:
+    """The nearest size that a range allows. With none wanted, its end; or the last edge if it has no end."""
+    (low, high), step = span, size.multiple_of
+    if wanted is None:
+        wanted = high if high < _NO_END else max((low, *size.edges))
+    return min(max(wanted - wanted % step, low + -low % step), high - high % step)
 
 
-def _fit(sizes: dict[str, Size], spans: Spans, name: str, size: int) -> int:
-    (low, high), step = spans[name], sizes[name].multiple_of
-    return min(max(size - size % step, low + -low % step), high - high % step)
-
-
-def _typical(request: Request, pairing: str, tunable: Any) -> Iterator[Sample]:
+def _typical(request: Request, pairing: str, tunable: Tunable) -> Iterator[Sample]:
     """The operator's typical calls, moved into each of the entry's ranges and onto each of its sizes."""
     fields = request.operator.fields
     sizes = {name: each for name, each in fields.items() if isinstance(each, Size)}
@@ -75,13 +69,16 @@ def _typical(request: Request, pairing: str, tunable: Any) -> Iterator[Sample]:
     }
     for combination in itertools.product(*every.values()):
         spans = dict(zip(every, combination, strict=True))
-        fit = partial(_fit, sizes, spans)
         ranged = tuple(name for name, (low, high) in spans.items() if low < high)
-        for usual in tunable.typical(fit):
-            options = {name: [fit(name, usual[name])] for name in sizes}
+        for usual in tunable.typical:
+            if "each" in usual:
+                batch = _fit(sizes["batch"], spans["batch"], usual["batch"])
+                tokens = _fit(sizes["tokens"], spans["tokens"], batch * usual["each"])
+                usual = usual | {"batch": min(batch, tokens), "tokens": tokens}
+            options = {name: [_fit(size, spans[name], usual.get(name))] for name, size in sizes.items()}
             for name in fields.keys() - sizes.keys():
                 values = request.values[name]
-                left_open = name not in request.spans and usual.get(name) in values
+                left_open = name not in request.spans and name in usual and usual[name] in values
                 options[name] = [usual[name]] if left_open else values
             for chosen in itertools.product(*(options[name] for name in fields)):
                 call = dict(zip(fields, chosen, strict=True))
@@ -113,9 +110,9 @@ def _towards(operator: Operator, key: KernelKey, pairing: str, usual: Sample) ->
     return taken, usual._replace(key=key)
 
 
-def tasks(operator: Operator, requests: Sequence[Request], pairing: str, module: str) -> list[Task]:
+def tasks(operator: Operator, requests: Sequence[Request], pairing: str) -> list[Task]:
     """A task for each class that has a choice. Its samples reach every kernel that its keys could need."""
-    tunable = importlib.import_module(module).TUNE[operator.name]
+    tunable = problems.tunable(operator.name, problems.source_of(operator))
     typical = [list(_typical(request, pairing, tunable)) for request in requests]
     samples = {each.key: each for each in itertools.chain(*typical) if _bucket(operator, each.key)}
     buckets = {None, *(_bucket(operator, key) for key in samples)}

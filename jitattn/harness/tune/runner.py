@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -18,14 +17,15 @@ from jitattn.cache_tools.tiers import Cache
 from jitattn.core import arch, toolchain
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import JitAttnError, brief
+from jitattn.harness import problems
+from jitattn.harness.tune import processes, samples
+from jitattn.harness.tune.admission import Ledger
+from jitattn.harness.tune.samples import Task
+from jitattn.harness.tune.verdict import Workload, decide
 from jitattn.runtime import driver, host, manager, settings, tuning_records
 from jitattn.runtime.tuning_records import TuningRecord
 from jitattn.shapes import plan, prebuild
 from jitattn.shapes.schema import Source
-from jitattn.tuning import processes, samples
-from jitattn.tuning.admission import Ledger
-from jitattn.tuning.samples import Task
-from jitattn.tuning.verdict import Workload, decide
 
 FORMAT = 1
 DEFAULT_TIMEOUT = 30.0
@@ -58,10 +58,10 @@ def _plan(sources: Sequence[Source], pairing: str) -> tuple[list[Task], list[Row
         keys = [key for request in entries for key, _ in plan.served_keys(request, pairing)]
         if not operator.tunable_classes(keys):
             why = f"it has one candidate on {pairing}"
-        elif not (module := samples.workloads_module(operator)):
-            why = "it has no workloads to time"
+        elif not problems.source_of(operator):
+            why = "it names no `problem` to time"
         else:
-            tasks += samples.tasks(operator, entries, pairing, module)
+            tasks += samples.tasks(operator, entries, pairing)
             continue
         skipped.append({"op": operator.name, "class": None, "status": "skipped", "detail": why})
     return tasks, skipped
@@ -213,14 +213,6 @@ def _bug_report(faults: Sequence[str], pairing: str, card: str, cuda: int) -> st
     return "\n".join([heading, *(f"{name}: {value}" for name, value in versions.items()), *faults])
 
 
-def _environment(cache: Cache) -> dict[str, str]:
-    """A child loads what has been built, and neither compiles, downloads nor logs its calls."""
-    kept = {
-        name: value for name, value in os.environ.items() if name not in ("JITATTN_RECORD", "JITATTN_REMOTE")
-    }
-    return kept | {"JITATTN_CACHE_DIR": settings.writable_store(cache).root, "JITATTN_ON_MISS": "error"}
-
-
 def run(
     sources: Sequence[Source],
     *,
@@ -251,13 +243,13 @@ def run(
         else:
             pending.append(task)
 
+    # A child loads what has been built, and neither compiles nor downloads.
+    root = settings.writable_store(cache).root
+    variables = {"JITATTN_CACHE_DIR": root, "JITATTN_REMOTE": "", "JITATTN_ON_MISS": "error"}
     deadline, total = time.monotonic() + (budget or math.inf), len(pending)
     for operator in dict.fromkeys([task.operator for task in pending]):
-        job = {"op": operator.name, "arch": pairing, "module": samples.workloads_module(operator)}
         own = [task for task in pending if task.operator is operator]
-        outcomes = processes.run(
-            own, job, _environment(cache), timeout, deadline, lambda x: ledger.enter(facts(x))
-        )
+        outcomes = processes.run(own, pairing, variables, timeout, deadline, lambda x: ledger.enter(facts(x)))
         with closing(outcomes):
             for task, outcome in outcomes:
                 pending.remove(task)
