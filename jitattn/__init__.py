@@ -47,8 +47,8 @@ if TYPE_CHECKING:
     from jitattn.core.fields import Size as Size
     from jitattn.core.keys import KernelKey as KernelKey
     from jitattn.core.keys import Variant as Variant
-    from jitattn.intercept.api import compile as compile
     from jitattn.harness.tune.runner import tune as tune
+    from jitattn.intercept.api import compile as compile
     from jitattn.ops.combine.api import combine_splits as combine_splits
     from jitattn.ops.paged_attention.api import paged_attention as paged_attention
     from jitattn.ops.paged_attention.api import varlen_attention as varlen_attention

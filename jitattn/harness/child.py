@@ -103,7 +103,7 @@ def main(function: str, descriptor: str, parent: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != int(parent):  # it ended before that call
         return
-    manager.CompileManager.stand_ins = False  # what is checked or timed must be the call's own config
+    manager.Manager.stand_ins = False  # what is checked or timed must be the call's own config
     os.set_inheritable(int(descriptor), False)
     with open(int(descriptor), "w", buffering=1) as pipe, open(0, "rb", closefd=False) as task:
         pkgutil.resolve_name(function)(lambda **event: print(json.dumps(event), file=pipe), **json.load(task))

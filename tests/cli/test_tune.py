@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import importlib
 import json
 import os
 import random
@@ -232,6 +233,29 @@ def test_a_host_with_no_compiler_tunes_what_was_prebuilt(race, cli, compiles, st
     assert jitattn.warmup(SHAPES, candidates=True)["built"] == 2
     without_compiler(compiles)
     assert outcomes(race({"twin": 80, "wide": 10}, "--json"))["long"] == ("tuned", "wide")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "timed"),
+    [({"min": 1}, [1, 100, 1000]), ({"min": 7, "max": 5000}, [7, 100, 5000]), (333, [333])],
+)
+def test_a_users_operator_is_tuned_on_its_own_problem(race, monkeypatch, tokens, timed):
+    importlib.import_module("toys.doubling")
+    monkeypatch.setattr(processes, "STOPWATCH", "toys.doubling:CpuStopwatch")
+    rows = jitattn.tune({"kernels": [{"op": "doubling", "tokens": tokens}]})["classes"]
+    assert sorted(int(x["case"].removeprefix("tokens=")) for row in rows for x in row["workloads"]) == timed
+    assert {row["winner"] for row in rows} == {"quick"}
+    assert any("relative L2 is 0.03, over 0.01" in row["faults"]["sloppy"]["detail"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("problem", "code", "message"),
+    [(None, 1, "race: skipped: it names no `problem`"), ("toys.absent:make", 2, "cannot be imported")],
+)
+def test_an_operator_whose_problem_is_missing_says_so(race, monkeypatch, problem, code, message):
+    monkeypatch.setattr(RACE, "problem", problem)
+    result = race({})
+    assert result.code == code and message in result.out + result.err
 
 
 def test_operators_with_no_choice_are_skipped_with_a_word(race, cli, write):

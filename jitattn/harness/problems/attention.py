@@ -105,7 +105,9 @@ class Attention(Sizes):
         weights = (scores - lse[..., None]).exp().masked_fill_(hidden, 0)
         return torch.einsum("hgnt,thd->nhgd", weights, v.float()).flatten(1, 2), lse.flatten(0, 1)
 
-    def checker(self, q: Tensor, keys_of: Callable[[int], Any], sinks: Tensor | None) -> Check:
+    def checker(
+        self, q: Tensor, keys_of: Callable[[int], tuple[Tensor, Tensor]], sinks: Tensor | None
+    ) -> Check:
         """Each request is judged alone, or the large outputs of short ones would hide a long one's error."""
         starts, requests = [0, *accumulate(self.queries)], [r for r, n in enumerate(self.queries) if n]
         if not self.strict:

@@ -37,7 +37,7 @@ class Stopwatch:
         return kept
 
     def gap(self, result: list[Tensor], expected: list[Tensor]) -> float:
-        """The largest L2 error of a row, as a share of its norm, which counts as at least 1/32 of the mean."""
+        """The largest L2 error of a row, as a share of its norm or of 1/32 of the mean norm."""
         gaps = []
         for pair in zip(result, expected, strict=True):
             errors, norms = [], []
