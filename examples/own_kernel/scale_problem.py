@@ -1,4 +1,4 @@
-"""What `jitattn tune` checks and times. Only the process that measures imports this file."""
+"""What `jitattn tune` checks and times. Nothing else imports this file."""
 
 import torch
 from scale_op import scale_
