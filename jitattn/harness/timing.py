@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from jitattn.harness.problem import Call
 
 FLUSH_BYTES = 256 * 2**20  # several times any L2
-TURN_MICROSECONDS = 3000  # of one call in one round: short, so that all meet the same clocks
-MAX_CALLS = 12  # in a turn
+MAX_CALLS = 24  # in a turn
 _HOST_ROUNDS, _HOST_BURST = 11, 50  # a burst is too short to fill the queue of launches
 
 
@@ -57,6 +56,7 @@ def capture(call: Call, pool: tuple[int, int] | None = None) -> Call:
 def take_turns(
     calls: Mapping[str, Call],
     least_rounds: int,
+    turn_microseconds: float = 15_000,  # long enough for a card to reach its power limit
     sample: Callable[[Call, int], list[float]] = sample,
     announce: Callable[[str], None] = lambda name: None,
 ) -> dict[str, list[float]]:
@@ -71,7 +71,7 @@ def take_turns(
         return statistics.median(sample(calls[name], count + 1)[1:])
 
     names = list(calls)
-    count = max(1, min(MAX_CALLS, *(int(TURN_MICROSECONDS / turn(name, 1)) for name in names)))
+    count = max(1, min(MAX_CALLS, *(int(turn_microseconds / turn(name, 1)) for name in names)))
     rounds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(-(-least_rounds // len(names))):
         for first in range(len(names)):

@@ -128,7 +128,7 @@ def test_chosen_cases_are_timed_beside_their_peers_unless_they_are_wrong(monkeyp
     module = SimpleNamespace(bench=lambda seed: {"combine": Benchmark(cases, graph=False)})
     turns = timing.take_turns
     monkeypatch.setattr(
-        timing, "take_turns", lambda *args: turns(*args, lambda call, count: [call()] * count)
+        timing, "take_turns", lambda *args: turns(*args, sample=lambda call, count: [call()] * count)
     )
     monkeypatch.setattr(problems, "module_of", lambda name: module)
     monkeypatch.setattr(measure.problem, "preload", list)
@@ -147,7 +147,7 @@ def test_each_call_leads_equally_many_rounds():
         return [1.0] + [10.0] * (count - 1)
 
     order = []
-    rounds = timing.take_turns({name: name for name in "abc"}, 8, sample)
+    rounds = timing.take_turns({name: name for name in "abc"}, 8, 3000, sample)
     assert "".join(order[3:]) == "abcbcacab" * 3 and rounds["b"] == [10.0] * 9
 
 

@@ -20,6 +20,7 @@ from jitattn.harness.problem import Problem
 from jitattn.runtime import registry
 
 MIN_ROUNDS = 8
+TURN_MICROSECONDS = 3000  # short, so that all configs meet the same clocks
 START_SECONDS = 120.0  # the least time for imports, inputs and references, which are no config's doing
 # The trial of an unproven config, on each workload, lasts until it has had both of these.
 TRIAL_RUNS = 60
@@ -77,9 +78,8 @@ def _workloads(op: str, pairing: str, task: Any, source: str, watch: Any, emit: 
             replays = {
                 x: stopwatch.capture(made.call) for x in _sound(key, made, out, stopwatch, emit) if timed
             }
-            rounds = replays and timing.take_turns(
-                replays, MIN_ROUNDS, stopwatch.sample, lambda x: emit(at=x)
-            )
+            turns = (MIN_ROUNDS, TURN_MICROSECONDS, stopwatch.sample, lambda name: emit(at=name))
+            rounds = timing.take_turns(replays, *turns) if replays else {}
             del made, replays  # before the next inputs are made
             yield {"case": case, "candidates": names, "rounds": rounds}
 
