@@ -25,7 +25,7 @@ def store_row(
     bytes: L2 takes one request for each row of a store, however short.
     """
     if dtype != "fp32":
-        store_packed(ptx.pack(values, dtype), at, when=when, columns=columns)
+        store_packed(ptx.pack_results(values, dtype), at, when=when, columns=columns)
         return
     lane = cute.arch.lane_idx()
     mine = (lane & 1) * 8 + (lane & 2) * 2

@@ -133,7 +133,7 @@ class Fp8Tiles:
         """`epilogue.store_row` for the output of these fragments."""
         mine, size = 2 * fragments.lane_column(), 4 if dtype == "fp32" else 2
         for i in range(0, len(values), 4):
-            words = ptx.pack([values[i + j] for j in (0, 2, 1, 3)], dtype)
+            words = ptx.pack_results([values[i + j] for j in (0, 2, 1, 3)], dtype)
             memory.store(at + Int64(mine * size) + 4 * i * size, words, when=when & (mine + 4 * i < columns))
 
 

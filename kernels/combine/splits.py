@@ -103,7 +103,9 @@ class Combine:
 
             writes = inside & (way == 0)
             memory.store(
-                memory.address(gOut, token, head, column), ptx.pack(values, self.out_dtype), when=writes
+                memory.address(gOut, token, head, column),
+                ptx.pack_results(values, self.out_dtype),
+                when=writes,
             )
             memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
         elif cute.arch.block_idx()[0] == 0:

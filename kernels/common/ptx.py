@@ -22,6 +22,8 @@ LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 INF = float("inf")
 TYPE_NAMES = {"bf16": "bf16", "fp16": "f16", "fp8": "e4m3"}
+_LARGEST_FP16_PAIR, _INFINITE_FP16_PAIR = 0x7BFF7BFF, 0x7C007C00
+_NEAR_FP16_LIMIT = 65504 * (1 + 2**-9)
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l"}
 
 exp2 = partial(cute.math.exp2, approx=True, ftz=True)
@@ -123,6 +125,16 @@ def pack(values: Sequence[Float32], dtype: str) -> list[Word]:
         return [value.bitcast(Int32) for value in values]
     text = f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0, $2, $1;"
     return [pure(text, Int32, low, high) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+
+def pack_results(values: Sequence[Float32], dtype: str) -> list[Word]:
+    """`pack` for weighted means, which rounded weights can take just past fp16's limit. They stay finite."""
+    words = pack(values, dtype)
+    if dtype != "fp16":
+        return words
+    limit = select(magnitude(*values) < _NEAR_FP16_LIMIT, _LARGEST_FP16_PAIR, _INFINITE_FP16_PAIR)
+    text = "{ .reg .b32 t; neg.f16x2 t, $2; max.NaN.f16x2 t, $1, t; min.NaN.f16x2 $0, t, $2; }"
+    return [pure(text, Int32, word, limit) for word in words]
 
 
 def unpack(words: Sequence[Word], dtype: str) -> list[Float32]:

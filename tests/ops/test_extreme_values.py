@@ -175,6 +175,46 @@ def test_mla_sparse_prefill(device, kind, magnitude, head_dim):
     torch.testing.assert_close(top[0].cpu().double() * math.log(2), wanted, rtol=1e-5, atol=1e-3)
 
 
+def at_the_limit(rows, head_dim, device):
+    """fp16 q and keys with sharp scores, and a row of values of the largest magnitude, for every key."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(n, head_dim).to(device, torch.float16) for n in (rows, KEYS, 1))
+    return q * 8, k, v.sign() * 65504
+
+
+def check_is(out, value):
+    torch.testing.assert_close(out, value.expand_as(out), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("precision", ["16bit", "int8"])
+@pytest.mark.operators("sol_attn")
+def test_sol_attn_of_the_largest_fp16_values_is_finite(device, precision, splits):
+    q, k, value = at_the_limit(KEYS, 128, device)
+    qkv = [x[None, :, None] for x in (q, k, value.repeat(KEYS, 1))]
+    check_is(jitattn.sol_attn(*qkv, precision=precision, kv_splits=splits), value)
+    qkv[2][0, 700, 0, 5] = torch.inf
+    assert not jitattn.sol_attn(*qkv, precision=precision, kv_splits=splits)[..., 5].isfinite().any()
+
+
+@pytest.mark.parametrize("num_splits", [1, 3])
+@pytest.mark.operators("paged_attention")
+def test_paged_attention_of_the_largest_fp16_values_is_finite(device, num_splits):
+    q, k, value = at_the_limit(600, 64, device)
+    k_cache = in_pages(k, device)
+    out = jitattn.paged_attention(
+        q[:, None],
+        k_cache,
+        value.expand_as(k_cache).contiguous(),
+        cu_seqlens_q=ints(device, [0, len(q)]),
+        max_seqlen_q=len(q),
+        cache_seqlens=ints(device, [KEYS]),
+        page_table=ints(device, [range(len(k_cache))]),
+        num_splits=num_splits,
+    )
+    check_is(out, value)
+
+
 def check_nan_shows(results, clean):
     """The first request selects the bad token, and the second does not."""
     for result, expected in zip(results, clean, strict=True):
