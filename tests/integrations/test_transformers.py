@@ -199,15 +199,6 @@ def test_custom_masks_equal_sdpa(llama):
     assert torch.equal(ours, model(tokens, use_cache=False, **mask).logits)
 
 
-def test_what_neither_can_compute_is_refused():
-    tokens, _ = inputs("no mask")
-    model = random_model(attention_dropout=0.1)
-    with pytest.raises(RuntimeError, match="gradient"), torch.enable_grad():
-        model(tokens)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        model.train()(tokens)
-
-
 @pytest.mark.parametrize("name", ["sinks", "s_aux", "softcap", "indices", "block_indices"])
 def test_a_keyword_that_changes_attention_is_refused(llama, name):
     llama.cpu().set_attn_implementation("jitattn")

@@ -1,7 +1,7 @@
 """Windows, soft caps, sinks, unusual heads and packed sequences, on the models that have them.
 
 Each is checked twice against eager attention: exactly, in fp32 with the reference in the operators' place,
-and in bf16 through the operators themselves. A fallback's warning is an error throughout.
+and in bf16 through the operators themselves. A warning of SDPA is an error throughout.
 """
 
 import copy
@@ -100,7 +100,7 @@ def calls(monkeypatch):
 @functools.cache
 def _seeded(name):
     torch.manual_seed(0)
-    kind, fields = (MODELS | ON_CPU)[name]
+    kind, fields = (MODELS | ON_CPU | {"llama": ("Llama", {"head_dim": 64})})[name]
     config = getattr(transformers, f"{kind}Config")(**{**SMALL, **fields})
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     for label, weight in model.named_parameters():
@@ -268,14 +268,13 @@ def test_packed_sequences(device, calls, name, marks):
     assert all(call.cu_seqlens_k.diff().tolist() == LENGTHS for call in calls)
 
 
-@pytest.mark.parametrize(("dtype", "padding"), [(torch.float32, "no mask"), (torch.bfloat16, "left")])
-def test_sequence_bounds_that_would_be_ignored_are_refused(dtype, padding):
+def test_sequence_bounds_that_would_be_ignored_are_refused():
     with pytest.raises(NotImplementedError, match="cu_seq_lens_q"):
-        build("mistral", "jitattn", dtype)(*inputs(padding, "cpu"), **packing("cpu")[1])
+        build("mistral", "jitattn", torch.bfloat16)(*inputs("left", "cpu"), **packing("cpu")[1])
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gpt-oss"])
-def test_soft_caps_and_sinks_outlive_a_fallback(name):
+def test_soft_caps_and_sinks_are_kept_where_no_kernel_serves(name):
     for padding in ("no mask", "holes"):
         fallback._warned.clear()
         with pytest.warns(RuntimeWarning, match="dtype torch.float32: using plain PyTorch"):
@@ -378,3 +377,93 @@ def test_packed_sequences_need_no_artifact_of_their_own():
         return {row["digest"] for row in jitattn.warmup(shapes, dry_run=True)["artifacts"]}
 
     assert digests("varlen_attention") == digests("paged_attention")
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt-oss"])
+def test_gradients_are_those_of_eager_attention(name):
+    tokens, mask = inputs("right", "cpu")
+
+    def gradients(implementation):
+        model = build(name, implementation)
+        with torch.enable_grad():
+            model(tokens, attention_mask=mask, labels=tokens.where(mask.bool(), -100)).loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    with kernels_in_fp32() as served, pytest.warns(RuntimeWarning, match="for gradients"):
+        torch.testing.assert_close(gradients("jitattn"), gradients("eager"), rtol=1e-3, atol=1e-5)
+    assert not served
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_dropout_drops_what_eager_attention_drops(name):
+    def logits(implementation, rate):
+        model = build(name, implementation).train()
+        for layer in model.model.layers:
+            layer.self_attn.attention_dropout = rate
+        torch.manual_seed(0)
+        return model(inputs("no mask", "cpu")[0]).logits
+
+    with kernels_in_fp32(), pytest.warns(RuntimeWarning, match="for dropout"):
+        dropped = logits("jitattn", 0.5)
+    torch.testing.assert_close(dropped, logits("eager", 0.5), rtol=1e-3, atol=1e-4)
+    assert (dropped - logits("eager", 0.0)).abs().max() > 0.1
+
+
+def test_sequences_that_only_keywords_separate_stay_apart_under_a_gradient():
+    tokens, bounds = inputs("no mask", "cpu")[0][:1], torch.tensor([0, 5, 25], dtype=torch.int32)
+    packing = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 20, "max_length_k": 20}
+    positions = torch.cat([torch.arange(5), torch.arange(20)])[None]
+    with torch.enable_grad(), pytest.warns(RuntimeWarning):
+        packed = build("gemma3", "jitattn")(tokens, position_ids=positions, **packing).logits
+    apart = [build("gemma3", "eager")(part).logits for part in tokens.split([5, 20], 1)]
+    torch.testing.assert_close(packed, torch.cat(apart, 1), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("path", ["kernels", "sdpa"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_generate_batch_gives_what_eager_attention_generates(name, path, padded, monkeypatch):
+    """Prompts cross pages and the window, and are cut into chunks. Padded steps are those of CUDA graphs."""
+    if padded:
+        runner = "transformers.generation.continuous_batching.model_runner.ModelRunner.pad_inputs"
+        monkeypatch.setattr(runner, property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr("jitattn.store_kv_cache", store_in_any_dtype)
+    rows = inputs("no mask", "cpu")[0].tolist()
+    prompts, eager, model = [rows[0], rows[1][:3], rows[2][:14]], build(name, "eager"), build(name, "jitattn")
+    with kernels_in_fp32() if path == "kernels" else pytest.warns(RuntimeWarning, match="dtype") as served:
+        results = generate_batch(model, prompts)
+    for prompt, result in zip(prompts, results, strict=True):
+        tokens = torch.tensor([prompt + result.generated_tokens])
+        best = eager(tokens).logits[0, len(prompt) - 1 : -1].log_softmax(1).max(1)
+        assert result.generated_tokens == best.indices.tolist() and len(best.indices) == 6
+        torch.testing.assert_close(torch.tensor(result.logprobs), best.values, rtol=0, atol=1e-3)
+    assert model.config._attn_implementation == "jitattn"
+    if path == "kernels":
+        assert any(call.page_table is not None for call in served) == (name == "llama")
+
+
+def test_generate_batch_in_bf16_stores_and_attends_through_the_operators(calls):
+    prompt = inputs("no mask", "cpu")[0][0].tolist()
+    (result,) = generate_batch(build("llama", "jitattn", torch.bfloat16), [prompt])
+    tokens = torch.tensor(prompt + result.generated_tokens)
+    scores = build("llama", "eager")(tokens[None]).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+    expected = scores.gather(1, tokens[len(prompt) :, None])[:, 0]
+    torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=0, atol=0.1)
+    assert any(call.page_table is not None for call in calls)
+
+
+def store_in_any_dtype(k, v, k_cache, v_cache, slots):
+    for cache, new in ((k_cache, k), (v_cache, v)):
+        cache.flatten(0, 1)[slots[slots >= 0]] = new[slots >= 0]
+
+
+def generate_batch(model, prompts):
+    generation = transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1, pad_token_id=0)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=32, max_batch_tokens=16, page_size=8, kv_padding_interval_size=64, return_logprobs=True
+    )
+    results = model.generate_batch(
+        prompts, generation, continuous_batching_config=batching, progress_bar=False
+    )
+    assert [result.error for result in results.values()] == [None] * len(prompts)
+    return list(results.values())

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from jitattn.integrations.transformers import kernels, masks, models, sdpa
+from jitattn.integrations.transformers import batching, kernels, masks, models, sdpa
 from jitattn.integrations.transformers.masks import Layout, Rule, Sequences
-from jitattn.ops._shared import arguments
 from jitattn.ops.paged_attention.config import USUAL_HEAD_DIMS
 from jitattn.ops.paged_attention.fallback import warn_once
 
@@ -56,6 +55,7 @@ def register() -> None:
     AttentionMaskInterface.register("jitattn", masks.create)
     # The two registries never see the model, and this is where transformers vets a model's implementation.
     PreTrainedModel.get_correct_attn_implementation = _choose
+    batching.admit()
 
 
 def _choose(self: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
@@ -98,37 +98,48 @@ def _forward(
 ) -> tuple[Tensor, None]:
     """The output [b, s, Hq, Dv] of query [b, Hq, s, D] over key [b, Hkv, t, D] and value [b, Hkv, t, Dv]."""
     _check_options(module, options)
-    if dropout:
-        raise NotImplementedError(f"jitattn has no dropout, got {dropout}: call model.eval()")
-    arguments.check_tensors(query=query, key=key, value=value)
-
+    options["dropout"] = dropout
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    layout = _find_layout(query, key, attention_mask, causal)
-    # With no word of them in the mask, sequences may still be marked as FlashAttention takes them.
-    bounds, by_keywords = options.get("cu_seq_lens_q"), False
-    marked = bounds is not None and len(bounds) > len(query) + 1
-    if marked and layout is not None and layout.sequences is None:
-        layout, by_keywords = _with_sequences(layout, query, key, options), True
+
+    layout: Layout | None
+    if by_keywords := "write_index" in options:
+        layout = batching.layout_of(module, options)
+    else:
+        layout = _find_layout(query, key, attention_mask, causal)
+        # With no word of them in the mask, sequences may still be marked as FlashAttention takes them.
+        bounds = options.get("cu_seq_lens_q")
+        marked = bounds is not None and len(bounds) > len(query) + 1
+        if marked and layout is not None and layout.sequences is None:
+            layout, by_keywords = _with_sequences(layout, query, key, options), True
+    paged = by_keywords and options.get("k_cache") is not None
 
     causes = _causes(query, key, value, layout, options)
-    if layout is None:
-        causes.append("a causal mask aligned top-left" if attention_mask is None else "a custom mask")
-    if causes and by_keywords:
-        raise NotImplementedError(
-            "jitattn cannot separate these sequences by cu_seq_lens_q alone: pass their position_ids and "
-            "use_cache=False, and no attention_mask"
-        )
-    if causes or layout is None:
-        out = sdpa.attend(causes, module, query, key, value, attention_mask, causal, scale, options)
-        return out, None
+    if not causes and layout is not None:
+        sinks = options.get("s_aux")
+        if sinks is not None and sinks.dtype != torch.bfloat16:
+            sinks = sinks.float()
+        scoring = {"softmax_scale": scale, "softcap": options.get("softcap") or 0.0, "sinks": sinks}
+        if paged:
+            return batching.decode(query, key, value, options, **scoring), None
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        return kernels.attend(q, k, v, layout, **scoring), None
 
-    sinks = options.get("s_aux")
-    if sinks is not None and sinks.dtype != torch.bfloat16:
-        sinks = sinks.float()
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    softcap = options.get("softcap") or 0.0
-    return kernels.attend(q, k, v, layout, softmax_scale=scale, softcap=softcap, sinks=sinks), None
+    shape = len(query), query.shape[2], query.shape[1], value.shape[3]
+    if paged:
+        query, (key, value, attention_mask) = query.transpose(0, 2), batching.unpaged(key, value, options)
+    elif by_keywords:
+        if layout is None or layout.sequences is None or options.get("position_bias") is not None:
+            raise NotImplementedError(
+                "jitattn cannot separate these sequences by cu_seq_lens_q alone: pass their position_ids and "
+                "use_cache=False, and no attention_mask"
+            )
+        query, key, value = (x.transpose(0, 1).flatten(1, 2)[None] for x in (query, key, value))
+        attention_mask = masks.of_sequences(layout.rule, layout.sequences, query.shape[2], key.shape[2])
+    elif layout is None:
+        causes.append("a causal mask aligned top-left" if attention_mask is None else "a custom mask")
+    out = sdpa.attend(causes, module, query, key, value, attention_mask, causal, scale, options)
+    return out.view(shape) if by_keywords else out, None
 
 
 def _find_layout(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> Layout | None:
@@ -157,9 +168,14 @@ def _causes(
     causes = list(kernels.missing(query.device, query.dtype, widths))
     if widths[0] != widths[1] and layout is not None and layout.padding and layout.padding.in_place:
         causes.append("narrower values with padding inside a sliding window")
+    tracked = (query, key, value, options.get("s_aux"))
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tracked):
+        causes.append("gradients, which torch.no_grad() turns off")
+    if options["dropout"]:
+        causes.append("dropout, which model.eval() turns off")
     if options.get("position_bias") is not None:
         causes.append("a position bias")
-    if not query.dtype == key.dtype == value.dtype:
+    if not query.dtype == key.dtype == value.dtype == options.get("k_cache", key).dtype:
         causes.append("keys or values of another dtype than the queries")
     if key.shape[:3] != value.shape[:3] or len(key) != len(query):
         causes.append("queries, keys and values whose batches or heads do not match")

@@ -139,11 +139,11 @@ def _declared_rule(mask_function: Any, options: dict[str, Any]) -> Rule | None:
         return None
     # transformers withdraws its leave to skip a mask whenever it adds packing or an overlay to the window.
     if options.get("allow_is_causal_skip"):
-        return _sliding(True, size)
-    return _sliding(False, size) if options.get("allow_is_bidirectional_skip") else None
+        return sliding(True, size)
+    return sliding(False, size) if options.get("allow_is_bidirectional_skip") else None
 
 
-def _sliding(causal: bool, size: int) -> Rule:
+def sliding(causal: bool, size: int) -> Rule:
     """transformers counts the query itself in a causal window, and gives the radius of any other."""
     return Rule(causal, (size - 1, -1) if causal else (size, size))
 
@@ -168,7 +168,7 @@ def read(mask: Tensor, start: Any, padded: bool, window: Any) -> Layout | None:
         allowed = mask.any(2, keepdim=True)
     rules = [Rule(True), Rule(False)]
     if isinstance(window, int) and window > 0:
-        rules += [_sliding(True, window), _sliding(False, window)]
+        rules += [sliding(True, window), sliding(False, window)]
     rule = next((x for x in rules if torch.equal(mask, allowed & _visible(mask, x, start))), None)
     if rule is None:
         return None
@@ -186,6 +186,18 @@ def _visible(like: Tensor, rule: Rule, start: int) -> Tensor:
     visible = like.new_ones(like.shape[2:])
     visible = visible.tril_(start + right) if right >= 0 else visible
     return visible.triu_(start - left) if left >= 0 else visible
+
+
+def of_sequences(rule: Rule, sequences: Sequences, rows: int, length: int) -> Tensor:
+    """The boolean mask [1, 1, rows, length] of packed sequences, whose queries are their last positions."""
+    query_starts, key_starts, _, _ = sequences
+    queries, keys = (torch.arange(count, device=key_starts.device) for count in (rows, length))
+    owner = torch.bucketize(queries, query_starts[1:-1].long(), right=True)[:, None]
+    ahead = keys - (queries[:, None] + key_starts[owner + 1] - query_starts[owner + 1])
+    visible = (key_starts[owner] <= keys) & (keys < key_starts[owner + 1])
+    left, right = rule.window[0], 0 if rule.causal else rule.window[1]
+    visible = visible & (ahead <= right) if right >= 0 else visible
+    return (visible & (ahead >= -left) if left >= 0 else visible)[None, None]
 
 
 def _is_whole(mask: Tensor, start: Any, padded: bool) -> bool:

@@ -34,9 +34,8 @@ def attend(
         mask = query.new_ones((1, 1, rows, length), dtype=torch.bool).tril(max(length - rows, 0))
     if not by_sdpa:
         return _in_full(query, key, value, mask, scale, options)
-    return sdpa_attention_forward(
-        module, query, key, value, mask, scaling=scale, is_causal=causal, **options
-    )[0]
+    call = (module, query, key, value, mask)
+    return sdpa_attention_forward(*call, scaling=scale, is_causal=causal, **options)[0]
 
 
 def _in_full(
@@ -55,5 +54,5 @@ def _in_full(
         scores = scores + mask
     if (sinks := options.get("s_aux")) is not None:
         scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    weights = scores.softmax(-1)[..., : key.shape[2]]
+    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : key.shape[2]], options["dropout"])
     return (weights.to(value.dtype) @ value).transpose(1, 2).contiguous()
