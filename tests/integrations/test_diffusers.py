@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -5,6 +6,7 @@ import support
 import torch
 import torch._dynamo.testing
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -183,7 +185,59 @@ def test_blocks_compile_whole_and_share_their_graphs():
     backend = compile_blocks(run.model)
     torch.testing.assert_close([run(timestep) for timestep in (900, 800, 700)], expected)
     assert calls == counted + counted
-    assert backend.frame_count == 3  # a dense step, a dense layer and a sparse one
+    for tau in (0.5, 2.0):
+        enable_sol_attn(run.model, dense_steps=0, dense_layers=[2], tau=tau, min_tokens=int(100 * tau))
+        with torch.compiler.set_stance("force_eager"):
+            expected = run()
+        torch.testing.assert_close(run(), expected)
+    assert backend.frame_count == 1
+
+
+def test_compiled_dense_steps_run_on_the_chosen_backend(monkeypatch):
+    run, chosen, dispatch = Wan(), [], integration.dispatch_attention_fn
+    monkeypatch.setattr(
+        integration, "dispatch_attention_fn", lambda *x, **y: chosen.append(y["backend"]) or dispatch(*x, **y)
+    )
+    run.model.blocks[0].attn1.set_attention_backend("_native_math")
+    enable_sol_attn(run.model, dense_steps=1, dense_layers=0)
+    torch.compiler.reset()
+    run.model.blocks[0].compile(fullgraph=True, backend="aot_eager")
+    run(900), run(800)
+    assert chosen == ["_native_math"]
+
+
+@pytest.mark.parametrize("around", ["blocks", "frozen blocks", "model"])
+def test_reentrant_checkpointing_gives_the_dense_models_gradients(around):
+    def gradient(switched):
+        run = Wan()
+        latents = run.inputs["hidden_states"][:1, :, :3].requires_grad_(around != "blocks")
+        call = (latents, torch.tensor([500]), run.inputs["encoder_hidden_states"][:1])
+        run.model.requires_grad_(around != "frozen blocks")
+        calls = enable_sol_attn(run.model, dense_steps=0) if switched else {}
+        if around == "model":
+            out = checkpoint(lambda *x: run.model(*x)[0], *call, use_reentrant=True)
+        else:
+            run.model.enable_gradient_checkpointing(lambda *x: checkpoint(*x, use_reentrant=True))
+            out = run.model(*call)[0]
+        out.float().square().sum().backward()
+        assert "sparse" not in calls
+        return run.model.blocks[1].attn1.to_q.weight.grad if around == "blocks" else latents.grad
+
+    assert torch.equal(gradient(True), gradient(False))
+
+
+def test_a_saved_or_copied_model_is_switched_on_its_own(tmp_path):
+    run = Wan()
+    dense = run()
+    pipeline = diffusers.WanPipeline(None, None, None, diffusers.FlowMatchEulerDiscreteScheduler(), run.model)
+    calls = enable_sol_attn(pipeline, dense_share=0)
+    sparse, counted = run(), calls.copy()
+    torch.save(run.model, tmp_path / "model.pt")
+    for model in (copy.deepcopy(run.model), torch.load(tmp_path / "model.pt", weights_only=False)):
+        run.model = model
+        assert torch.equal(run(), sparse) and calls == counted
+        disable_sol_attn(run.model)
+        assert torch.equal(run(), dense)
 
 
 def test_compiled_blocks_serve_prompts_of_any_length():

@@ -27,6 +27,10 @@ def compute_dtype(q: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
 
 
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
 def outcome_of(q: Tensor, k: Tensor, v: Tensor, masked: bool, min_tokens: int) -> str:
     """`SPARSE` if Sol-Attn serves this self-attention over [B, T, H, D], or else why it does not."""
     if q.shape[1] < min_tokens:
@@ -35,18 +39,15 @@ def outcome_of(q: Tensor, k: Tensor, v: Tensor, masked: bool, min_tokens: int) -
         return "dtype"
     if q.shape[3] not in HEAD_DIMS:
         return "head_dim"
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+    if needs_gradient(q, k, v):
         return "gradient"
     return "mask" if masked else SPARSE
 
 
 def sink_within(start: int, stop: int | None, tokens: int) -> tuple[int, int]:
-    """The start and the length of the slice `start:stop`. `slice.indices` would fix a symbolic length."""
-    first, last = (
-        max(tokens + edge, 0) if edge < 0 else min(edge, tokens)
-        for edge in (start, tokens if stop is None else stop)
-    )
-    return first, max(last - first, 0)
+    """The start and the length of the slice `start:stop`."""
+    span = range(tokens)[start:stop]
+    return span.start, len(span)
 
 
 class Tally:

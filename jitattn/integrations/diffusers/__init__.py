@@ -29,8 +29,6 @@ except ImportError as error:
 
 __all__ = ["disable_sol_attn", "enable_sol_attn", "profile_sol_attn"]
 
-_DENSE_STEPS = 10
-
 
 def enable_sol_attn(
     transformer: Any,
@@ -127,7 +125,7 @@ def profile_sol_attn(
 
 def _clock(target: Any, found: list[nn.Module], count: int | None, share: float | None) -> steps.Clock:
     if share is None:
-        count = _DENSE_STEPS if count is None else arguments.at_least("dense_steps", count, 0)
+        count = steps.DENSE_STEPS if count is None else arguments.at_least("dense_steps", count, 0)
         _check_timestep("dense_steps", count, found)
         return steps.Clock(count)
     fraction = arguments.real("dense_share", share)
@@ -138,8 +136,7 @@ def _clock(target: Any, found: list[nn.Module], count: int | None, share: float 
     if not models.is_pipeline(target) or getattr(target, "scheduler", None) is None:
         raise ValueError("dense_share must come with a pipeline, whose scheduler knows the number of steps")
     _check_timestep("dense_share", fraction, found)
-    # Rounded first, because 0.14 * 50 is a little more than 7.
-    return steps.Clock(lambda: math.ceil(round(fraction * models.steps_in_schedule(target), 6)))
+    return steps.Clock(steps.Share(target, fraction))
 
 
 def _check_timestep(name: str, value: float, found: list[nn.Module]) -> None:

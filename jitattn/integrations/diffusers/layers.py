@@ -1,19 +1,22 @@
 """The wrapper around one layer's processor, which diverts its call of `scaled_dot_product_attention`.
 
-Nothing here reads the device, counts or logs, so blocks still compile with `fullgraph=True`.
+Under torch.compile that call becomes one custom op, which chooses between dense and sparse attention as it
+runs. So a block has one graph for all steps, layers and settings, and compiles with `fullgraph=True`.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from diffusers import AttentionBackendName
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -36,19 +39,21 @@ OBSTACLES = video.OBSTACLES | {
 
 @dataclass
 class Pass:
-    """What the layers need to know about the transformer's current call.
-
-    A length that changes with the prompt is a dimension of an empty tensor. Dynamo would make constants of
-    integers here, and compile again for each prompt.
-    """
+    """What the layers need to know about the transformer's current call."""
 
     options: dict[str, Any]  # keywords of `sol_attn`
     min_tokens: int
     sinks: tuple[int, int | None] | None  # the start and the stop that the user gave
     dense_step: bool = True
     text_slots: int = 0  # at the end of the sequence, padding included
-    texts: tuple[Tensor, ...] = ()  # [length, 0] for each sample's text
-    span: Tensor | None = None  # [start, length, 0] of the sinks in a sequence that the caller packed
+    texts: Sequence[int] = ()  # the length of each sample's text
+    span: range | None = None  # the sinks in a sequence that the caller packed
+
+    # Dynamo sees only these, and compiles a graph for each of their values.
+    packed: bool = False  # there is a span
+    sinks_known: bool = False
+    # Backward may follow. It is also set between passes, when only checkpointing runs a block.
+    gradient: bool = True
 
 
 class Piece(NamedTuple):
@@ -78,11 +83,11 @@ Probe = Callable[[list[Piece], Tensor, Tensor, Tensor, Tensor, dict[str, Any]], 
 
 def _pieces(tokens: int, state: Pass) -> list[Piece]:
     if state.span is not None:
-        return [Piece(slice(None), tokens, state.span.shape[0], state.span.shape[1])]
+        return [Piece(slice(None), tokens, state.span.start, len(state.span))]
     if not state.texts:
         start, stop = state.sinks or (0, 0)
         return [Piece(slice(None), tokens, *video.sink_within(start, stop, tokens))]
-    start, lengths = tokens - state.text_slots, [text.shape[0] for text in state.texts]
+    start, lengths = tokens - state.text_slots, state.texts
     if all(length == lengths[0] for length in lengths[1:]):
         return [Piece(slice(None), start + lengths[0], start, lengths[0])]
     return [Piece(slice(i, i + 1), start + length, start, length) for i, length in enumerate(lengths)]
@@ -95,15 +100,29 @@ def _is_text_padding(mask: Tensor, tokens: int, state: Pass) -> bool:
     return mask.dtype == torch.bool and (mask.shape == shapes[0] or mask.shape == shapes[1])
 
 
+_processors: WeakValueDictionary[int, Processor] = WeakValueDictionary()
+
+
+# A CUDA graph would replay the choice that it saw.
+@torch.library.custom_op("jitattn::video_attention", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _video_attention(
+    handle: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    return _processors[int(handle)].attend(q, k, v, mask, causal, scale).contiguous()
+
+
+_video_attention.register_fake(lambda handle, q, *_: q.new_empty(q.shape))
+
+
 class _Divert(TorchFunctionMode):
-    """Serves `scaled_dot_product_attention` with Sol-Attn where it can, and tells its layer the outcome.
+    """Hands a layer's `scaled_dot_product_attention` to its `Processor`.
 
     Under Ulysses, diffusers makes that call between its two exchanges, on all the tokens of some heads.
     """
 
-    def __init__(self, layer: Processor) -> None:
+    def __init__(self, processor: Processor) -> None:
         super().__init__()
-        self.layer = layer
+        self.processor = processor
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -127,24 +146,16 @@ class _Divert(TorchFunctionMode):
     ) -> Tensor | None:
         if query.dim() != 4 or not query.shape == key.shape == value.shape or dropout_p:
             return None
-        layer, state, tokens = self.layer, self.layer.state, query.shape[2]
-        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        masked = is_causal or (attn_mask is not None and not _is_text_padding(attn_mask, tokens, state))
-        layer.outcome = video.outcome_of(q, k, v, masked, state.min_tokens)
-        if layer.outcome != video.SPARSE:
+        if video.needs_gradient(query, key, value):
+            self.processor.cause = "gradient"
             return None
-
-        q, k, v = (x.to(video.compute_dtype(query)) for x in (q, k, v))
-        pieces, options = _pieces(tokens, state), {"scale": scale, **state.options}
-        if layer.probe is not None:
-            dense = F.scaled_dot_product_attention(query, key, value, attn_mask, scale=scale)
-            layer.probe(pieces, q, k, v, dense.transpose(1, 2), options)
-            return dense
-        results = []
-        for piece in pieces:
-            out = piece.attend(q, k, v, **options)
-            results.append(F.pad(out, (0, 0, 0, 0, 0, tokens - piece.tokens)) if state.texts else out)
-        return (results[0] if len(results) == 1 else torch.cat(results)).transpose(1, 2)
+        dtype = video.compute_dtype(query)  # a compiled graph runs with autocast off
+        if attn_mask is not None and attn_mask.dtype == query.dtype:
+            attn_mask = attn_mask.to(dtype)
+        call = (*(x.transpose(1, 2).to(dtype) for x in (query, key, value)), attn_mask, is_causal, scale)
+        if torch.compiler.is_compiling():
+            return _video_attention(self.processor.handle, *call).transpose(1, 2)
+        return self.processor.attend(*call).transpose(1, 2)
 
 
 def _of_inner(name: str) -> property:
@@ -165,21 +176,46 @@ class Processor:
 
     def __init__(self, inner: Any, state: Pass, video_only: bool, always_dense: bool) -> None:
         self.inner, self.state, self.video_only, self.always_dense = inner, state, video_only, always_dense
-        self.outcome: str | None = None
+        # Dynamo replays a traced assignment after the graph, so it must not overwrite what the op has found.
+        self.cause: str | None = None  # why the call is dense, unless it reaches `attend`
+        self.found: str | None = None  # what `attend` made of it
         self.probe: Probe | None = None  # if set, calls stay dense, and it sees those that could be sparse
         names = list(inspect.signature(inner.__call__).parameters)
         self.context_at = names.index("encoder_hidden_states") if "encoder_hidden_states" in names else None
         # On the instance from the start, or Dynamo compiles again once a call has put it there.
         inner._attention_backend = self._attention_backend
+        self._register()
 
-    def _why_dense(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _register(self) -> None:
+        self.handle = torch.tensor([id(self)], device="cpu")  # an integer would be a constant of the graph
+        _processors[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_processor, (type(self.inner),), vars(self)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self._register()
+
+    def begin_pass(self) -> None:
+        self.cause = self.found = None  # a block that a feature cache skips makes no call
+        self.backend = self._attention_backend
+
+    @property
+    def dense_as_asked(self) -> str | None:
+        return "dense_steps" if self.state.dense_step else "dense_layers" if self.always_dense else None
+
+    @property
+    def outcome(self) -> str | None:
+        """Of the call in this pass, if there was one."""
+        return self.cause and (self.dense_as_asked or self.found or self.cause)
+
+    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """What rules Sol-Attn out before q, k and v exist. Every rank comes to the same answer."""
         state, at = self.state, self.context_at
-        if state.dense_step or self.always_dense:
-            return "dense_steps" if state.dense_step else "dense_layers"
         context = args[at] if at is not None and at < len(args) else kwargs.get("encoder_hidden_states")
-        one_sequence = (self.video_only and context is None) or state.span is not None
-        if not one_sequence and not state.texts and state.sinks is None:
+        one_sequence = (self.video_only and context is None) or state.packed
+        if not one_sequence and not state.sinks_known:
             return "layout"
         if self._parallel_config is not None:
             ranks = self._parallel_config.context_parallel_config
@@ -187,22 +223,56 @@ class Processor:
                 return "context_parallel"
             if torch.is_grad_enabled():  # Ulysses is an autograd function, inside which no tensor shows it
                 return "gradient"
-        return None
+        return "gradient" if state.gradient else None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.outcome = self._why_dense(args, kwargs)
-        if self.outcome is not None:
+        self.cause = self._obstacle(args, kwargs)
+        if self.cause is None and not torch.compiler.is_compiling():
+            self.cause = self.dense_as_asked
+        if self.cause is not None:
             return self.inner(*args, **kwargs)
 
-        self.outcome = "processor"
-        # The backend that the user chose serves the dense steps and layers. Only PyTorch's can be diverted.
-        backend = self._attention_backend
+        self.cause = "processor"
+        backend = self._attention_backend  # only PyTorch's can be diverted
         self.inner._attention_backend = AttentionBackendName.NATIVE
         try:
             with _Divert(self):
                 return self.inner(*args, **kwargs)
         finally:
             self.inner._attention_backend = backend
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    ) -> Tensor:
+        """Over [B, T, H, D]. The backend that the user chose serves the dense steps and layers."""
+        state, tokens = self.state, q.shape[1]
+
+        def dense() -> Tensor:
+            query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+            out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+            return out.transpose(1, 2)
+
+        if self.dense_as_asked and hasattr(type(self.inner), "_attention_backend"):
+            return dispatch_attention_fn(q, k, v, mask, is_causal=causal, scale=scale, backend=self.backend)
+        if self.dense_as_asked:
+            return dense()
+        masked = causal or (mask is not None and not _is_text_padding(mask, tokens, state))
+        self.found = video.outcome_of(q, k, v, masked, state.min_tokens)
+        if self.found != video.SPARSE:
+            return dense()
+        pieces, options = _pieces(tokens, state), {"scale": scale, **state.options}
+        if self.probe is not None:
+            self.probe(pieces, q, k, v, out := dense(), options)
+            return out
+        results = []
+        for piece in pieces:
+            out = piece.attend(q, k, v, **options)
+            results.append(F.pad(out, (0, 0, 0, 0, 0, tokens - piece.tokens)) if state.texts else out)
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _blank_processor(kind: type) -> Processor:
+    return object.__new__(wrapper_of(kind))
 
 
 @cache

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ from torch import Tensor, nn
 from jitattn.integrations._shared.video import Tally
 from jitattn.integrations.diffusers import models
 from jitattn.integrations.diffusers.layers import OBSTACLES, Pass, Processor, wrapper_of
-from jitattn.ops._shared import torch_private
 
+DENSE_STEPS = 10
 _WATCH = "jitattn_sol_attn"  # the attribute that holds a transformer's `_Watch`
 _RESET = "_reset_stateful_cache"  # a pipeline that finishes calls this method of each model that has it
 _REMEDIES = {
@@ -24,13 +26,31 @@ _REMEDIES = {
 }
 
 
+class Share:
+    """The dense steps as a share of a pipeline's schedule. A saved model keeps their last count instead."""
+
+    def __init__(self, pipeline: Any, fraction: float) -> None:
+        self.pipeline, self.fraction, self.last = pipeline, fraction, DENSE_STEPS
+
+    def __call__(self) -> int:
+        # Rounded first, because 0.14 * 50 is a little more than 7.
+        self.last = math.ceil(round(self.fraction * models.steps_in_schedule(self.pipeline), 6))
+        return self.last
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (self.last,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Share:
+        return self
+
+
 class Clock:
     """Counts steps by the noise: guidance repeats it, the next step lowers it, a new video raises it.
 
     The transformers of a pipeline share one, so the second goes on from the step where the first stopped.
     """
 
-    def __init__(self, dense_steps: int | Callable[[], int]) -> None:
+    def __init__(self, dense_steps: int | Share) -> None:
         self.rule = dense_steps
         self.step, self.dense_steps, self.noise = 0, 0, -torch.inf
         self.tally = Tally(OBSTACLES, _REMEDIES)
@@ -58,12 +78,6 @@ class _Restart(ModelHook):
         return module
 
 
-def _sizes(*sizes: int) -> Tensor:
-    carrier = torch.empty(*sizes, 0)
-    torch_private.mark_dynamic(carrier, range(len(sizes)))
-    return carrier
-
-
 def _inputs(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> models.Inputs:
     names = list(inspect.signature(type(module).forward).parameters)[1:]
     return dict(zip(names, args, strict=False)) | kwargs
@@ -83,19 +97,40 @@ class _Watch(nn.Module):
         super().__init__()
         self.layers, self.state, self.clock = layers, state, clock  # a plain list, so they are no children
         self.traits = models.traits_of(model)
+        state.packed = self.traits.span is not None
+        state.sinks_known = self.traits.texts is not None or state.sinks is not None
         self.timestep: Any = None
+        self.gradient: bool | None = None  # None after a direct call of `forward`
         entry, exit = (model.get_submodule(name) for name in (self.traits.entry, self.traits.exit))
         self.handles = [
-            model.register_forward_pre_hook(self.note_timestep, with_kwargs=True),
+            model.register_forward_pre_hook(self.note_inputs, with_kwargs=True),
             entry.register_forward_pre_hook(self.begin_pass, with_kwargs=True),
             exit.register_forward_hook(self.end_pass),
         ]
+        self._hook_restart()
+
+    def _hook_restart(self) -> None:
         HookRegistry.check_if_exists_or_initialize(self).register_hook(_Restart(), _WATCH)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without diffusers' hook, whose closures cannot be pickled."""
+        return {name: x for name, x in vars(self).items() if name not in ("forward", "_diffusers_hook")}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(fields)
+        self._hook_restart()
+
     @torch.compiler.disable
-    def note_timestep(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def note_inputs(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Before context parallelism divides a timestep for each token, and leaves some rank only zeros."""
-        self.timestep = _inputs(model, args, kwargs).get("timestep")
+        given = _inputs(model, args, kwargs)
+        self.timestep = given.get("timestep")
+        # Decided for the whole pass, because a reentrant checkpoint runs what it wraps with gradients off,
+        # and then again with them on. Around the model, it shows only in the inputs.
+        watched: Iterable[Any] = given.values() if model.training else [given.get("hidden_states")]
+        if torch.is_grad_enabled():
+            watched = chain(given.values(), model.parameters())
+        self.gradient = any(isinstance(x, Tensor) and x.requires_grad for x in watched)
 
     @torch.compiler.disable
     def begin_pass(self, entry: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -103,18 +138,19 @@ class _Watch(nn.Module):
         timestep, self.timestep = given.get("timestep") if self.timestep is None else self.timestep, None
         self.clock.advance(0.0 if timestep is None else traits.noise(torch.as_tensor(timestep)))
         state.dense_step = self.clock.step < self.clock.dense_steps
+        state.gradient = torch.is_grad_enabled() if self.gradient is None else self.gradient
+        self.gradient = None
         if traits.texts:
-            state.text_slots, lengths = traits.texts(given)
-            state.texts = tuple(map(_sizes, lengths))
+            state.text_slots, state.texts = traits.texts(given)
         if traits.span:
-            span = traits.span(given)
-            state.span = _sizes(span.start, len(span))
+            state.span = traits.span(given)
         for layer in self.layers:
             if isinstance(layer.module.processor, Processor):
-                layer.module.processor.outcome = None  # a block that a feature cache skips makes no call
+                layer.module.processor.begin_pass()
 
     @torch.compiler.disable
     def end_pass(self, exit: nn.Module, args: Any, output: Any) -> None:
+        self.state.gradient = True
         for layer in self.layers:
             if outcome := getattr(layer.module.processor, "outcome", "processor"):
                 self.clock.tally.add(outcome)

@@ -57,12 +57,6 @@ def version_bumper() -> Callable[[Sequence[Tensor]], None]:
     return torch._C._increment_version if is_tested else torch.autograd.graph.increment_version
 
 
-def mark_dynamic(tensor: Tensor, axes: Sequence[int]) -> None:
-    """Have torch.compile keep these sizes symbolic. Left alone, it does from its second graph on."""
-    if is_tested:
-        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
-
-
 def run_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     if not is_tested:
