@@ -152,7 +152,8 @@ class _Divert(TorchFunctionMode):
         dtype = video.compute_dtype(query)  # a compiled graph runs with autocast off
         if attn_mask is not None and attn_mask.dtype == query.dtype:
             attn_mask = attn_mask.to(dtype)
-        call = (*(x.transpose(1, 2).to(dtype) for x in (query, key, value)), attn_mask, is_causal, scale)
+        q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
+        call = (q, k, v, attn_mask, is_causal, scale)
         if torch.compiler.is_compiling():
             return _video_attention(self.processor.handle, *call).transpose(1, 2)
         return self.processor.attend(*call).transpose(1, 2)

@@ -42,8 +42,8 @@ def layout_of(module: Any, options: dict[str, Any]) -> Layout:
     """Of a step, which has no mask. Its window is the one by which transformers keeps the layer's keys."""
     if not isinstance(options["cu_seq_lens_k"], Tensor):
         raise NotImplementedError(f"{type(module).__name__} does not update the cache of continuous batching")
-    window, kinds = (getattr(module.config, name, None) for name in ("sliding_window", "layer_types"))
-    slides = window is not None if kinds is None else kinds[module.layer_idx] == "sliding_attention"
+    window, kinds = getattr(module.config, "sliding_window", 0), getattr(module.config, "layer_types", None)
+    slides = bool(window) if kinds is None else kinds[module.layer_idx] == "sliding_attention"
     names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
     sequences = Sequences(*(options[name] for name in names))
     return Layout(sliding(True, window) if slides else Rule(True), sequences=sequences, plain=not slides)
