@@ -1,6 +1,6 @@
 """The other libraries that benchmarks run beside ours, where they are installed."""
 
-import importlib.util
+import importlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -29,13 +29,13 @@ def peer(name: str, bind: Callable[[Any], Call]) -> dict[str, Call]:
     Nothing if the peer is not installed; nor, with a warning, if it refuses the call, as builds differ.
     """
     module = _MODULES.get(name, "torch")
-    if not importlib.util.find_spec(module.partition(".")[0]):
-        return {}
     try:
         call = bind(importlib.import_module(module))
         call()
     except Exception as error:
-        logging.getLogger("jitattn").warning("%s is left out: %s", name, describe(error).partition("\n")[0])
+        if not (isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")):
+            cause = describe(error).partition("\n")[0]
+            logging.getLogger("jitattn").warning("%s is left out: %s", name, cause)
         return {}
     return {name: call}
 

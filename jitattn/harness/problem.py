@@ -92,5 +92,6 @@ class Tunable(NamedTuple):
 
 def preload(cases: Iterable[Sizes]) -> None:
     """Compile the cases' kernels side by side. One that cannot be had is reported by its own case."""
-    with suppress(jitattn.JitAttnError):
-        jitattn.preload({"kernels": [sizes.entry() for sizes in cases]})
+    if entries := [sizes.entry() for sizes in cases]:
+        with suppress(jitattn.JitAttnError):
+            jitattn.preload({"kernels": entries})

@@ -13,8 +13,8 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from jitattn.harness import problems, timing
-from jitattn.harness.bench import measure, runner, startup
+from jitattn.harness import peers, problems, timing
+from jitattn.harness.bench import measure, reports, runner, startup
 from jitattn.harness.problem import Benchmark, Measure, Problem
 
 HOST = {"gpu": "Toy GPU", "kernels": "sm90", "torch": "2"}
@@ -139,6 +139,24 @@ def test_chosen_cases_are_timed_beside_their_peers_unless_they_are_wrong(monkeyp
         {"failure": "combine a bad: JitAttnError: the result is wrong: gap is 2, over 1"},
         {**row("combine", "a good", 10, Peer=30), "figures": {"GB/s": 2, "TFLOP/s": 0.5}},
     ]
+
+
+def test_startup_alone_needs_no_kernels_built_beforehand(monkeypatch):
+    events = []
+    monkeypatch.setattr(startup, "run", lambda quick: [reports.Result("startup", "wait", 5, {}, {})])
+    for name in ("is_available", "get_device_name"):
+        monkeypatch.setattr(torch.cuda, name, lambda: "yes")
+    measure.main(lambda **event: events.append(event), ["startup"], "sm90", False, [], 0)
+    assert events[1:] == [row("startup", "wait", 5)]
+
+
+def test_an_absent_peer_is_left_out_in_silence_and_one_that_refuses_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(peers, "_MODULES", {"Absent": "json.absent", "Present": "json"})
+    assert peers.peer("Absent", lambda module: list) == {} and not support.warnings_in(caplog)
+    assert peers.peer("Present", lambda module: list) == {"Present": list}
+    assert peers.peer("Present", lambda module: module.dumps) == {}
+    (warning,) = support.warnings_in(caplog)
+    assert warning.startswith("Present is left out: TypeError")
 
 
 def test_each_call_leads_equally_many_rounds():
