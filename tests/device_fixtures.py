@@ -103,7 +103,7 @@ def serving(kernels_of, config, ops):
         if mode:
             stack.enter_context(pytest.MonkeyPatch.context()).setenv(toolchain.EMULATOR_MODE, mode)
         if kernels_of != "native":
-            stack.enter_context(arch.emulate(kernels_of))
+            stack.enter_context(arch.use_kernels_of(kernels_of))
         for op in ops if config else ():
             if config in _names(op, arch.device_arch(0))[0]:
                 stack.enter_context(registry.find(op).force(config))

@@ -171,7 +171,7 @@ def gc(
     from jitattn.cache_tools.gc import collect
     from jitattn.intercept.prebuild import plan as plan_recordings
     from jitattn.runtime import settings
-    from jitattn.shapes.plan import plan_all
+    from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
     if arch and not keep:
@@ -179,7 +179,7 @@ def gc(
     import_modules(module)
     recordings = list(filter(os.path.isdir, keep or ()))
     shapes = [path for path in keep or () if path not in recordings]
-    needed = plan_all(shapes, arch, winners=Winners(settings.open_cache(cache_dir)))
+    needed = needed_by(shapes, arch, winners=Winners(settings.open_cache(cache_dir)))
     needed += plan_recordings(recordings)
     done = collect(
         open_store(cache_dir, may_be_absent=not cache_dir)[0],

@@ -61,14 +61,14 @@ def warmup(
     from jitattn.intercept.prebuild import build
     from jitattn.runtime import settings
     from jitattn.shapes import prebuild
-    from jitattn.shapes.plan import plan_all
+    from jitattn.shapes.needs import needed_by
 
     started = time.monotonic()
     recorded = recorded_artifacts(recording, shapes, shard, arch=arch, candidates=candidates)
     import_modules(module)
     cache = settings.open_cache(cache_dir)
     winners = prebuild.winners_for_warmup(cache, dry_run)
-    artifacts = plan_all(
+    artifacts = needed_by(
         shapes or (), arch, shard or (), must_serve=not dry_run, candidates=candidates, winners=winners
     )
     with _progress() as progress:
@@ -101,13 +101,13 @@ def check(
     """Fail unless the cache serves all of a shapes file or a recording. Takes no GPU and no compiler."""
     from jitattn.runtime import settings
     from jitattn.shapes import prebuild
-    from jitattn.shapes.plan import plan_all
+    from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
     recorded = recorded_artifacts(recording, shapes, None, arch=arch)
     import_modules(module)
     cache = settings.open_as_a_call_would(cache_dir)
-    artifacts = plan_all(shapes or (), arch, must_serve=True, unproven=False, winners=Winners(cache))
+    artifacts = needed_by(shapes or (), arch, must_serve=True, unproven=False, winners=Winners(cache))
     for problem in filter(None, (layer.problem() for layer in cache.stores[bool(cache.store) :])):
         note(f"warning: the layer {problem}")
     report = prebuild.check(cache, [*artifacts, *recorded])

@@ -28,7 +28,7 @@ def _select(
     """The names to send and how to read them: the whole folder, or all that a shapes file needs."""
     from jitattn.runtime import settings
     from jitattn.shapes import prebuild
-    from jitattn.shapes.plan import plan_all
+    from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
     if not shapes:
@@ -37,7 +37,7 @@ def _select(
         store, names = open_source(cache_dir)
         return names, partial(read_whole, store)
     cache = settings.open_cache(cache_dir)
-    artifacts = plan_all(shapes, arch, shard or (), winners=(winners := Winners(cache)))
+    artifacts = needed_by(shapes, arch, shard or (), winners=(winners := Winners(cache)))
     if missing := [row for row in prebuild.check(cache, artifacts)["artifacts"] if "reason" in row]:
         first = "{op} {arch} {variant}: {reason}".format(**missing[0])
         raise JitAttnError(
@@ -147,7 +147,7 @@ def pull(
     from jitattn.cache_tools.entry import is_evidence
     from jitattn.cache_tools.tiers import Cache
     from jitattn.runtime import settings
-    from jitattn.shapes.plan import plan_all
+    from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
     import_modules(module)
@@ -157,7 +157,7 @@ def pull(
     serving: dict[str, list[str]] = {}
     if shapes:
         winners = Winners(Cache(store, local.stores[1:], trusted=local.trusted), caches)
-        serving = {item.name: item.names for item in plan_all(shapes, arch, winners=winners)}
+        serving = {item.name: item.names for item in needed_by(shapes, arch, winners=winners)}
         names = [*serving, *sorted(winners.fetched | winners.used.intersection(store.names()))]
         updated = winners.fetched
     elif arch:

@@ -49,8 +49,8 @@ UNPROVEN_FAMILIES = frozenset({"sm100"})
 # For a family and a target that lacks its instructions: the target whose code jitattn.emulator rewrites.
 EMULATIONS = {("sm100", "sm_90a"): "sm_100a"}
 
-_emulated: str | None = None
-on_emulation_change: list[Callable[[], None]] = []
+_kernels_of: str | None = None
+on_kernels_change: list[Callable[[], None]] = []
 
 
 def _squeeze(text: str) -> str:
@@ -125,7 +125,7 @@ def _card(device_index: int) -> str:
 
 def device_arch(device_index: int) -> str:
     """The architecture whose kernels serve this CUDA device."""
-    return _emulated or _card(device_index)
+    return _kernels_of or _card(device_index)
 
 
 def device_pairing(device_index: int) -> str:
@@ -150,18 +150,18 @@ def sm_count(device_index: int) -> int:
 
 
 @contextmanager
-def emulate(arch: str) -> Iterator[None]:
+def use_kernels_of(arch: str) -> Iterator[None]:
     """Serve the whole process with `arch`'s kernels and tiles, compiled for the real GPU. Not public."""
-    previous = _emulated
-    _set_emulated(_parse_one(arch))
+    previous = _kernels_of
+    _set_kernels_of(_parse_one(arch))
     try:
         yield
     finally:
-        _set_emulated(previous)
+        _set_kernels_of(previous)
 
 
-def _set_emulated(arch: str | None) -> None:
-    global _emulated
-    _emulated = arch
-    for callback in on_emulation_change:
+def _set_kernels_of(arch: str | None) -> None:
+    global _kernels_of
+    _kernels_of = arch
+    for callback in on_kernels_change:
         callback()

@@ -19,7 +19,7 @@ from jitattn.core.errors import CompileError, JitAttnError
 from jitattn.core.keys import Variant
 from jitattn.intercept import identity, recording
 from jitattn.shapes import prebuild
-from jitattn.shapes.plan import parse_shard
+from jitattn.shapes.needs import parse_shard
 
 
 class _Described(Variant):

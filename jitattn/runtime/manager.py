@@ -254,5 +254,5 @@ def _after_fork() -> None:
         manager._start_afresh()
 
 
-arch.on_emulation_change.append(forget_calls)
+arch.on_kernels_change.append(forget_calls)
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,1 +1,1 @@
-"""Shapes files: `document` reads the text, `schema` gives it meaning, and `plan` lists the artifacts."""
+"""Shapes files: `document` reads the text, `schema` gives it meaning, and `needs` lists the artifacts."""

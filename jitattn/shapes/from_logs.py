@@ -17,7 +17,7 @@ from jitattn.core.fields import Field, Size
 from jitattn.core.keys import KernelKey
 from jitattn.runtime import registry, traffic_log
 from jitattn.runtime.operator import Operator
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 from jitattn.shapes.schema import VERSION
 
 log = logging.getLogger("jitattn")
@@ -125,7 +125,9 @@ def _entries(operator: Operator, keys: list[KernelKey]) -> list[dict[str, Any]]:
     needed = {(target, token) for target, *tokens in samples for token in tokens}
     entry = _entry(operator, keys)
     try:
-        covered = needed <= {(item.target, item.variant.token) for item in plan({"kernels": [entry]})}
+        covered = needed <= {
+            (item.target, item.variant.token) for item in needed_by_calls({"kernels": [entry]})
+        }
     except ShapesError:
         covered = False
     return [entry] if covered else [_entry(operator, [key]) for key in samples.values()]

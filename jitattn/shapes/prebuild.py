@@ -18,7 +18,7 @@ from jitattn.core import arch as architectures
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import CompileError, JitAttnError
 from jitattn.runtime import manager, settings
-from jitattn.shapes.plan import Archs, plan_all
+from jitattn.shapes.needs import Archs, needed_by
 from jitattn.shapes.schema import Source
 from jitattn.shapes.winners import Winners
 
@@ -194,7 +194,7 @@ def warmup(
     """
     cache, shards = settings.open_cache(cache_dir), [] if shard is None else [shard]
     winners = winners_for_warmup(cache, dry_run)
-    artifacts = plan_all(
+    artifacts = needed_by(
         [shapes], arch, shards, must_serve=not dry_run, candidates=candidates, winners=winners
     )
     report = build(cache, artifacts, jobs=jobs, dry_run=dry_run)
@@ -213,10 +213,10 @@ def preload(shapes: Source, *, arch: Archs = None) -> int:
 
     gpus = [architectures.device_pairing(index) for index in range(0 if arch else torch.cuda.device_count())]
     cache = manager.default()._cache
-    artifacts = plan_all([shapes], arch or gpus, unproven=False, winners=Winners(cache))
+    artifacts = needed_by([shapes], arch or gpus, unproven=False, winners=Winners(cache))
     if cache.remote and not all(cache.find(artifact.names, []) for artifact in artifacts):
         winners = Winners(cache, [cache])
-        artifacts = plan_all([shapes], arch or gpus, unproven=False, winners=winners)
+        artifacts = needed_by([shapes], arch or gpus, unproven=False, winners=winners)
     manager.default().provide([(artifact.key, artifact.variant) for artifact in artifacts], wait=True)
     manager.forget_choices()
     return len(artifacts)

@@ -1,4 +1,4 @@
-"""The tuning records and faults that bear on planned keys, whatever their card, and their winners."""
+"""The tuning records and faults that bear on a shapes file's keys, whatever their card, and their winners."""
 
 from __future__ import annotations
 

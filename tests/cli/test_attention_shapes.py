@@ -8,11 +8,11 @@ from jitattn import KernelKey, ShapesError
 from jitattn.core import arch
 from jitattn.runtime import registry
 from jitattn.shapes.from_logs import summarise
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 
 def variants(*entries, card="sm90"):
-    return {artifact.variant for artifact in plan({"arch": card, "kernels": list(entries)})}
+    return {artifact.variant for artifact in needed_by_calls({"arch": card, "kernels": list(entries)})}
 
 
 def paged(**fields):
@@ -85,7 +85,9 @@ def test_keys_and_logs_without_the_features_fields_are_plain_calls(write):
     key = operator.complete(KernelKey("paged_attention", "sm90", **fields))
     assert operator.shape_class(key) == "bf16 head_dim=128 batch=1..8 tokens=1..256"
     line = json.dumps({"version": 1, "op": "paged_attention", "arch": "sm90", "fields": fields, "bucket": 1})
-    logged = {artifact.variant for artifact in plan(summarise([write("calls.jsonl", line + "\n")]))}
+    logged = {
+        artifact.variant for artifact in needed_by_calls(summarise([write("calls.jsonl", line + "\n")]))
+    }
     assert logged == set(operator.rule(key)) == paged(head_dim=128)
 
 

@@ -11,7 +11,7 @@ import yaml
 from jitattn import KernelKey
 from jitattn.runtime import registry
 from jitattn.shapes import model_config
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
 WAN = {"_class_name": "WanTransformer3DModel", "num_attention_heads": 12, "attention_head_dim": 128}
@@ -39,7 +39,7 @@ def kernels(run):
         result = run(config, *options)
         assert (result.code, result.err) == (0, "")
         shapes = yaml.safe_load(result.out)
-        assert plan(shapes, "sm90")
+        assert needed_by_calls(shapes, "sm90")
         return shapes["kernels"]
 
     return entries
@@ -125,7 +125,7 @@ def test_latent_attention(kernels):
 
 def test_decode_steps_of_any_batch_and_draft_length_are_covered(run):
     """On mma.sync, MLA's tile depends on the rows of a request."""
-    built = {x.variant for x in plan(run(saved("deepseek_v3"), "--tp", 8, "--json").json, "sm120")}
+    built = {x.variant for x in needed_by_calls(run(saved("deepseek_v3"), "--tp", 8, "--json").json, "sm120")}
     operator = registry.find("mla_decode")
     keys = [KernelKey("mla_decode", "sm120", 50, n, 16, dtype="bf16", page_size=64) for n in range(1, 9)]
     needed = {variant for key in keys for variant in operator.rule(key)}
@@ -248,7 +248,7 @@ MODELOPT = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
 )
 def test_a_declared_fp8_cache_is_covered_unless_another_is_chosen(run, write, model, field, declaration):
     def needs(config, *options):
-        return {artifact.name for artifact in plan(run(config, *options, "--json").json, "sm90")}
+        return {artifact.name for artifact in needed_by_calls(run(config, *options, "--json").json, "sm90")}
 
     plain, fp8 = needs(model), needs(model, "--kv-dtype", "fp8")
     if field.endswith(".json"):

@@ -13,7 +13,7 @@ from jitattn import KernelKey, ShapesError
 from jitattn.core import arch
 from jitattn.runtime import driver
 from jitattn.shapes import document
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 CLEAN = """\
 arch: [sm90, sm120]
@@ -55,7 +55,7 @@ SPELLINGS = {
 
 
 def planned(source, **options):
-    return [(item.arch, item.variant.params["value"]) for item in plan(source, **options)]
+    return [(item.arch, item.variant.params["value"]) for item in needed_by_calls(source, **options)]
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -148,17 +148,17 @@ def test_two_sizes_with_a_space_or_in_json_need_no_warning(cli, write):
 def test_every_field_of_dtypes_takes_every_spelling(spelling):
     def digests(dtype):
         kernels = [{"op": "combine", "dtype": dtype, "out_dtype": dtype}]
-        return [item.digest for item in plan({"arch": "sm90", "kernels": kernels})]
+        return [item.digest for item in needed_by_calls({"arch": "sm90", "kernels": kernels})]
 
     assert digests(spelling) == digests("bf16") != digests("fp16")
 
 
 def test_the_edges_of_a_built_in_operator_do_not_count_towards_the_limit(monkeypatch):
-    monkeypatch.setattr("jitattn.shapes.plan.MAX_COMBINATIONS", 3)
+    monkeypatch.setattr("jitattn.shapes.needs.MAX_COMBINATIONS", 3)
     kernel = {"op": "mla_decode", "page_size": 64, "heads": {"min": 1, "max": 128}}
-    assert plan({"arch": "sm90", "kernels": [{**kernel, "batch": [1, 2, 3]}]})
+    assert needed_by_calls({"arch": "sm90", "kernels": [{**kernel, "batch": [1, 2, 3]}]})
     with pytest.raises(ShapesError, match="4 combinations"):
-        plan({"arch": "sm90", "kernels": [{**kernel, "batch": [1, 2, 3, 4]}]})
+        needed_by_calls({"arch": "sm90", "kernels": [{**kernel, "batch": [1, 2, 3, 4]}]})
 
 
 def test_a_file_name_cannot_drive_the_terminal(cli):
@@ -168,8 +168,8 @@ def test_a_file_name_cannot_drive_the_terminal(cli):
 
 def test_omitted_fields_mean_every_size_or_the_default():
     assert planned({"arch": 90, "kernels": [{"op": "toy"}]}) == [("sm90", value) for value in (1, 10, 11, 12)]
-    assert len(plan({"arch": 90, "kernels": [{"op": "trouble"}]})) == 5
-    assert len(plan({"arch": 90, "kernels": [{"op": "fill", "value": "auto"}]})) == 64
+    assert len(needed_by_calls({"arch": 90, "kernels": [{"op": "trouble"}]})) == 5
+    assert len(needed_by_calls({"arch": 90, "kernels": [{"op": "fill", "value": "auto"}]})) == 64
 
 
 def test_an_entrys_arch_replaces_the_files_and_narrows_the_command_lines(monkeypatch):
@@ -181,14 +181,16 @@ def test_an_entrys_arch_replaces_the_files_and_narrows_the_command_lines(monkeyp
     assert planned({"kernels": kernels}) == [("sm120", 2), ("sm89", 1)]
     monkeypatch.setattr(driver, "probe", lambda: {"capabilities": []})
     with pytest.raises(ShapesError, match="no GPU is visible"):
-        plan({"kernels": kernels})
+        needed_by_calls({"kernels": kernels})
 
 
 @given(ends=st.tuples(st.integers(1, 1200), st.integers(1, 1200)).map(sorted))
 def test_a_range_plans_exactly_what_its_calls_need(ends):
     keys = (TOY.complete(KernelKey("toy", "sm90", tokens=length)) for length in range(ends[0], ends[1] + 1))
     shapes = {"arch": "sm90", "kernels": [{"op": "toy", "tokens": {"min": ends[0], "max": ends[1]}}]}
-    assert {item.variant for item in plan(shapes)} == {variant for key in keys for variant in TOY.rule(key)}
+    assert {item.variant for item in needed_by_calls(shapes)} == {
+        variant for key in keys for variant in TOY.rule(key)
+    }
 
 
 @given(st.sampled_from(list(arch.TARGETS)), st.sampled_from(list(arch.TARGETS)))
@@ -210,7 +212,7 @@ def test_a_mangled_file_is_planned_or_refused_and_never_crashes(
         monkeypatch.delattr(document.yaml, "CSafeLoader", raising=False)
     (path := tmp_path / "mangled").write_text(ANCHORED[:start] + junk + ANCHORED[start + cut :])
     try:
-        assert plan(path, arch="sm90")
+        assert needed_by_calls(path, arch="sm90")
     except ShapesError as error:
         assert str(error).startswith(f"{path}:")
 

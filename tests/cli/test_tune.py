@@ -102,7 +102,7 @@ def test_calls_follow_the_winner_of_their_class_on_that_card_alone(race, monkeyp
     assert serving(splits=2) == "plain"  # the winner's split kernel was never checked
     with RACE.force("deep"):
         assert serving() == "deep"
-    with arch.emulate("sm120"):
+    with arch.use_kernels_of("sm120"):
         assert serving() == "plain"
     monkeypatch.setattr(arch, "card_model", lambda device: "Toy H200")
     manager.reset()
@@ -136,7 +136,7 @@ def test_exact_sizes_are_timed_and_other_kernels_of_a_range_are_checked(race):
 def test_kernels_of_tunes_another_architectures_configs(race):
     assert race({"wide": 50}, "--kernels-of", "sm120", "--json").json["arch"] == "sm120@sm90"
     assert serving() == "plain"
-    with arch.emulate("sm120"):
+    with arch.use_kernels_of("sm120"):
         assert serving() == "wide"
 
 

@@ -22,7 +22,7 @@ def is_right(blocks, fault):
     torch.manual_seed(0)
     a, b = (torch.randint(-1, 2, (blocks, rows, 64)).float() for rows in (128, 64))
     out = torch.zeros(blocks, 128, 64, device="cuda")
-    with arch.emulate("sm100"):
+    with arch.use_kernels_of("sm100"):
         (kernel,) = PRODUCTS.load(0)
     kernel(*(x.bfloat16().cuda().unsqueeze(2) for x in (a, b)), out, fault)
     return torch.equal(out.cpu(), a @ b.mT @ b)

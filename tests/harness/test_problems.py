@@ -22,7 +22,7 @@ from jitattn.harness.selftest.judge import judge
 from jitattn.harness.tune import measure, samples
 from jitattn.harness.tune import stopwatch as real
 from jitattn.runtime import registry
-from jitattn.shapes import plan
+from jitattn.shapes import needs
 
 SMALL = [
     (
@@ -106,11 +106,11 @@ def test_selftests_cases_pass_on_the_reference_and_reach_their_variants(op, sele
     for family in ("sm80", "sm90", "sm100", "sm120"):
         reached = {x.token for sizes in cases.values() for x in operator.rule(key_of(sizes, family))}
         if op in ("paged_attention", "varlen_attention"):
-            listed = plan.plan(support.ROOT / "tests/ops/feature_kernels.yaml", family)
+            listed = needs.needed_by_calls(support.ROOT / "tests/ops/feature_kernels.yaml", family)
             assert {x.variant.token for x in listed if x.op == op} <= reached
             assert reached <= {x.variant.token for x in listed}
         else:
-            needed = plan.plan({"arch": family, "kernels": [{"op": op, **choices, **splits}]})
+            needed = needs.needed_by_calls({"arch": family, "kernels": [{"op": op, **choices, **splits}]})
             assert reached == {x.variant.token for x in needed}
 
 
@@ -155,7 +155,7 @@ def test_infinities_must_coincide_and_nan_never_passes(limits):
 @pytest.mark.parametrize("name", problems.BENCHMARKS)
 def test_a_benchmarks_kernels_can_be_built_beforehand(name):
     cases = problems.module_of(name).bench(0)[name].cases
-    assert plan.plan({"arch": "sm90", "kernels": [sizes.entry() for sizes in cases.values()]})
+    assert needs.needed_by_calls({"arch": "sm90", "kernels": [sizes.entry() for sizes in cases.values()]})
 
 
 def test_a_seed_decides_the_drawn_steps():
@@ -215,8 +215,8 @@ def tasks_of(monkeypatch):
             return [*own(key), dataclasses.replace(own(key)[0], name="another")]
 
         monkeypatch.setattr(operator, "candidates", candidates)
-        requests = [request for request, _ in plan.entries([shapes], "sm90") if request.operator is operator]
-        keys = [key for request in requests for key, _ in plan.served_keys(request, "sm90")]
+        requests = [request for request, _ in needs.entries([shapes], "sm90") if request.operator is operator]
+        keys = [key for request in requests for key, _ in needs.served_keys(request, "sm90")]
         return samples.tasks(operator, requests, "sm90"), operator.tunable_classes(keys)
 
     return tasks

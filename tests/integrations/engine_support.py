@@ -16,7 +16,7 @@ from ops.oracles import _heads_attention
 
 import jitattn
 from jitattn.integrations._shared import preload as engine_preload
-from jitattn.shapes import from_model, model_config, plan
+from jitattn.shapes import from_model, model_config, needs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HEADS, LONGEST, TOPK, SCALE = 4, 512, 256, 0.1
@@ -76,7 +76,7 @@ def started(device, monkeypatch):
 
     def check(model, **options):
         files = asked, [from_model.shapes_of(model_config.read(model), **options)]
-        ours, theirs = ({x.digest for x in plan.plan_all(each, ["sm90", "sm120"])} for each in files)
+        ours, theirs = ({x.digest for x in needs.needed_by(each, ["sm90", "sm120"])} for each in files)
         assert ours == theirs
         before.extend(loads())
 

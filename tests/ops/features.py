@@ -16,7 +16,7 @@ import jitattn
 from jitattn.harness.measures import DTYPES
 from jitattn.ops.paged_attention import plan
 from jitattn.ops.paged_attention.dispatcher import DISPATCHER
-from jitattn.shapes import plan as planning
+from jitattn.shapes import needs
 
 SHAPES = support.ROOT / "tests/ops/feature_kernels.yaml"
 FP8 = torch.float8_e4m3fn
@@ -41,8 +41,8 @@ class Kernel(NamedTuple):
 
 def _listed(op):
     kernels = []
-    for request, _ in planning.entries([SHAPES], "sm90"):
-        for key, _ in planning.served_keys(request, "sm90") if request.operator.name == op else ():
+    for request, _ in needs.entries([SHAPES], "sm90"):
+        for key, _ in needs.served_keys(request, "sm90") if request.operator.name == op else ():
             fp8, value_dim = key.fields.get("kv_dtype") == "fp8", key.fields.get("value_dim", 0)
             kernels.append(Kernel(key.dtype, key["head_dim"], fp8, key["softcap"], value_dim))
     return list(dict.fromkeys(kernels))
@@ -56,7 +56,7 @@ CODED, MLA = Kernel("bf16", 128, fp8=True), Kernel("bf16", 192, value_dim=128)
 
 @functools.cache
 def _prebuilt():
-    return {artifact.variant for artifact in planning.plan(SHAPES, "sm90")}
+    return {artifact.variant for artifact in needs.needed_by_calls(SHAPES, "sm90")}
 
 
 @pytest.fixture(autouse=True)

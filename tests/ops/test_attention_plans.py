@@ -16,7 +16,7 @@ from jitattn.ops._shared import dispatch, torch_private
 from jitattn.ops.paged_attention import fallback
 from jitattn.ops.paged_attention.dispatcher import DISPATCHER
 from jitattn.runtime import manager
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 
 def last(launches):
@@ -213,7 +213,7 @@ def new_process(monkeypatch, tmp_path):
 
 def preload(*entries):
     """As if their kernels had been loaded."""
-    for artifact in plan({"arch": "sm90", "kernels": list(entries)}):
+    for artifact in needed_by_calls({"arch": "sm90", "kernels": list(entries)}):
         manager.default()._functions[artifact.variant.token, artifact.target] = lambda *values: None
 
 
@@ -224,14 +224,14 @@ def test_remembered_calls_count_as_hits_and_their_log_covers_them(new_process, t
         {"op": "varlen_attention", "head_dim": 192, "value_dim": 128},
     ]
     preload(*entries)
-    needed = plan({"arch": "sm90", "kernels": entries})
+    needed = needed_by_calls({"arch": "sm90", "kernels": entries})
     for count in (1, 2, 3):
         jitattn.paged_attention(**decode(Kernel("bf16", 72, fp8=True, capped=True)))
         jitattn.varlen_attention(**packed(MLA, [(3, 9)]))
         assert jitattn.stats()["hits"]["memory"] == count * len(needed)
     assert len(DISPATCHER.memo) == 2
     logged = cli("shapes", tmp_path / "calls.jsonl", "--json").json
-    assert [x.variant for x in plan(logged)] == [x.variant for x in needed]
+    assert [x.variant for x in needed_by_calls(logged)] == [x.variant for x in needed]
 
 
 @pytest.mark.parametrize("policy", ["error", "compile"])

@@ -24,7 +24,7 @@ from jitattn.core.keys import Variant
 from jitattn.ops._shared.tiling import Tiling
 from jitattn.runtime import registry, settings
 from jitattn.shapes import prebuild
-from jitattn.shapes.plan import plan, plan_all
+from jitattn.shapes.needs import needed_by, needed_by_calls
 
 SHAPES = yaml.safe_load((support.ROOT / "examples/every-kernel.yaml").read_text())
 disassemble = runpy.run_path(str(support.ROOT / "benchmarks/budget.py"))["disassemble"]
@@ -71,7 +71,7 @@ def test_the_example_leaves_out_no_variant():
 
 def test_an_edit_to_an_sm90_kernel_leaves_sm120_cached():
     def sm90_sources(arch):
-        sources = {name for item in plan(SHAPES, arch) for name in item.inputs["sources"]}
+        sources = {name for item in needed_by_calls(SHAPES, arch) for name in item.inputs["sources"]}
         return {name for name in sources if name.endswith(("sm90", "producer", "producers", "mailbox"))}
 
     assert len(sm90_sources("sm90")) > 6 and not sm90_sources("sm120")
@@ -179,7 +179,7 @@ def test_every_candidate_fits_its_cards_shared_and_tensor_memory(arch):
 @pytest.mark.parametrize("arch", SHAPES["arch"])
 def test_the_sample_has_every_builder(arch):
     sampled, every = (
-        {x.variant.builder for x in plan_all([{"kernels": kernels}], arch, candidates=True)}
+        {x.variant.builder for x in needed_by([{"kernels": kernels}], arch, candidates=True)}
         for kernels in (sample(arch), SHAPES["kernels"])
     )
     assert every - sampled == ({"jitattn.kernels.paged_attention.sm100:build"} if arch == "sm100" else set())
@@ -188,7 +188,9 @@ def test_the_sample_has_every_builder(arch):
 def test_the_samples_have_every_width_and_feature_of_paged_attention():
     def features(kernels):
         variants = [
-            x.variant for arch in SHAPES["arch"] for x in plan({"arch": arch, "kernels": kernels(arch)})
+            x.variant
+            for arch in SHAPES["arch"]
+            for x in needed_by_calls({"arch": arch, "kernels": kernels(arch)})
         ]
         params = [x.params.items() for x in variants if "paged_attention" in x.builder]
         return {pair for pairs in params for pair in pairs if pair[0] not in Tiling._fields}
@@ -231,7 +233,7 @@ def tcgen05_sample(artifacts, arch):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("arch", ["sm100", "sm103", "sm100@sm90"])
 def test_the_tcgen05_kernels_build_for_each_card_without_spills_and_for_the_emulator(arch, tmp_path, request):
-    artifacts = [x for x in plan_all([SHAPES], arch, candidates=True) if ".sm100:" in x.variant.builder]
+    artifacts = [x for x in needed_by([SHAPES], arch, candidates=True) if ".sm100:" in x.variant.builder]
     if not request.config.getoption("every_kernel"):
         if "@" in arch:
             pytest.skip("only with --every-kernel")
@@ -250,7 +252,7 @@ def test_the_mma_sync_kernels_need_nothing_after_sm80(tmp_path):
         {"op": "paged_attention", "head_dim": 64, "kv_dtype": "fp8", "softcap": True},
         {"op": "store_kv_cache", "kv_dtype": ["auto", "fp8"]},
     ]
-    of_each_builder = {x.variant.builder: x for x in plan({"kernels": kernels}, "sm80")}
+    of_each_builder = {x.variant.builder: x for x in needed_by_calls({"kernels": kernels}, "sm80")}
     assert spilling(build(list(of_each_builder.values()), tmp_path)) == []
 
 

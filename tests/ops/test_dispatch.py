@@ -153,7 +153,7 @@ def test_few_rows_take_the_decode_kernel_and_many_the_prefill_kernel(launches, k
         launches.clear()
         return params["warp_rows"] * params["row_warps"]
 
-    with arch.emulate(kernels_of):
+    with arch.use_kernels_of(kernels_of):
         assert tile_rows(1) == tile_rows(4) == 16
         assert tile_rows(300) >= 64
 

@@ -114,7 +114,7 @@ def recorded(op, launches):
 @pytest.mark.parametrize("op", registry.built_in())
 def test_every_launch_fits_its_launcher(op, kernels_of, launches):
     operator, reached = registry.find(op), set()
-    with arch.emulate(kernels_of):
+    with arch.use_kernels_of(kernels_of):
         for config in operator.config_names(kernels_of):
             with operator.force(config):
                 for launch in recorded(op, launches):

@@ -8,7 +8,7 @@ import torch
 import jitattn
 from jitattn.harness.problems.sol_attn import inputs
 from jitattn.ops.sol_attn import checks, reference, reference_int8
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 pytestmark = pytest.mark.operators("sol_attn")
 
@@ -123,7 +123,10 @@ def test_heads_of_64_run_in_16_bits_and_say_so_once(device, caplog):
 @pytest.mark.parametrize("arch", ["sm90", "sm89", "sm120"])
 def test_a_shapes_file_builds_only_what_it_names(arch):
     def variants(**fields):
-        return {str(item.variant) for item in plan({"arch": arch, "kernels": [{"op": "sol_attn", **fields}]})}
+        return {
+            str(item.variant)
+            for item in needed_by_calls({"arch": arch, "kernels": [{"op": "sol_attn", **fields}]})
+        }
 
     assert not any("int8" in name or "head_dim" in name for name in variants())
     assert sum("int8" in name for name in variants(precision="int8", splits=1)) == 2

@@ -7,7 +7,7 @@ import torch
 import jitattn
 from jitattn.ops.store_kv_cache import reference
 from jitattn.shapes.from_logs import summarise
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 pytestmark = pytest.mark.operators("store_kv_cache")
 
@@ -340,7 +340,7 @@ def test_a_16_bit_cache_takes_no_scale(device, name):
 
 def test_a_shapes_file_builds_fp8_kernels_only_if_it_names_them():
     def builders(**fields):
-        items = plan({"arch": ["sm80", "sm89"], "kernels": [{"op": "store_kv_cache", **fields}]})
+        items = needed_by_calls({"arch": ["sm80", "sm89"], "kernels": [{"op": "store_kv_cache", **fields}]})
         return {
             (x.target, x.variant.builder.split(".")[-1], x.variant.params.get("native_fp8")) for x in items
         }

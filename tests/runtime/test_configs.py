@@ -17,7 +17,7 @@ from jitattn.core.fields import band
 from jitattn.runtime import manager, registry
 from jitattn.runtime.configs import NamedConfig
 from jitattn.runtime.operator import Operator
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ ranges = st.tuples(st.integers(1, 20), st.integers(1, 20)).map(sorted)
 @given(tokens=ranges, heads=ranges)
 def test_ranges_are_covered_where_the_default_depends_on_a_product(tokens, heads):
     entry = {name: {"min": low, "max": high} for name, (low, high) in (("tokens", tokens), ("heads", heads))}
-    planned = {item.variant for item in plan({"arch": "sm90", "kernels": [{"op": "tiled", **entry}]})}
+    planned = {
+        item.variant for item in needed_by_calls({"arch": "sm90", "kernels": [{"op": "tiled", **entry}]})
+    }
     keys = [
         KernelKey("tiled", "sm90", tokens=t, heads=h)
         for t in range(tokens[0], tokens[1] + 1)

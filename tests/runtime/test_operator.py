@@ -17,7 +17,7 @@ import jitattn
 from jitattn import Choice, CompileManager, Config, JitAttnError, KernelKey, Operator, Size, Variant
 from jitattn.core import arch
 from jitattn.runtime import manager, registry
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 pytestmark = pytest.mark.usefixtures("gpus", "compiles")
 
@@ -156,7 +156,7 @@ def test_the_target_follows_the_device(compiles):
 def test_emulation_changes_the_rules_arch_but_not_the_target(compiles):
     by_arch = Operator("by_arch", lambda key: [Variant("toys.fill:build", value=int(key.arch[2:]))], {})
     assert values(by_arch.load(0)) == [90]
-    with arch.emulate("sm120"):
+    with arch.use_kernels_of("sm120"):
         assert (arch.device_arch(0), values(by_arch.load(0))) == ("sm120", [120])
     assert (arch.device_arch(0), values(by_arch.load(0))) == ("sm90", [90])
     assert compiles.done == ["sm_90a 120", "sm_90a 90"]
@@ -181,7 +181,7 @@ def test_a_cover_has_one_allowed_size_of_every_bucket_in_the_range(edges, step, 
 def test_a_key_may_omit_fields_that_do_not_change_its_kernels(op, sizes):
     built_in = registry.find(op)
     key = KernelKey(op, "sm90", batch=2, tokens=4096, heads=12, dtype="bf16", **sizes)
-    needed = {item.variant for item in plan({"arch": "sm90", "kernels": [{"op": op, **sizes}]})}
+    needed = {item.variant for item in needed_by_calls({"arch": "sm90", "kernels": [{"op": op, **sizes}]})}
     assert set(built_in.rule(built_in.complete(key))) == needed
 
 

@@ -13,7 +13,7 @@ from toys import TOY
 from jitattn import KernelKey, Operator, Size, Variant
 from jitattn.runtime import traffic_log
 from jitattn.shapes.from_logs import read_log, summarise
-from jitattn.shapes.plan import plan
+from jitattn.shapes.needs import needed_by_calls
 
 UNDECLARED = Operator(
     "undeclared", lambda key: [Variant("toys.fill:build", value=key.tokens // 50)], {"tokens": Size()}
@@ -69,12 +69,12 @@ def test_the_summary_needs_exactly_what_the_calls_did(log, keys):
     log.unlink(missing_ok=True)
     write_calls(log, keys)
     needed = {(key.target, variant) for key in keys for variant in TOY.rule(key)}
-    assert {(item.target, item.variant) for item in plan(summarise([log]))} == needed
+    assert {(item.target, item.variant) for item in needed_by_calls(summarise([log]))} == needed
 
 
 def test_a_rule_with_undeclared_edges_is_still_covered(log):
     write_calls(log, (KernelKey("undeclared", "sm90", tokens=length) for length in range(1, 200)), UNDECLARED)
-    assert [item.variant.params["value"] for item in plan(summarise([log]))] == [0, 1, 2, 3]
+    assert [item.variant.params["value"] for item in needed_by_calls(summarise([log]))] == [0, 1, 2, 3]
 
 
 def test_many_processes_share_a_log_and_a_restart_adds_nothing(log, caplog):

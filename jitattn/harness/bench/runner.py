@@ -31,7 +31,7 @@ def run(choice: Choice, output: str | None, show: Callable[[str], None]) -> tupl
         if name not in NAMES:
             raise ValueError(f"there is no benchmark {brief(name)}; {suggest(name, NAMES)}")
     if choice.kernels_of is not None:
-        with arch.emulate(choice.kernels_of):  # refuses a wrong name before the process starts
+        with arch.use_kernels_of(choice.kernels_of):  # refuses a wrong name before the process starts
             pass
     if output:
         reports.check_can_plot()

@@ -22,7 +22,7 @@ def main(emit: Callable[..., None], kernels_of: str, lengths: list[int], compile
         from jitattn.harness.bench import per_shape
 
         per_shape.install()
-    with arch.emulate(kernels_of):
+    with arch.use_kernels_of(kernels_of):
         for tokens in lengths:
             q, k, v = torch.randn(3, 1, tokens, HEADS, 128, dtype=torch.bfloat16, device="cuda")
             torch.cuda.synchronize()

@@ -61,7 +61,7 @@ def main(
     labels = {name: f" [{name}{f', emulated in mode {mode}' if mode else ''}]" for name in configs} or {
         "": ""
     }
-    with arch.emulate(kernels_of) if kernels_of else nullcontext():
+    with arch.use_kernels_of(kernels_of) if kernels_of else nullcontext():
         emit(host=_host(device), cases=[case + label for label in labels.values() for case in cases])
         for config, label in labels.items():
             force: Any = registry.find(op).force if config else nullcontext

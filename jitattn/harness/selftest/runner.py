@@ -77,7 +77,7 @@ def run(
     if not 0 < timeout < float("inf"):
         raise ValueError(f"--timeout must be a positive number of seconds, got {timeout:g}")
     if kernels_of is not None:
-        with arch.emulate(kernels_of):  # refuses a wrong name before any process starts
+        with arch.use_kernels_of(kernels_of):  # refuses a wrong name before any process starts
             pass
     gpus = driver.probe()
     if not gpus["capabilities"]:

@@ -91,7 +91,7 @@ def main(
         emit(**event, timeout=timeout if event.get("at") else max(timeout, START_SECONDS))
 
     try:
-        with arch.emulate(arch.split(pairing)[0]):
+        with arch.use_kernels_of(arch.split(pairing)[0]):
             for task in tasks:
                 tell(done=list(_workloads(op, pairing, task, source, pkgutil.resolve_name(stopwatch), tell)))
     except Exception as error:  # the CUDA context may be lost with it, so the process ends

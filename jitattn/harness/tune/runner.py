@@ -24,7 +24,7 @@ from jitattn.harness.tune.samples import Task
 from jitattn.harness.tune.verdict import Workload, decide
 from jitattn.runtime import driver, host, manager, settings, tuning_records
 from jitattn.runtime.tuning_records import TuningRecord
-from jitattn.shapes import plan, prebuild
+from jitattn.shapes import needs, prebuild
 from jitattn.shapes.schema import Source
 
 FORMAT = 1
@@ -52,10 +52,10 @@ def _card(kernels_of: str | None) -> tuple[str, str, int]:
 def _plan(sources: Sequence[Source], pairing: str) -> tuple[list[Task], list[Row]]:
     """The classes to tune, and a row for each operator that has none."""
     tasks, skipped = [], []
-    requests = [request for request, _ in plan.entries(sources, pairing)]
+    requests = [request for request, _ in needs.entries(sources, pairing)]
     for operator, group in itertools.groupby(requests, lambda request: request.operator):
         entries = list(group)
-        keys = [key for request in entries for key, _ in plan.served_keys(request, pairing)]
+        keys = [key for request in entries for key, _ in needs.served_keys(request, pairing)]
         if not operator.tunable_classes(keys):
             why = f"it has one candidate on {pairing}"
         elif not problems.source_of(operator):

@@ -14,7 +14,7 @@ from jitattn.core.keys import KernelKey
 from jitattn.harness import problems
 from jitattn.harness.problem import Tunable
 from jitattn.runtime.operator import Operator
-from jitattn.shapes.plan import served_keys
+from jitattn.shapes.needs import served_keys
 from jitattn.shapes.schema import Request
 
 _NO_END = Size().max

@@ -108,7 +108,7 @@ def entries(sources: Sequence[Source], arch: Archs, *, must_serve: bool = False)
     return sorted(pairs, key=lambda pair: (pair[0].operator.name, pair[1]))
 
 
-def plan_all(
+def needed_by(
     sources: Sequence[Source],
     arch: Archs = None,
     shards: Sequence[str] = (),
@@ -127,11 +127,11 @@ def plan_all(
     """
     parts = [parse_shard(shard) for shard in shards or ["1/1"]]
     artifacts: dict[tuple[str, str], Artifact] = {}
-    planned: dict[tuple[Operator, str], list[KernelKey]] = {}
+    keys_of: dict[tuple[Operator, str], list[KernelKey]] = {}
     for request, name in entries(sources, arch, must_serve=must_serve):
         operator = request.operator
         for key, variants in served_keys(request, name):
-            planned.setdefault((operator, name), []).append(key)
+            keys_of.setdefault((operator, name), []).append(key)
             for config in operator.candidates(key)[1:]:
                 if candidates or (unproven and config.awaits_trial(key.target)):
                     variants = [*variants, *operator.variants(key, config)]
@@ -141,7 +141,7 @@ def plan_all(
                         artifacts[variant.token, key.target] = Artifact(key, variant)
     ordered = sorted(artifacts.values(), key=lambda item: (item.op, item.arch, item.variant.token))
     placed = list(enumerate(ordered))
-    for (operator, name), keys in planned.items():
+    for (operator, name), keys in keys_of.items():
         for key, variant in winners.variants(operator, name, keys) if winners else ():
             if (variant.token, key.target) not in artifacts:
                 artifact = artifacts[variant.token, key.target] = Artifact(key, variant)
@@ -149,8 +149,8 @@ def plan_all(
     return [item for at, item in placed if any(at % count == index - 1 for index, count in parts)]
 
 
-def plan(
+def needed_by_calls(
     source: Source, arch: Archs = None, shard: str | None = None, *, must_serve: bool = False
 ) -> list[Artifact]:
     """What one file's calls need with no tuning record."""
-    return plan_all([source], arch, [] if shard is None else [shard], must_serve=must_serve, unproven=False)
+    return needed_by([source], arch, [] if shard is None else [shard], must_serve=must_serve, unproven=False)
