@@ -47,14 +47,15 @@ def first_calls() -> None:
     (out,) = measure("FA4 forward", lambda: flash_attn_func(q, k, v, causal=True, deterministic=True)[:1])
     measure("FA4 backward", lambda: torch.autograd.grad(out, inputs, grad))
     measure("QuACK rmsnorm", lambda: [rmsnorm(x, weight)])
-    print(json.dumps(results))
+    print(json.dumps(results), flush=True)
 
 
 def one_round(folder: Path) -> dict[str, dict[str, list]]:
     def run(*prefix: object, **variables: str) -> dict[str, list]:
         command = [*map(str, prefix), sys.executable, __file__, "--child"]
         output = subprocess.check_output(command, env={**os.environ, **OWN_CACHES_OFF, **variables})
-        return json.loads(output.splitlines()[-1])
+        print(line := output.decode().splitlines()[-1], file=sys.stderr)
+        return json.loads(line)
 
     cache, prebuilt, recording = folder / "cache", folder / "prebuilt", folder / "recording"
     columns = {"no cache": run()}
