@@ -3,7 +3,8 @@
     python benchmarks/budget.py KERNEL                          lists the loops
     python benchmarks/budget.py KERNEL 2:1 4:8 --copied 65536   a step: one warp runs loop 2, eight run loop 4
 
-KERNEL is a cubin, or the `path` of an artifact in `jitattn warmup --json`. docs/internals/budget.md has the method.
+KERNEL is a cubin, or the `path` of an artifact in `jitattn warmup --json`.
+docs/internals/budget.md has the method.
 """
 
 from __future__ import annotations
