@@ -11,6 +11,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 
 from jitattn.cache_tools.entry import sha256
 
@@ -65,30 +66,32 @@ def _locator(top: str) -> tuple[list[str], str | None]:
 
 
 def _locate(module: str, folders: list[str], package: str | None) -> str | None:
-    parts = module.split(".")
-    if not all(part.isidentifier() for part in parts):
+    top, *rest = module.split(".")
+    if not all(part.isidentifier() for part in (top, *rest)):
         return None
     if package is None:  # a script depends on the scripts beside it
-        candidates = [os.path.join(folders[0], f"{module}.py")] if len(parts) == 1 else []
-    elif parts[0] == package:
-        stems = [os.path.join(folder, *parts[1:]) for folder in folders]
-        endings = ("/__init__.py", ".py") if len(parts) > 1 else ("/__init__.py",)
-        candidates = [stem + ending for stem in stems for ending in endings]
+        candidates = [] if rest else [os.path.join(folders[0], f"{module}.py")]
     else:
-        candidates = []
+        endings = ("/__init__.py", ".py") if rest else ("/__init__.py",)
+        candidates = ["/".join([folder, *rest]) + ending for folder in folders for ending in endings]
     return next(filter(os.path.isfile, candidates), None)
+
+
+def path_of(module: str) -> str:
+    """A module's source file."""
+    if path := _locate(module, *_locator(module.partition(".")[0])):
+        return path
+    raise ValueError(f"cannot find the source of the builder module {module!r} on sys.path")
 
 
 def closure(module: str) -> dict[str, tuple[str, str]]:
     """`{module: (path, sha256)}` for a module and all that it depends on."""
     folders, package = _locator(module.partition(".")[0])
+    locate = cache(partial(_locate, folders=folders, package=package))
     found: dict[str, tuple[str, str]] = {}
-    pending, seen = [module], {module}
+    pending = {module: path_of(module)}
     while pending:
-        name = pending.pop()
-        path = _locate(name, folders, package)
-        if path is None:
-            continue
+        name, path = pending.popitem()
         digest, imports = _scan(path)
         found[name] = (path, digest)
         parents = name.split(".")[: None if path.endswith("__init__.py") else -1]
@@ -97,9 +100,8 @@ def closure(module: str) -> dict[str, tuple[str, str]]:
             if dots := len(origin) - len(rest):
                 origin = ".".join(filter(None, [*parents[: max(len(parents) - dots + 1, 0)], rest]))
             if package is None or origin.partition(".")[0] == package:
-                new = {origin, *(f"{origin}.{member}" for member in members)} - seen
-                seen |= new
-                pending += new
-    if module not in found:
-        raise ValueError(f"cannot find the source of the builder module {module!r} on sys.path")
+                is_package = (locate(origin) or "__init__.py").endswith("__init__.py")  # which may lack one
+                for other in (origin, *(f"{origin}.{member}" for member in members if is_package)):
+                    if other not in found and (source := locate(other)):
+                        pending[other] = source
     return found

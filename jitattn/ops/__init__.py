@@ -5,6 +5,6 @@ call.py        the one declaration of a call, from which its custom op and its m
 checks.py      what refuses a wrong call, and the shapes of a right one's outputs
 plan.py        the buffers and launches of a call, with each launcher's arguments by name
 reference.py   plain PyTorch in fp32: it serves CPU tensors and judges the kernels
-dispatcher.py  those four, put together; it is imported at the first call
+dispatcher.py  those four, put together; it is imported only once torch is
 config.py      the fields of a key, the candidate configs, and the variants that each needs
 """

@@ -5,7 +5,14 @@ statement in each call would cost a microsecond. Dynamo reads these for real, so
 """
 
 import importlib.util
+import sys
 from typing import Any
+
+
+def expect(name: str) -> None:
+    """Import an operator's dispatcher now if torch is already imported, so that no call waits for it."""
+    if sys.modules.get("torch"):
+        __getattr__(name)
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from __future__ import annotations
 import ast
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from types import CodeType, FunctionType
@@ -35,6 +36,7 @@ Outputs: TypeAlias = dict[str, tuple[tuple[int, ...], torch.dtype]]  # by the na
 Replay: TypeAlias = Callable[[Any], tuple[Tensor, ...] | None]
 
 _NUMBERS = {"Boolean": bool, "Float32": float}  # any other annotation is an integer's, or a tensor's
+_DEFINITION = re.compile(r"(?:def|class) (\w+)[(:]")
 
 
 class Slot(NamedTuple):
@@ -51,15 +53,16 @@ Value: TypeAlias = Tensor | Slot  # a Tensor is one of the call's own
 def parameters(launcher: str) -> dict[str, str]:
     """The names and annotations of `module:Class` or `module:function`, in order and without the stream.
 
-    They are read from its source, because a serving host may have no DSL to import it with.
+    They are read from its source, because a serving host may have no DSL to import it with. Only the
+    signature is parsed: the whole file would take longer than all the rest of a first call.
     """
     module, _, name = launcher.partition(":")
-    node: Any = ast.parse(sources.read(sources.closure(module)[module][0]))
-    for wanted in (name, "__call__"):
-        if not isinstance(node, ast.FunctionDef):
-            node = next((x for x in ast.walk(node) if getattr(x, "name", None) == wanted), None)
-        if node is None:
-            raise ValueError(f"there is no launcher {launcher}")
+    source = sources.read(sources.path_of(module)).decode()
+    found = [x for x in _DEFINITION.finditer(source) if x[1] in (name, "__call__")]
+    named = itertools.dropwhile(lambda x: x[1] != name, found)
+    if (start := next((x.start() for x in named if x[0].startswith("def")), None)) is None:
+        raise ValueError(f"there is no launcher {launcher}")
+    node: Any = ast.parse(source[start : source.index(") -> ", start)] + "): pass").body[0]
     return {x.arg: ast.unparse(x.annotation) for x in node.args.args[:-1] if x.arg != "self"}
 
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+lazy.expect("combine")
+
 
 def combine_splits(
     out_partial: Tensor,

@@ -10,6 +10,8 @@ from jitattn.ops.paged_attention.call import Call
 if TYPE_CHECKING:
     from torch import Tensor
 
+lazy.expect("paged_attention")
+
 
 def paged_attention(
     q: Tensor,

@@ -10,6 +10,8 @@ from jitattn.ops.sol_attn.call import Call
 if TYPE_CHECKING:
     from torch import Tensor
 
+lazy.expect("sol_attn")
+
 
 def sol_attn(
     q: Tensor,

@@ -11,6 +11,8 @@ from jitattn.ops.store_kv_cache.call import Call
 if TYPE_CHECKING:
     from torch import Tensor
 
+lazy.expect("store_kv_cache")
+
 
 def store_kv_cache(
     k: Tensor,
