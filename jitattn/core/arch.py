@@ -14,6 +14,10 @@ from typing import NamedTuple
 
 from jitattn.core.errors import JitAttnError, brief, suggest
 
+# The families of kernels, by their tensor-core instruction. Builders' files and tuning records spell each as
+# the architecture that introduced it, so the values are fixed.
+MMA_SYNC, WGMMA, TCGEN05 = "sm80", "sm90", "sm100"
+
 
 class Architecture(NamedTuple):
     """The facts that choose kernels. No other code compares the names of architectures."""
@@ -30,24 +34,24 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "sm80": Architecture("sm_80", 164, ("sm80",), False, False, False, "a100 a800 a30"),
-    "sm86": Architecture("sm_86", 100, ("sm80",), False, False, False, "a10 a10g a40 rtx3090"),
-    "sm89": Architecture("sm_89", 100, ("sm80",), False, False, True, "l4 l40 l40s rtx4090 ada"),
+    "sm80": Architecture("sm_80", 164, (MMA_SYNC,), False, False, False, "a100 a800 a30"),
+    "sm86": Architecture("sm_86", 100, (MMA_SYNC,), False, False, False, "a10 a10g a40 rtx3090"),
+    "sm89": Architecture("sm_89", 100, (MMA_SYNC,), False, False, True, "l4 l40 l40s rtx4090 ada"),
     "sm90": Architecture(
-        "sm_90a", 228, ("sm90", "sm80"), True, True, True, "h100 h200 h800 h20 hopper", "gh200"
+        "sm_90a", 228, (WGMMA, MMA_SYNC), True, True, True, "h100 h200 h800 h20 hopper", "gh200"
     ),
     "sm100": Architecture(
-        "sm_100a", 228, ("sm80", "sm100"), True, True, True, "b100 b200", "gb200", slow_exp=True
+        "sm_100a", 228, (MMA_SYNC, TCGEN05), True, True, True, "b100 b200", "gb200", slow_exp=True
     ),
-    "sm103": Architecture("sm_103a", 228, ("sm80", "sm100"), True, True, True, "b300", "gb300"),
-    "sm120": Architecture("sm_120a", 100, ("sm80",), True, True, True, "rtx5090 rtx5080 rtxpro6000"),
-    "sm121": Architecture("sm_121a", 100, ("sm80",), True, True, True, "", "gb10"),
+    "sm103": Architecture("sm_103a", 228, (MMA_SYNC, TCGEN05), True, True, True, "b300", "gb300"),
+    "sm120": Architecture("sm_120a", 100, (MMA_SYNC,), True, True, True, "rtx5090 rtx5080 rtxpro6000"),
+    "sm121": Architecture("sm_121a", 100, (MMA_SYNC,), True, True, True, "", "gb10"),
 }
 TARGETS = {name: facts.target for name, facts in ARCHITECTURES.items()}
 # They have never run on the cards that they are for, so only a tuning record lets them serve.
-UNPROVEN_FAMILIES = frozenset({"sm100"})
+UNPROVEN_FAMILIES = frozenset({TCGEN05})
 # For a family and a target that lacks its instructions: the target whose code jitattn.emulator rewrites.
-EMULATIONS = {("sm100", "sm_90a"): "sm_100a"}
+EMULATIONS = {(TCGEN05, "sm_90a"): "sm_100a"}
 
 _kernels_of: str | None = None
 on_kernels_change: list[Callable[[], None]] = []

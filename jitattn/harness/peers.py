@@ -54,4 +54,4 @@ def sdpa(name: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None)
 
 def served_by_mma_sync() -> bool:
     """Whether our kernels here use the same instruction as FlashAttention-2, which is then their peer."""
-    return arch.ARCHITECTURES[arch.device_arch(torch.cuda.current_device())].families[0] == "sm80"
+    return arch.ARCHITECTURES[arch.device_arch(torch.cuda.current_device())].families[0] == arch.MMA_SYNC

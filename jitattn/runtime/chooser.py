@@ -15,6 +15,11 @@ from jitattn.runtime.configs import NamedConfig, Options
 from jitattn.runtime.evidence import Evidence, ranked
 from jitattn.runtime.tuning_records import TuningRecord
 
+_NOT_ADMITTED = (
+    "the tcgen05 kernels are not admitted for this call on this model of card, so the mma.sync kernels "
+    "serve: run `jitattn tune`, which admits them where they are right and faster"
+)
+
 Locate = Callable[[KernelKey, Variant, bool], str | None]
 """The name of the entry that a variant will load from, if it is on disk or, given True, on the remote."""
 
@@ -71,7 +76,7 @@ class Chooser:
                 self.pass_over(key, absent)
                 return Decision(config, options[config], absent[0] if absent else ())
             else:
-                self._tell_not_admitted(config)
+                self._cache.warn_once(_NOT_ADMITTED, _NOT_ADMITTED)
         return Decision(proven, options[proven]) if proven else Decision(default, (), (), fault)
 
     def is_cached(self, key: KernelKey, decision: Decision) -> bool:
@@ -141,14 +146,7 @@ class Chooser:
                 for x in waiting
             )
         ):
-            self._tell_not_admitted(waiting[0])
-
-    def _tell_not_admitted(self, config: NamedConfig) -> None:
-        message = (
-            f"the {config.family} kernels are not admitted for this call on this model of card, so the "
-            "mma.sync kernels serve: run `jitattn tune`, which admits them where they are right and faster"
-        )
-        self._cache.warn_once(message, message)
+            self._cache.warn_once(_NOT_ADMITTED, _NOT_ADMITTED)
 
 
 def _admits(record: TuningRecord, config: NamedConfig, entries: Sequence[str]) -> bool:

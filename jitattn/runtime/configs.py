@@ -16,7 +16,7 @@ class NamedConfig:
     """The base of every config. Tuning records know a config by its `repr`."""
 
     name: str
-    family: str  # as in the table of architectures
+    family: str  # such as arch.WGMMA; empty for a user's
 
     @property
     def proven(self) -> bool:

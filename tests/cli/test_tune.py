@@ -299,7 +299,7 @@ def test_an_unproven_family_serves_only_where_it_was_right_and_faster(b200, move
     assert jitattn.preload(shapes, arch="sm100") == 1
     assert [serving(5), serving(500)] == ["plain", "plain"]
     (warning,) = warnings_in(caplog)
-    assert "sm100 kernels are not admitted" in warning and "jitattn tune" in warning
+    assert "tcgen05 kernels are not admitted" in warning and "jitattn tune" in warning
     assert b200({"novel long": 50, "novel short": 99.5}, "--json").json["bug_report"] is None
     assert sum(call[1:] == ["novel", "500"] for call in b200.calls()) > measure.TRIAL_RUNS
     move_to("cache", ON_MISS="compile")
