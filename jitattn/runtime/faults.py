@@ -36,7 +36,7 @@ def _inputs(card: str, digest: str | None, only_as: str | None) -> Inputs:
 
 
 def seal(fields: Row, revision: int) -> Entry:
-    """The entry of a fault with these fields, which docs/tuning.md lists."""
+    """The entry of a fault with these fields, which docs/internals/formats.md lists."""
     inputs = _inputs(fields["card"], fields["digest"], fields["only_as"])
     text = json.dumps({**fields, "version": VERSION}, indent=1) + "\n"
     return Entry.seal(inputs, {REVISION: str(revision)}, text.encode())

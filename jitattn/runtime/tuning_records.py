@@ -41,7 +41,7 @@ def names(op: str, pairing: str, card: str, shape_class: str, kernels: str) -> l
 
 
 def seal(fields: dict[str, Any], revision: int) -> Entry:
-    """The entry of a record with these fields, which docs/tuning.md lists."""
+    """The entry of a record with these fields, which docs/internals/formats.md lists."""
     text = json.dumps({"version": VERSION, **fields}, indent=1, allow_nan=False) + "\n"
     inputs = _inputs(fields["op"], fields["arch"], fields, VERSION)
     return Entry.seal(inputs, {REVISION: str(revision)}, text.encode())

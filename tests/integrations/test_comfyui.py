@@ -1,4 +1,4 @@
-"""The ComfyUI node. All but the first tests need COMFYUI to name a checkout: see docs/comfyui.md."""
+"""The ComfyUI node. All but the first tests need COMFYUI to name a checkout of ComfyUI."""
 
 import asyncio
 import importlib
