@@ -10,6 +10,7 @@ builds its own result, and a patch of the DSL acts as it would with no cache.
 | `Compiler.compile` | lends the compiler a pass manager that asks the cache first |
 | `_aot_support.export_module_to_bytes` | the host object |
 | `Compiler.jit` | spares DSL 4.8 an engine that it would compile and then throw away |
+| `ast_preprocessor.ast` | gives the preprocessor quicker walks of a function's tree |
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from jitattn.core.toolchain import DSL_VERSIONS
+from jitattn.intercept import quick_ast
 from jitattn.intercept.identity import UncacheableError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -124,6 +126,7 @@ def install(scope: Callable[[object], AbstractContextManager[Listener | None]]) 
         raise UncacheableError(f"the DSL's build for CUDA {cutlass.CUDA_VERSION.major} is untested")
 
     from cutlass._mlir._mlir_libs._cutlass_ir import _aot_support
+    from cutlass.base_dsl import ast_preprocessor
     from cutlass.base_dsl.compiler import CompileCallable, Compiler
 
     compile_function, compile_module, make_engine = CompileCallable._compile, Compiler.compile, Compiler.jit
@@ -167,26 +170,30 @@ def install(scope: Callable[[object], AbstractContextManager[Listener | None]]) 
     CompileCallable._compile = functools.update_wrapper(_compile, compile_function)
     Compiler.compile = functools.update_wrapper(compile, compile_module)
     _aot_support.export_module_to_bytes = functools.update_wrapper(export_module_to_bytes, export)
+    ast_preprocessor.ast = quick_ast.module()
     if version == "4.8.0":
         Compiler.jit = functools.update_wrapper(jit, make_engine)
 
 
-def text(module: Module, locations: bool) -> bytes:
-    """The generic form, which leaves nothing out. Bytecode would always hold the source files' paths."""
-    return module.operation.get_asm(
-        binary=True, print_generic_op_form=True, enable_debug_info=locations, assume_verified=True
-    )
+def canonical(module: Module, locations: bool) -> bytes:
+    """The bytecode of a copy, which is the same however the module was made. Text is much slower."""
+    twin = module.operation.clone(ip=False)
+    try:
+        return stripped_bytes(twin, locations)
+    finally:
+        twin.erase()
 
 
-def traced_text(module: Module, locations: bool) -> bytes:
-    result = text(module, locations)
-    if b"#nvvm.target" in result and re.search(rb"#nvvm\.target<[^\n]*\blink\b", result):
+def canonical_trace(module: Module, locations: bool) -> bytes:
+    result = canonical(module, locations)
+    if re.search(rb"#nvvm\.target<[^\0]*\blink\b", result):  # bytecode holds this attribute as text
         raise UncacheableError("its target attribute links files")
     return result
 
 
-def needs_own_cpu(host_code: bytes) -> bool:
+def needs_own_cpu(module: Module) -> bool:
     """Whether the base CPU may lack an instruction. Its stand-ins for 16-bit floats would not link."""
+    host_code = module.operation.get_asm(binary=True, print_generic_op_form=True, assume_verified=True)
     special = rb'^\s*(?:%\w+ = )?"llvm\.(?!mlir\.global|getelementptr|alloca)[^\n]*[ (<]b?f16\b'
     return bool(
         b'"llvm.inline_asm"' in host_code
@@ -223,8 +230,8 @@ def run_passes(module: Module, pipeline: str) -> None:
     passes.run(module.operation)
 
 
-def lowered_bytes(module: Module, locations: bool) -> bytes:
-    """The payload of a lowering. It holds paths only if the code does."""
+def stripped_bytes(module: Module, locations: bool) -> bytes:
+    """Bytecode that holds paths only if the code does. The module loses the others."""
     if not locations:
         run_passes(module, "builtin.module(strip-debuginfo)")
     return bytecode(module)

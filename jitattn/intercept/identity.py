@@ -112,7 +112,7 @@ class Trace(NamedTuple):
     cuda: str
     host: str
     pipeline: str
-    ir: str  # the hash of the traced module's text
+    ir: str  # the hash of the traced module
     libraries: list[str]  # the hash of each
 
     def lowering(self) -> Inputs:
@@ -126,7 +126,7 @@ class Trace(NamedTuple):
         }
 
     def host_object(self, wrapped: str) -> Inputs:
-        """`wrapped` is the hash of the final module's text, less the lowering's binaries."""
+        """`wrapped` is the hash of the final module, less the lowering's binaries."""
         return {
             **self._common(HOST_OBJECT, Pipeline.parse(self.pipeline)),
             "params": {"lowering": digest_of(name_of(self.lowering()))},

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import logging
 import os
 import sys
@@ -30,6 +31,7 @@ FROZEN_AFTER = 900.0
 _TIERS = ("cache", "layer", "remote", "built")  # a compile counts under the farthest that it needed
 # Seconds. A function with thousands of entries, as after autotuning, has them read once and not at each miss.
 SLOW_EXPLANATION = 0.05
+YOUNG_OBJECTS = 100_000  # between two collections of Python's garbage, during a compile
 _explainers: dict[str, Explainer] = {}
 os.register_at_fork(after_in_child=_explainers.clear)  # each has a mutex
 
@@ -96,7 +98,7 @@ class Compile:
     def _lower(self, module: dsl.Module, text: str, run_passes: Callable[[], None]) -> None:
         pipeline = Pipeline.parse(text)
         libraries, locations = _read_libraries(pipeline), pipeline.has_locations
-        traced = sha256(dsl.traced_text(module, locations))
+        traced = sha256(dsl.canonical_trace(module, locations))
         host, linked = os.uname().machine, list(map(sha256, libraries))
         trace = Trace(self.function, *dsl.versions(), host, text, traced, linked)
         bytecode = dsl.bytecode(module) if self._folder else b""
@@ -105,7 +107,7 @@ class Compile:
             run_passes()
             if _read_libraries(pipeline) != libraries:
                 raise UncacheableError("a library that it links changed during the compile")
-            return dsl.lowered_bytes(module, locations)
+            return dsl.stripped_bytes(module, locations)
 
         found = self._obtain(trace.lowering(), build)
         if found.tier != "built":
@@ -116,27 +118,29 @@ class Compile:
         self._trace, self._binaries = trace, dsl.binaries(module)
         if self._folder:
             with dsl.without(module, self._binaries):
-                lowered = sha256(dsl.text(module, locations))
+                lowered = sha256(dsl.canonical(module, locations))
             self._recorded = recording.Compile(trace, lowered, bytecode, libraries)
 
     def host_object(self, module: dsl.Module, *, build: bool) -> bytes | None:
         """The object of the final module; None to have the DSL make it. Without `build`, only from disk."""
-        if self._aside or not self._trace:
-            return None
-        with dsl.without(module, self._binaries):
-            host_code = dsl.text(module, Pipeline.parse(self._trace.pipeline).has_locations)
-            bytecode = dsl.bytecode(module) if build and self._recorded else b""
-        if dsl.needs_own_cpu(host_code):
-            return None
-        inputs = self._trace.host_object(wrapped := sha256(host_code))
-        if not build:
-            found = self._cache.find(name_of(inputs), [])
-            return found.entry.payload if found else None
         try:
-            found = self._obtain(inputs, lambda: dsl.portable_object(module))
+            if self._trace and not self._aside:
+                return self._host_object(module, self._trace, build)
         except Exception as error:
             self._give_up(error)
-            return None
+        return None
+
+    def _host_object(self, module: dsl.Module, trace: Trace, build: bool) -> bytes | None:
+        with dsl.without(module, self._binaries):
+            wrapped = sha256(dsl.canonical(module, Pipeline.parse(trace.pipeline).has_locations))
+            inputs = trace.host_object(wrapped)
+            found = self._cache.find(name_of(inputs), [])
+            if not build:
+                return found.entry.payload if found else None
+            if not found and dsl.needs_own_cpu(module):
+                return None
+            bytecode = dsl.bytecode(module) if self._recorded else b""
+        found = self._obtain(inputs, lambda: dsl.portable_object(module))
         if self._recorded:
             self._recorded = self._recorded._replace(wrapped=wrapped, wrapper=bytecode)
         return found.entry.payload
@@ -163,9 +167,9 @@ class Compile:
         if cache.store and found.tier == "cache":
             cache.store.mark_used(name)
         elif cache.store and found.tier != "layer":
-            from jitattn.cache_tools import gc
+            from jitattn.cache_tools.gc import trim
 
-            gc.trim(cache.store, self._manager._max_size, {name})
+            trim(cache.store, self._manager._max_size, {name})
         self._tiers.append(found.tier)
         return found
 
@@ -224,10 +228,27 @@ def serving(function: object) -> AbstractContextManager[Compile | None]:
 
 
 @contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A trace makes enough objects to set off a collection of the whole heap, torch and all.
+
+    The collector stays on, for the sake of other threads, and a setting of the program's own is kept.
+    """
+    before = gc.get_threshold()[0]
+    if raised := 0 < before < YOUNG_OBJECTS:
+        gc.set_threshold(YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        if raised and gc.get_threshold()[0] == YOUNG_OBJECTS:
+            gc.set_threshold(before)
+
+
+@contextmanager
 def _finishing(compile_: Compile) -> Iterator[Compile]:
     started, succeeded = time.monotonic(), False
     try:
-        yield compile_
+        with _collecting_seldom():
+            yield compile_
         succeeded = True
     except Exception:
         if compile_.refusal:  # the DSL has dressed it up as a fault of its own

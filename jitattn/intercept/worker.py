@@ -32,7 +32,7 @@ def _require_toolchain(trace: Trace) -> None:
 def _lower(compile_: recording.Compile) -> bytes:
     trace, pipeline = compile_.trace, Pipeline.parse(compile_.trace.pipeline)
     module = dsl.parse(compile_.traced)
-    traced = sha256(dsl.traced_text(module, pipeline.has_locations))
+    traced = sha256(dsl.canonical_trace(module, pipeline.has_locations))
     if (traced, list(map(sha256, compile_.libraries))) != (trace.ir, trace.libraries):
         raise ValueError("its contents do not match their hashes")
     with tempfile.TemporaryDirectory(prefix="jitattn-") as folder:
@@ -40,18 +40,18 @@ def _lower(compile_: recording.Compile) -> bytes:
         for path, library in zip(paths, compile_.libraries, strict=True):
             Path(path).write_bytes(library)
         dsl.run_passes(module, identity.relink(trace.pipeline, paths))
-    return dsl.lowered_bytes(module, pipeline.has_locations)
+    return dsl.stripped_bytes(module, pipeline.has_locations)
 
 
 def _wrap(compile_: recording.Compile, lowering: bytes) -> bytes:
     locations = Pipeline.parse(compile_.trace.pipeline).has_locations
     lowered = dsl.parse(lowering)
     binaries, module = dsl.binaries(lowered), dsl.parse(compile_.wrapper, lowered)
-    if sha256(dsl.text(module, locations)) != compile_.wrapped:
+    if sha256(dsl.canonical(module, locations)) != compile_.wrapped:
         raise ValueError("its contents do not match their hashes")
     with dsl.without(lowered, binaries):
         # The program would wrap other code than was recorded, and so ask for another object.
-        if sha256(dsl.text(lowered, locations)) != compile_.lowered:
+        if sha256(dsl.canonical(lowered, locations)) != compile_.lowered:
             raise ValueError("the cached lowering has other host code than the recorded one")
     dsl.put_back(module, binaries)
     return dsl.portable_object(module)

@@ -8,7 +8,6 @@ pytestmark = pytest.mark.compiler
 def test_a_hit_runs_no_pass_and_compiles_no_host_code(shown):
     # If a hook moves, the DSL makes one of these native calls itself.
     code = """
-        import sys
         from cutlass._mlir import execution_engine
         from jitattn.intercept import dsl
 
@@ -18,13 +17,88 @@ def test_a_hit_runs_no_pass_and_compiles_no_host_code(shown):
             setattr(owner, name, lambda *a, **k: (calls.append(label), original(*a, **k))[1])
         spy(execution_engine, "ExecutionEngine", "engine")
         spy(dsl, "portable_object", "object")
-        spy(dsl, "lowered_bytes", "lowering")
+        spy(jitattn.intercept.serve.Compile, "_report_miss", "lowering")
         spy(dsl, "replace", "stored lowering")
         engine = type(compile_kernel().engine).__name__
         show([[call for call in calls if call != "engine"], "engine" in calls, engine])"""
     (calls, _, engine), *counts = shown(code)
     assert (calls, engine, counts) == (["lowering", "object"], "BinaryExecutionEngine", [0, 1])
     assert shown(code) == ([["stored lowering"], False, "BinaryExecutionEngine"], 1, 0)
+
+
+def test_the_preprocessor_makes_the_same_trees_with_the_quick_walks(shown):
+    code = """
+        import ast
+        from cutlass.base_dsl import ast_preprocessor
+        from jitattn.intercept import quick_ast
+
+        used = set()
+        def spy(name, original):
+            def twin(*args):
+                return used.add(name) or original(*args)
+            twin.__name__ = name
+            return twin
+        for name in ("increment_lineno", "fix_missing_locations", "walk"):
+            setattr(quick_ast, name, spy(name, getattr(quick_ast, name)))
+        quick_ast.NodeVisitor.generic_visit = spy("visit", quick_ast.NodeVisitor.generic_visit)
+
+        class Loops:
+            @cute.jit
+            def __call__(self, x: cute.Tensor):
+                scale = lambda v: -v
+                total, table = cutlass.Float32(0), {i: [i, *"ab"] for i in range(2) if i}
+                for i in cutlass.range(3, unroll=1):
+                    if 0 < i < 2 and not x[0] > 1:
+                        total += scale(1.0) if i else 2.0
+                    elif cutlass.const_expr(len(table)):
+                        x[0] = max(total, 3.0)
+                while total < 5:
+                    total = total + 1
+                assert table, f"{table!r}"
+                x[0] = total
+
+        trees, transform = [], ast_preprocessor.DSLPreprocessor.transform
+        def keep(*args):
+            trees.append(ast.dump(tree := transform(*args), include_attributes=True))
+            return tree
+        ast_preprocessor.DSLPreprocessor.transform = keep
+        show([result_of(Loops()), trees, len(used)])"""
+    plain, cached = shown(code, PLAIN=1)[0], shown(code)[0]
+    assert plain[0] == 5 and len(plain[1]) == 1
+    assert (plain[2], cached) == (0, [*plain[:2], 4])
+
+
+def test_the_garbage_collector_runs_seldom_in_a_trace_and_keeps_its_settings(shown):
+    code = """
+        import gc
+        seen = []
+        @cute.jit
+        def store(x: cute.Tensor, change: cutlass.Constexpr):
+            seen.append(gc.get_threshold()[0])
+            change()
+        for first, change in ((700, int), (0, int), (700, lambda: gc.set_threshold(5)), (700, lambda: 1 / 0)):
+            gc.set_threshold(first, 7)
+            try:
+                result_of(store, change)
+            except Exception:
+                pass
+            seen.append(gc.get_threshold()[:2])
+        show(seen)"""
+    assert shown(code)[0] == [100_000, [700, 7], 0, [0, 7], 100_000, [5, 7], 100_000, [700, 7]]
+
+
+def test_a_target_that_links_files_is_not_cached(shown):
+    code = """
+        from jitattn.intercept import dsl
+        seen = []
+        for link in ("", ', link = ["library.bc"]'):
+            module = dsl.parse(f'gpu.module @link [#nvvm.target<chip = "sm_90a"{link}>] {{}}'.encode())
+            try:
+                seen.append(bool(dsl.canonical_trace(module, False)))
+            except dsl.UncacheableError as error:
+                seen.append(str(error))
+        show(seen)"""
+    assert shown(code)[0] == [True, "its target attribute links files"]
 
 
 def test_the_wrapper_holds_no_gpu_code(shown):
