@@ -15,6 +15,7 @@ builds its own result, and a patch of the DSL acts as it would with no cache.
 
 from __future__ import annotations
 
+import ast
 import copy
 import functools
 import io
@@ -170,7 +171,8 @@ def install(scope: Callable[[object], AbstractContextManager[Listener | None]]) 
     CompileCallable._compile = functools.update_wrapper(_compile, compile_function)
     Compiler.compile = functools.update_wrapper(compile, compile_module)
     _aot_support.export_module_to_bytes = functools.update_wrapper(export_module_to_bytes, export)
-    ast_preprocessor.ast = quick_ast.module()
+    if ast_preprocessor.ast is ast:
+        ast_preprocessor.ast = quick_ast.module()
     if version == "4.8.0":
         Compiler.jit = functools.update_wrapper(jit, make_engine)
 

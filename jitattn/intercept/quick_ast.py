@@ -23,7 +23,7 @@ def _fields(kind: Any) -> list[str]:
 
 def _children(node: Any) -> list[Any]:
     children = []
-    for name in _fields(type(node)):
+    for name in _fields(node.__class__):
         value = getattr(node, name, None)
         if isinstance(value, ast.AST):
             children.append(value)
