@@ -9,7 +9,9 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 
+import engine_models
 import pytest
 import torch
 from ops.oracles import _heads_attention
@@ -24,9 +26,7 @@ HEADS, LONGEST, TOPK, SCALE = 4, 512, 256, 0.1
 STEPS = [{0: 170, 1: 135}, {1: 1, 0: 1}, {0: 1, 1: 1, 2: 150}, {2: 3, 0: 3}, {1: 1, 0: 2, 3: 7, 2: 101}]
 STEPS += [{3: 1, 0: 200, 2: 130, 1: 129}, {0: 1, 3: 1, 2: 1}]
 REPLAYED = ((0, 1, 2, 3), (3, 1), (2, 0, 1))  # the requests of a graph's replays
-TOKENS = [pow(i, 5, 1009) % 120 + 3 for i in range(400)]
-# The second round continues a prompt of the first, and repeats the start of it.
-PROMPTS = [[TOKENS[:5], TOKENS[10:310], TOKENS[:24]], [TOKENS[10:310] + TOKENS[:140], TOKENS[10:80]]]
+PROMPTS = engine_models.prompts(300)
 
 
 class StandIn(importlib.abc.Loader):
@@ -121,23 +121,26 @@ class Traffic:
             rows.copy_(jitattn.mla.dequantize_k_cache(codes))
         return (codes.view(torch.uint8) if fp8 else rows).flatten(1).to(DEVICE)
 
-    def check(self, out, oracle, tolerance=0.02):
-        """Every token's row must be near the oracle's."""
+    def check(self, out, oracle, tolerance=0.02, seen=None):
+        """Every token's row must be near the oracle's. `seen` counts an encoder's keys by request."""
         (q, *keys), answers = self.inputs, []
         for r, start, stop in self.spans:
-            distance = torch.arange(start, stop)[:, None] - torch.arange(stop)
+            n = seen[r] if seen else stop
+            distance = torch.arange(start, stop)[:, None] - torch.arange(n)
             if self.chosen is not None:
                 distance[(self.chosen[r, start:stop, :, None] != torch.arange(stop)).all(1)] = -1
-            answers.append(oracle(distance, q[r, start:stop], *(x[r, :stop] for x in keys)).flatten(1))
+            answers.append(oracle(distance, q[r, start:stop], *(x[r, :n] for x in keys)).flatten(1))
         expected = torch.cat(answers)
         error = (out[: len(expected)].flatten(1).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
         assert error.max() < tolerance, self.spans
 
 
-def heads_oracle(distance, q, k, v, window=None, softcap=0, sinks=None, scales=None, causal=True):
+def heads_oracle(distance, q, k, v, window=None, softcap=0, sinks=None, scales=None, causal=True, chunk=0):
     if scales is not None:
         k, v = rounded(k, scales[0]), rounded(v, scales[1])
     visible = ((distance >= 0) | (not causal)) & (distance.abs() < (window or LONGEST))
+    if chunk:  # a query's position is its distance from the first key
+        visible &= distance <= distance[:, :1] % chunk
     return _heads_attention(q, k, v, visible, SCALE, softcap, sinks)[0]
 
 
@@ -166,29 +169,8 @@ def replayable(function):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """The folders of seeded models, by their kind."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    common = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 128)
-    common |= {"num_hidden_layers": 2, "num_attention_heads": HEADS, "max_position_embeddings": LONGEST}
-    common |= {"initializer_range": 0.08, "hidden_act": "silu"}
-    grouped = {"num_key_value_heads": 2, "head_dim": 64}
-    latent = {"num_key_value_heads": HEADS, "first_k_dense_replace": 2, "moe_layer_freq": 1}
-    yarn = {"rope_type": "yarn", "factor": 2.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-    gemma = {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16, "hidden_act": "gelu_pytorch_tanh"}
-    kinds = {
-        "llama": grouped,
-        "gemma2": grouped | gemma | {"sliding_window": 24},
-        "gpt_oss": grouped | {"sliding_window": 24, "num_local_experts": 4},
-        "deepseek_v3": latent | {"rope_parameters": yarn | {"original_max_position_embeddings": 256}},
-        "deepseek_v32": latent | {"index_topk": TOPK},
-    }
-    folders = {kind: str(tmp_path_factory.mktemp(kind)) for kind in kinds}
-    for kind, fields in kinds.items():
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **common | fields))
-        model.bfloat16().save_pretrained(folders[kind])
-    return folders
+    """Gives the folder of a seeded model of a kind."""
+    return cache(lambda kind, **sizes: engine_models.save(kind, tmp_path_factory.mktemp(kind), **sizes))
 
 
 def python(*arguments):
@@ -200,14 +182,8 @@ def python(*arguments):
 
 def check_generation(host, model, least_accepted, **options):
     """The engine's greedy tokens must have the log-probabilities that transformers gives them in fp32."""
-    from transformers import AutoModelForCausalLM
-
     results, accepted = python("-m", host, model, json.dumps(options))
-    judge = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
-    errors = []
-    for prompt, (tokens, logprobs, _) in zip(PROMPTS[0] + PROMPTS[1], results, strict=True):
-        truth = judge(torch.tensor([prompt + tokens])).logits[0, -9:-1].detach().log_softmax(1)
-        errors += [truth[range(8), tokens] - x for x in (torch.tensor(logprobs), truth.amax(1))]
-    print("error", worst := torch.cat(errors).abs().max(), "accepted", accepted)
+    answers = [(prompt, *x[:2]) for prompt, x in zip(PROMPTS[0] + PROMPTS[1], results, strict=True)]
+    print("error", worst := engine_models.logprob_error(model, answers), "accepted", accepted)
     assert worst < 0.1 and accepted >= least_accepted
     assert results[3][2] >= 192  # tokens from the prefix cache

@@ -7,20 +7,27 @@ import engine_support as engines
 import pytest
 import sglang_host
 import torch
+from engine_models import KINDS
 from engine_support import DEVICE, HEADS, LONGEST, SCALE, Traffic, models, started
 from sglang.srt import runtime_context, utils
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache import memory_pool as pools
+from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
+from transformers import AutoConfig
+
+from jitattn.core.errors import JitAttnError
+from jitattn.integrations.sglang import options
 
 SLOTS, FP8 = 4 * LONGEST, torch.float8_e4m3fn
 CHAIN = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1, "speculative_num_steps": 3}
@@ -37,10 +44,13 @@ def resolve(models, monkeypatch):
     monkeypatch.setattr(utils, "get_device_sm", lambda: 90)
 
     def publish(kind, **changes):
-        paths = dict.fromkeys(("model_path", "speculative_draft_model_path"), models[kind])
-        options = (sglang_host.OPTIONS | CHAIN | paths | changes).items()
+        paths = dict.fromkeys(
+            ("model_path", "speculative_draft_model_path"), models(kind) if kind in KINDS else kind
+        )
+        given = [x for x in (sglang_host.OPTIONS | CHAIN | paths | changes).items() if x[1] is not None]
+        runtime_context.reset_context()
         arguments = prepare_server_args(
-            [f"--{k.replace('_', '-')}" + f"={v}" * (v is not True) for k, v in options]
+            [f"--{k.replace('_', '-')}" + f"={v}" * (v is not True) for k, v in given]
         )
         runtime_context.publish(arguments, role="test")
         return arguments
@@ -53,7 +63,7 @@ class Runner:
     """What a backend reads of a ModelRunner, around the engine's pools. It drafts for itself."""
 
     is_draft_worker = True
-    draft_attention_backend = kv_index_translator = hisparse_coordinator = None
+    draft_attention_backend = hisparse_coordinator = None
 
     def __init__(self, arguments, pool, layer):
         self.server_args, self.model_config = arguments, ModelConfig.from_server_args(arguments)
@@ -61,6 +71,9 @@ class Runner:
         self.page_size, self.kv_cache_dtype = pool.page_size, pool.dtype
         self.use_mla_backend = isinstance(pool, pools.MLATokenToKVPool)
         self.req_to_token_pool = pools.ReqToTokenPool(4, LONGEST, DEVICE, False)
+        table = self.req_to_token_pool.req_to_token
+        where = {"page_size": pool.page_size, "device": DEVICE, "token_to_kv_pool_allocator": None}
+        self.runner_ids = RunnerIds(req_to_token=table, token_to_kv_pool=pool, **where)
         self.backend = ATTENTION_BACKENDS["jitattn"](self)
 
     def start(self, attend, oracle, *shapes):
@@ -136,7 +149,7 @@ def test_paged(started, resolve, models, kind, dtype, cache, page_size):
     pages = torch.tensor([0, *torch.randperm(SLOTS // page_size) + 1])
     pool.register_mapping((pages[:, None] * page_size + torch.arange(page_size)).flatten().to(DEVICE))
     runner, on_device = Runner(arguments, pool, layer), sinks.to(DEVICE)
-    started(models[kind], dtype=dtype, kv_dtype=cache)
+    started(models(kind), dtype=dtype, kv_dtype=cache)
     oracle = partial(engines.heads_oracle, window=window, softcap=cap, sinks=sinks, scales=scales)
     runner.start(
         lambda batch, *qkv: layer(*qkv, batch, sinks=on_device), oracle, (HEADS, 64), (2, 64), (2, 64)
@@ -151,6 +164,7 @@ def test_paged(started, resolve, models, kind, dtype, cache, page_size):
 @pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
 def test_mla(started, resolve, models, monkeypatch, kind, cache):
     """A sparse model's indexer and cache writer are compiled parts of SGLang, so their results are inputs."""
+    monkeypatch.setattr(dsa_backend, "_supports_dsa_mha_one_shot", lambda sm: True)
     monkeypatch.setattr(dsa_backend, "resolve_num_sms", lambda: 1)  # these plan the indexer, in DeepGEMM
     monkeypatch.setattr(dsa_backend, "resolve_paged_mqa_logits_metadata_fn", lambda: lambda *_: torch.ones(1))
     arguments, fp8, sparse = resolve(kind, kv_cache_dtype=cache), cache != "bfloat16", kind == "deepseek_v32"
@@ -159,7 +173,7 @@ def test_mla(started, resolve, models, monkeypatch, kind, cache):
     if sparse:
         pool = pools.DSATokenToKVPool(SLOTS, 64, 512, dtype, 64, 1, DEVICE, 128, False, 656 if fp8 else 576)
     runner = Runner(arguments, pool, layer)
-    started(models[kind], kv_dtype="fp8" if fp8 else "auto")
+    started(models(kind), kv_dtype="fp8" if fp8 else "auto")
 
     def expanded(batch, q, *new):
         k, v = (
@@ -187,29 +201,86 @@ def test_mla(started, resolve, models, monkeypatch, kind, cache):
     runner.draft()
 
 
-def test_options(resolve):
-    for kind, changes, message in [
-        ("llama", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2; use auto"),
-        ("llama", {"speculative_eagle_topk": 2, "page_size": 1}, "--speculative-eagle-topk 2; use 1"),
-        ("deepseek_v32", {"dsa_decode_backend": "trtllm"}, "--dsa-decode-backend trtllm"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            resolve(kind, **changes)
-    assert (
-        resolved_view(resolve("llama", attention_backend="triton", kv_cache_dtype="fp8_e5m2")).page_size == 1
+def plain_runner(arguments, page_size, layer, oracle):
+    pool = pools.MHATokenToKVPool(
+        SLOTS, page_size, torch.bfloat16, 2, 64, 1, DEVICE, False, enable_alt_stream=False
     )
-    ours = resolved_view(arguments := resolve("gpt_oss"))
-    assert (ours.attention_backend, ours.page_size) == ("jitattn", 64)
-    pool = pools.MHATokenToKVPool(64, 64, torch.bfloat16, 2, 64, 1, "cpu", False, enable_alt_stream=False)
-    with pytest.raises(ValueError, match="cross attention"):
-        Runner(arguments, pool, RadixAttention(HEADS, 64, SCALE, 2, 0, is_cross_attention=True))
+    runner = Runner(arguments, pool, layer)
+    runner.start(lambda batch, *qkv: layer(*qkv, batch), oracle, (HEADS, 64), (2, 64), (2, 64))
+    return runner
+
+
+def test_chunked_local_attention(started, resolve, models):
+    layer = RadixAttention(HEADS, 64, SCALE, 2, 0, use_irope=True)
+    runner = plain_runner(resolve("llama4_text"), 16, layer, partial(engines.heads_oracle, chunk=128))
+    started(models("llama4_text"))
+    runner.serve()
+    runner.draft()
+
+
+def test_cross_attention(started, resolve, models):
+    """A request's row starts with its encoder's slots. Only the first step brings the encoder's keys."""
+    runner = plain_runner(resolve("llama"), 1, RadixAttention(HEADS, 64, SCALE, 2, 0), engines.heads_oracle)
+    started(models("llama"))
+    traffic, encoded, attend_text = runner.traffic, {0: 170, 1: 35}, runner.attend
+    cross = RadixAttention(HEADS, 64, SCALE, 2, 0, is_cross_attention=True)
+    slots = [traffic.slots[r + 2, :n] for r, n in encoded.items()]
+    for r, own in enumerate(slots):
+        runner.req_to_token_pool.req_to_token[r + 1] = torch.cat([own, traffic.slots[r]])[:LONGEST]
+    keys = [torch.cat([x[r, :n] for r, n in encoded.items()]).to(DEVICE) for x in traffic.inputs[1:]]
+    for step, new in (({0: 4, 1: 3}, keys), ({0: 1, 1: 1}, [None, None])):
+        batch = runner.load(step, ForwardMode.EXTEND if new is keys else ForwardMode.DECODE)
+        batch.encoder_lens = torch.tensor(list(encoded.values()), device=DEVICE)
+        batch.encoder_out_cache_loc = torch.cat(slots).to(DEVICE)
+        runner.attend = lambda batch, q, *_, new=new: cross(q, *new, batch)
+        out = runner.run(batch, runner.backend, runner.backend.init_forward_metadata)
+        traffic.check(out, partial(engines.heads_oracle, causal=False), seen=encoded)
+        runner.attend = attend_text
+        runner.check(runner.run(batch, runner.backend))
+
+
+@pytest.fixture
+def gemma3(tmp_path):
+    AutoConfig.for_model("gemma3", architectures=["Gemma3ForConditionalGeneration"]).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def test_what_is_not_served_goes_to_sglang_with_one_line(resolve, models, gemma3, monkeypatch):
+    monkeypatch.setattr(options._LOG, "warning", lambda text, *values: lines.append(text % values))
+    for kind, changes, reason in [
+        ("llama", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
+        ("llama", {"speculative_eagle_topk": 2, "page_size": 1}, "--speculative-eagle-topk 2"),
+        (models("llama", head_dim=20), {}, "head_dim"),
+        (gemma3, {"enable_multimodal": True}, "triton backend: it lacks image tokens"),
+    ]:
+        lines = []
+        chosen = resolved_view(resolve(kind, **changes)).attention_backend
+        assert chosen == "triton" if kind is gemma3 else chosen not in ("jitattn", None)
+        assert [reason in line for line in lines] == [True]
+
+
+def test_options(resolve, gemma3):
+    with pytest.raises(ValueError, match="--dsa-decode-backend trtllm"):
+        resolve("deepseek_v32", dsa_decode_backend="trtllm")
+    assert resolved_view(resolve("llama", attention_backend="triton")).page_size == 1
+    for kind in ("gpt_oss", gemma3):
+        ours = resolved_view(resolve(kind))
+        assert (ours.attention_backend, ours.page_size) == ("jitattn", 64)
+    eagle = resolved_view(resolve("llama", **dict.fromkeys(CHAIN) | {"speculative_algorithm": "EAGLE"}))
+    assert (eagle.attention_backend, eagle.speculative_eagle_topk) == ("jitattn", 1)
+
+
+def test_other_hooks_stop_the_resolution(resolve, monkeypatch):
+    monkeypatch.delattr(AttentionBackend, "init_forward_metadata_in_graph")
+    with pytest.raises(JitAttnError, match="init_forward_metadata_in_graph differs in sglang"):
+        resolve("llama")
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="SGLang's CUDA model runner needs its compiled modules")
-@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v3", "llama"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "llama4_text", "deepseek_v3", "llama"])
 def test_generate(models, monkeypatch, kind):
     """DeepSeek expands its prefixes: whole up to 256 keys, and else in chunks. Llama drafts for itself."""
     monkeypatch.setenv("SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD", "1")
     monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "256")
-    options = CHAIN | {"speculative_draft_model_path": models[kind]} if kind == "llama" else {}
-    engines.check_generation("sglang_host", models[kind], 0.3 if options else 0, **options)
+    drafts = CHAIN | {"speculative_draft_model_path": models(kind)} if kind == "llama" else {}
+    engines.check_generation("sglang_host", models(kind), 0.3 if drafts else 0, **drafts)

@@ -12,17 +12,27 @@ import vllm_host
 from engine_support import DEVICE, HEADS, LONGEST, SCALE, Traffic, models, started
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import (
+    Attention,
+    ChunkedLocalAttention,
+    CrossAttention,
+    EncoderOnlyAttention,
+    MLAAttention,
+)
 from vllm.model_executor.layers.linear import ColumnParallelLinear
-from vllm.platforms.interface import DeviceCapability
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionImpl, CommonAttentionMetadata
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from jitattn.core.errors import JitAttnError
+from jitattn.integrations.vllm import choice, release
 
 NAME = "model.layers.0.attn"
-BACKENDS = {"deepseek_v3": "JITATTN_MLA", "deepseek_v32": "JITATTN_MLA_SPARSE"}
 
 
 @pytest.fixture
@@ -30,8 +40,8 @@ def configure(models, tmp_path):
     """Resolve vLLM's arguments, and make layers under them as its model runner does."""
 
     def enter(kind, **changes):
-        changes = {"attention_backend": BACKENDS.get(kind, "JITATTN"), "block_size": 64} | changes
-        config = EngineArgs(models[kind], **vllm_host.OPTIONS | changes).create_engine_config()
+        changes = {"attention_backend": "JITATTN", "block_size": 64} | changes
+        config = EngineArgs(models(kind), **vllm_host.OPTIONS | changes).create_engine_config()
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
         vllm_host.gpu_worker.init_worker_distributed_environment(config, 0, f"file://{tmp_path}/s", 0, "gloo")
@@ -39,29 +49,34 @@ def configure(models, tmp_path):
 
     with ExitStack() as stack:
         yield enter
-    cleanup_dist_env_and_memory()
+    destroy_model_parallel()
+    destroy_distributed_environment()
 
 
 class Runner:
     """One layer with its cache, its builder and its traffic."""
 
-    def __init__(self, config, **options):
+    def __init__(self, config, kind=Attention, **options):
         self.config, self.tolerance, dtype = config, 0.02, config.model_config.dtype
         options |= {"cache_config": config.cache_config, "prefix": NAME}
         if config.model_config.use_mla:
             expand = ColumnParallelLinear(512, HEADS * 256, bias=False).to(DEVICE)
             self.oracle = partial(engines.latent_oracle, weight=expand.weight.data.normal_(std=512**-0.5))
             layer = MLAAttention(HEADS, SCALE, 128, 64, 128, None, 512, expand, **options)
-            layer.process_weights_after_loading(dtype)
+            layer.process_weights_after_loading()
             assert layer.prefill_backend.get_name() == "JITATTN"
             shapes = (HEADS, 192), (576,)
         else:
-            layer, shapes = Attention(HEADS, 64, SCALE, 2, **options), ((HEADS, 64), (2, 64), (2, 64))
-        self.layer, spec = layer.to(DEVICE), layer.get_kv_cache_spec(config)
+            layer, shapes = kind(HEADS, 64, SCALE, num_kv_heads=2, **options), ((HEADS, 64), (2, 64), (2, 64))
+        self.layer, cached = layer.to(DEVICE), layer.get_kv_cache_config(config)
+        spec = (
+            cached.spec if cached else AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=dtype)
+        )
         # Two layers' pages alternate, and all that was never written is NaN.
         size = (4 * LONGEST // spec.block_size + 1, 2, spec.block_size, spec.num_kv_heads)
         cache = torch.full((*size, spec.state_content_size_bytes), 255, dtype=torch.uint8, device=DEVICE)
-        layer.bind_kv_cache(cache.view(spec.dtype)[:, 1].transpose(1, 2))
+        if cached:
+            layer.bind_kv_cache(cache.view(spec.dtype)[:, 1].transpose(1, 2))
         self.builder = layer.get_attn_backend().get_builder_cls()(spec, [NAME], config, torch.device(DEVICE))
         self.traffic = Traffic(spec.block_size, *shapes, dtype=dtype)
 
@@ -83,7 +98,7 @@ class Runner:
     def forward(self, metadata):
         with set_forward_context({NAME: metadata}, self.config, slot_mapping=self.slots):
             if isinstance(self.layer, Attention):
-                return self.layer(*(x.flatten(1) for x in self.inputs))
+                return self.layer(*(x if x is None else x.flatten(1) for x in self.inputs))
             q, latents = self.inputs
             return self.layer(q, latents[:, :512], latents[:, None, 512:], (len(q), HEADS * 128))
 
@@ -112,7 +127,7 @@ def test_paged(started, configure, models, kind, dtype, cache, block_size, windo
     config = configure(kind, dtype=dtype, kv_cache_dtype=cache, block_size=block_size)
     cap, sinks, scales = 2.0 * (kind == "gemma2"), 2 + torch.randn(HEADS), None
     runner = Runner(config, logits_soft_cap=cap, per_layer_sliding_window=window, sinks=sinks.to(DEVICE))
-    started(models[kind], dtype=dtype, kv_dtype=cache)
+    started(models(kind), dtype=dtype, kv_dtype=cache)
     if cache == "fp8":
         scales = torch.tensor([[[0.02], [0.05]], [[0.5], [0.01]]], dtype=torch.float32)
         runner.layer._k_scale, runner.layer._v_scale = scales[..., 0].to(DEVICE)
@@ -126,7 +141,7 @@ def test_paged(started, configure, models, kind, dtype, cache, block_size, windo
 @pytest.mark.parametrize(("dtype", "cache", "block_size"), [("float16", "auto", 16), ("bfloat16", "fp8", 64)])
 def test_dense_mla(started, configure, models, dtype, cache, block_size):
     runner = Runner(configure("deepseek_v3", dtype=dtype, kv_cache_dtype=cache, block_size=block_size))
-    started(models["deepseek_v3"], dtype=dtype, kv_dtype=cache)
+    started(models("deepseek_v3"), dtype=dtype, kv_dtype=cache)
     runner.builder.chunked_prefill_workspace_size = 128  # so that a context takes several chunks
     if cache == "fp8":
         runner.layer._k_scale.fill_(0.25), runner.layer._q_scale.fill_(0.0625)
@@ -135,14 +150,14 @@ def test_dense_mla(started, configure, models, dtype, cache, block_size):
     runner.serve()
 
 
-@pytest.mark.parametrize(("cache", "fp8"), [("auto", False), ("fp8_ds_mla", True)])
+@pytest.mark.parametrize(("cache", "fp8"), [("auto", False), ("fp8_ds_mla", True), ("fp8_e4m3", True)])
 def test_sparse_mla(started, configure, models, cache, fp8):
     """The indexer and the cache's writer are compiled parts of vLLM, so their results are inputs here."""
     chosen = torch.zeros(LONGEST, engines.TOPK, dtype=torch.int32, device=DEVICE)
     runner = Runner(
         configure("deepseek_v32", kv_cache_dtype=cache), use_sparse=True, topk_indices_buffer=chosen
     )
-    started(models["deepseek_v32"], kv_dtype="fp8" if fp8 else "auto")
+    started(models("deepseek_v32"), kv_dtype="fp8" if fp8 else "auto")
     runner.layer.impl.index_group.side_stream = torch.cuda.Stream()  # vLLM's CPU worker has replaced these
     runner.layer.kv_cache[runner.traffic.table.flatten()] = runner.traffic.sparse_rows(fp8).unflatten(
         0, (-1, 64)
@@ -150,40 +165,102 @@ def test_sparse_mla(started, configure, models, cache, fp8):
     runner.serve()
 
 
+def test_encoder(started, configure, models):
+    runner = Runner(configure("llama"), EncoderOnlyAttention, per_layer_sliding_window=40)
+    started(models("llama"))
+    out = runner.forward(runner.builder.build(0, runner.load({0: 170, 2: 1, 1: 35})))
+    runner.traffic.check(out, partial(engines.heads_oracle, window=40, causal=False))
+
+
+def test_cross_attention(started, configure, models):
+    """The first step stores an encoder's keys, and the second only reads them."""
+    runner, encoded = Runner(configure("llama"), CrossAttention), {0: 170, 1: 35}
+    started(models("llama"))
+    traffic, lengths = runner.traffic, torch.tensor(list(encoded.values()), dtype=torch.int32)
+    keys = [torch.cat([x[r, :n] for r, n in encoded.items()]).to(DEVICE) for x in traffic.inputs[1:]]
+    for step, new in (({0: 4, 1: 3}, keys), ({0: 1, 1: 1}, [None, None])):
+        common = runner.load(step).replace(
+            encoder_seq_lens=lengths.to(DEVICE), encoder_seq_lens_cpu=lengths.numpy()
+        )
+        runner.inputs[1:] = new
+        out = runner.forward(runner.builder.build(0, common))
+        traffic.check(out, partial(engines.heads_oracle, causal=False), seen=encoded)
+
+
+def test_chunked_local_attention(started, configure, models):
+    runner = Runner(configure("llama"), ChunkedLocalAttention, attention_chunk_size=128)
+    started(models("llama"))
+    for step in engines.STEPS:
+        out = runner.forward(runner.builder.build(0, runner.load(step)))
+        runner.traffic.check(out, partial(engines.heads_oracle, chunk=128))
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes", "options", "message"),
+    ("asked", "expected", "reason"),
     [
-        ("llama", {"kv_cache_dtype": "fp8_e5m2"}, {}, "kv_cache_dtype not supported"),
-        ("llama", {}, {"attn_type": "encoder"}, "encoder not supported"),
-        ("llama", {}, {"alibi_slopes": [1.0] * HEADS}, "does not support alibi_slopes"),
-        ("llama", {}, {"head_size_v": 32}, "v_head_dim to equal head_dim"),
-        ("deepseek_v3", {"block_size": 24}, {}, "block_size not supported"),
-        ("deepseek_v3", {}, {"sliding_window": 8}, "does not support sliding_window"),
-        ("deepseek_v32", {"kv_cache_dtype": "fp8"}, {"use_sparse": True}, "pass --kv-cache-dtype fp8_ds_mla"),
+        ({}, "JITATTN", None),
+        ({"head_size": 576, "use_mla": True}, "JITATTN_MLA", None),
+        ({"use_mm_prefix": True}, "TRITON_ATTN", "multimodal token full attention not supported"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "TRITON_ATTN", "kv_cache_dtype not supported"),
+        ({"head_size": 320, "use_mla": True}, "TRITON_MLA", "head_size not supported"),
     ],
 )
-def test_refused_at_start_up(configure, kind, changes, options, message):
-    with pytest.raises(Exception, match=message):
-        Runner(configure(kind, **changes), **options)
+def test_a_layer_gets_our_backend_for_its_kind_or_the_default(
+    configure, monkeypatch, asked, expected, reason
+):
+    configure("llama")
+    theirs, lines = [AttentionBackendEnum.TRITON_ATTN, AttentionBackendEnum.TRITON_MLA], []
+    monkeypatch.setattr(
+        vllm_host.cuda, "_get_backend_priorities", lambda **_: theirs
+    )  # the rest are compiled
+    monkeypatch.setattr(choice._LOG, "warning_once", lambda text, *values: lines.append(text % values))
+    layer = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto"} | asked
+    assert get_attn_backend(**layer).get_name() == expected
+    assert [reason in line for line in lines] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"alibi_slopes": [1.0] * HEADS}, "alibi_slopes"),
+        ({"head_size_v": 32}, "v_head_dim to equal head_dim"),
+    ],
+)
+def test_what_the_selector_does_not_ask_about_is_refused(configure, options, message):
+    with pytest.raises(ValueError, match=message):
+        Runner(configure("llama"), **options)
 
 
 def test_the_flag(models):
-    """It names a backend that declares its limits, and reaches a spawned process that imports none."""
-    flags = ["--model", models["deepseek_v3"], "--attention-backend", "jitattn_mla"]
+    """It reaches a spawned process that imports no backend."""
+    flags = ["--model", models("deepseek_v3"), "--attention-backend", "jitattn_mla"]
     parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
-    choice = EngineArgs.from_cli_args(parsed).create_engine_config().attention_config.backend
-    asked = (576, torch.bfloat16, "auto", 64, True, *[False] * 4, DeviceCapability(7, 5), "decoder")
-    reasons = choice.get_class().validate_configuration(*asked, use_dcp=True, use_pcp=True)
-    assert reasons == [f"{x} not supported" for x in ("compute capability", "PCP", "DCP")]
-    code = f"import json, pickle, sys; x = pickle.loads({pickle.dumps(choice)!r})\n"
-    code += "print('RESULT', json.dumps([x.name, *sorted(m for m in sys.modules if 'jitattn.' in m)]))"
-    assert engines.python("-c", code) == ["JITATTN_MLA", "jitattn.integrations", "jitattn.integrations.vllm"]
+    chosen = EngineArgs.from_cli_args(parsed).create_engine_config().attention_config.backend
+    code = f"import json, pickle, sys; x = pickle.loads({pickle.dumps(chosen)!r})\n"
+    code += "print('RESULT', json.dumps([x.name, *(m for m in sys.modules if 'integrations.vllm.' in m)]))"
+    assert engines.python("-c", code) == ["JITATTN_MLA"]
 
 
+def test_other_hooks_stop_the_first_layer(configure, monkeypatch):
+    monkeypatch.setattr(AttentionImpl, "forward", lambda self, layer, query: None)
+    release.check.cache_clear()
+    with pytest.raises(JitAttnError, match=r"AttentionImpl\.forward differs in vllm"):
+        Runner(configure("llama", block_size=48))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="serve_vllm.py runs the engine on a GPU")
 @pytest.mark.parametrize(("kind", "drafts"), [("gemma2", 0), ("deepseek_v3", 0), ("llama", 3)])
 def test_generate(models, kind, drafts):
-    options = {"attention_backend": BACKENDS.get(kind, "JITATTN")}
+    options = {"attention_backend": "JITATTN"}
     if drafts:
-        drafter = {"method": "draft_model", "model": models[kind], "num_speculative_tokens": drafts}
+        drafter = {"method": "draft_model", "model": models(kind), "num_speculative_tokens": drafts}
         options["speculative_config"] = drafter | options
-    engines.check_generation("vllm_host", models[kind], drafts and 0.8, **options)
+    engines.check_generation("vllm_host", models(kind), drafts and 0.8, **options)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it would need two GPUs")
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_decode_context_parallelism(models, kind):
+    """Two worker processes, each with every other token's keys, talk over gloo."""
+    options = {"attention_backend": "JITATTN", "tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    engines.check_generation("vllm_host", models(kind, num_key_value_heads=1), 0, **options)

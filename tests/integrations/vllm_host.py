@@ -3,7 +3,6 @@
 # ruff: noqa: E402
 import contextlib
 import json
-import os
 import sys
 
 import engine_support as engines
@@ -37,11 +36,6 @@ class Host(cuda.NonNvmlCudaPlatform):
 vllm.platforms._current_platform = Host()
 if ON_CPU:
     from vllm.v1.worker.cpu_worker import CPUWorker
-else:  # the V2 model runner's views of host memory are compiled, as are weak references to tensors
-    import vllm.utils.torch_utils
-
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    vllm.utils.torch_utils.weak_ref_tensor = lambda x: x
 from vllm.model_executor.models import registry
 from vllm.v1.worker import gpu_worker
 

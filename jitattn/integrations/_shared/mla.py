@@ -14,10 +14,14 @@ _NO_SCHEDULE = (torch.empty(0, device="cpu"),) * 2  # FlashMLA's metadata, which
 
 def attend_dense(
     q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float, descales: Any
-) -> Tensor:
-    """Causal, for q [T, H, 576] with as many tokens for each request, over a cache [pages, S, 1, 576]."""
+) -> tuple[Tensor, Tensor]:
+    """Causal, for q [T, H, 576] with as many tokens for each request, over a cache [pages, S, 1, 576].
+
+    The LSE is [requests, H, tokens of each].
+    """
     call = (q.unflatten(0, (len(lengths), -1)), cache, table, lengths, 512, *_NO_SCHEDULE, scale, True)
-    return flash_mla_with_kvcache(*call, *descales)[0].flatten(0, 1)
+    out, lse = flash_mla_with_kvcache(*call, *descales)
+    return out.flatten(0, 1), lse
 
 
 def attend_sparse(

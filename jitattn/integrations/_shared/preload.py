@@ -31,8 +31,12 @@ class AttentionKind(NamedTuple):
 def preload_kinds(kinds: list[AttentionKind], dtype: torch.dtype, fp8: bool, device: torch.device) -> None:
     """Raises ShapesError for a layer that no kernel serves, on the CPU too."""
     for kind in dict.fromkeys(kinds):
-        config = Config(kind._asdict(), "jitattn's attention backend")
-        _load(shapes_of(config, dtype=str(dtype), kv_dtype="fp8" if fp8 else "auto"), device)
+        _load(shapes_of_kind(kind, dtype, fp8), device)
+
+
+def shapes_of_kind(kind: AttentionKind, dtype: torch.dtype, fp8: bool) -> dict[str, Any]:
+    config = Config(kind._asdict(), "jitattn's attention backend")
+    return shapes_of(config, dtype=str(dtype), kv_dtype="fp8" if fp8 else "auto")
 
 
 def _load(shapes: dict[str, Any], device: torch.device) -> None:

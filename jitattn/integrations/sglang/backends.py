@@ -14,28 +14,39 @@ import torch.nn.functional as F
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 import jitattn
 from jitattn.integrations._shared.mla import attend_dense
 
-_FP8 = torch.float8_e4m3fn
+_FP8, _WINDOW = torch.float8_e4m3fn, IdSpaceKind.SLIDING_WINDOW
 
 
 class Metadata(NamedTuple):
-    query_lens: list[int]
     cu_seqlens_q: Tensor
     max_seqlen_q: int
     seq_lens: Tensor  # with the new tokens
-    page_table: Tensor
-    window_table: Tensor | None  # where the layers with a window have a pool of their own
-    window_slots: Tensor | None
+    tables: list[Tensor]  # of pages, and then of the window layers' pages if they have a pool of their own
 
 
 def _bounds(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def _in_chunks(step: Metadata, chunk: int, page_size: int) -> Metadata:
+    """For local attention: each chunk of positions that a request's queries reach is a request of its own."""
+    like, pages = step.seq_lens, chunk // page_size
+    stops, cached = like[:, None], (like - step.cu_seqlens_q.diff())[:, None]
+    reached = torch.arange(1 + -(-(step.max_seqlen_q - 1) // chunk), dtype=torch.int32, device=like.device)
+    firsts = (cached // chunk + reached) * chunk
+    keys = (stops - firsts).clamp(0, chunk)
+    queries = keys - (cached - firsts).clamp(min=0)
+    columns = (firsts[..., None] // page_size + torch.arange(pages, device=like.device)).flatten(1)
+    tables = [x.gather(1, columns.clamp(max=x.shape[1] - 1)).view(-1, pages) for x in step.tables]
+    return Metadata(_bounds(queries.flatten()), min(step.max_seqlen_q, chunk), keys.flatten(), tables)
 
 
 class _Backend(AttentionBackend):
@@ -45,14 +56,16 @@ class _Backend(AttentionBackend):
 
     def __init__(self, runner: Any, **drafting: Any) -> None:
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
-        self.kv_index_translator, self.page_size = runner.kv_index_translator, runner.page_size
+        self.runner_ids, self.page_size = runner.runner_ids, runner.page_size
         self.kv_cache_dtype = self.data_type = runner.kv_cache_dtype
         self.draft_step, self.draft_steps = map(
             drafting.get, ("speculative_step_id", "speculative_num_steps")
         )
         self.one = self.req_to_token_pool.req_to_token.new_ones(1, dtype=torch.float32)
         self.draft_tokens = get_spec().speculative_num_draft_tokens
-        self.window_pool = bool(getattr(self.token_to_kv_pool, "swa_layer_nums", 0))
+        self.window_pool = self.kv_layers.routes_to(_WINDOW)
+        local = any(getattr(x, "use_irope", False) for x in runner.model.modules())
+        self.chunk = local and runner.model_config.attention_chunk_size
         self.max_context_len = runner.model_config.context_len
         if self.draft_tokens and not runner.is_draft_worker:  # or SGLang fills a mask of the whole context
             requests = self.req_to_token_pool.size
@@ -83,12 +96,18 @@ class _Backend(AttentionBackend):
         else:
             query_lens, starts = list(map(int, batch.extend_seq_lens_cpu)), _bounds(batch.extend_seq_lens)
         firsts = self.req_to_token_pool.req_to_token[:, :: self.page_size][batch.req_pool_indices]
-        window: tuple[Any, Any] = (None, None)
+        self.query_lens, longest = query_lens, max(query_lens, default=0)
+        if (encoded := batch.encoder_lens) is not None:  # a row has the encoder's slots, and then the text's
+            self.cross_step = Metadata(starts, longest, encoded.int(), [firsts])
+            columns = encoded[:, None] + torch.arange(firsts.shape[1], device=firsts.device)
+            firsts = firsts.gather(1, columns.clamp(max=firsts.shape[1] - 1))
+        tables, self.window_slots = [firsts // self.page_size], None
         if self.window_pool:
-            translate = self.token_to_kv_pool.translate_loc_from_full_to_swa
-            window = (translate(firsts).int() // self.page_size, translate(slots))
-        longest, table = max(query_lens, default=0), firsts // self.page_size
-        self.forward_metadata = Metadata(query_lens, starts, longest, seq_lens, table, *window)
+            tables.append(self.runner_ids.ids_in(_WINDOW, firsts).int() // self.page_size)
+            self.window_slots = window_write_locs(self.runner_ids, self.runner_ids.ids_in(_WINDOW, slots))
+        self.forward_metadata = Metadata(starts, longest, seq_lens, tables)
+        if self.chunk:
+            self.local_step = _in_chunks(self.forward_metadata, self.chunk, self.page_size)
 
     @staticmethod
     def in_steps(runner: Any, backends: list[Any], **drafting: Any) -> DraftSteps:
@@ -105,14 +124,17 @@ class PagedBackend(_Backend):
     def forward_extend(
         self, q: Tensor, k: Any, v: Any, layer: Any, batch: Any, save_kv_cache: bool = True, sinks: Any = None
     ) -> Tensor:
-        step, pool, left = self.forward_metadata, self.token_to_kv_pool, layer.sliding_window_size
+        step, left = self.forward_metadata, layer.sliding_window_size
+        if layer.is_cross_attention:
+            step = self.cross_step
+        elif layer.use_irope and self.chunk:
+            step = self.local_step
         k_scale, v_scale = (layer.k_scale, layer.v_scale) if self.kv_cache_dtype == _FP8 else (None, None)
         if save_kv_cache and k is not None:
-            where = KVWriteLoc.for_layer(batch, layer, swa_loc=step.window_slots)
-            pool.set_kv_buffer(layer, where, k, v, k_scale, v_scale)
-        in_window_pool = self.window_pool and pool.layers_mapping[layer.layer_id][1]
-        k_cache, v_cache = map(self._pages, pool.get_kv_buffer(layer.layer_id))
-        causal = layer.attn_type == AttentionType.DECODER
+            where = KVWriteLoc.for_layer(batch, layer, window_locs=self.window_slots)
+            self.kv_layers.layer(layer.layer_id).store(layer, where, k, v, k_scale, v_scale)
+        k_cache, v_cache = map(self._pages, self.kv_layers.read(layer.layer_id).kv())
+        causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
         out = jitattn.paged_attention(
             q.reshape(-1, layer.tp_q_head_num, layer.head_dim),
             k_cache,
@@ -120,7 +142,7 @@ class PagedBackend(_Backend):
             cu_seqlens_q=step.cu_seqlens_q,
             max_seqlen_q=step.max_seqlen_q,
             cache_seqlens=step.seq_lens,
-            page_table=step.window_table if in_window_pool else step.page_table,
+            page_table=step.tables[self.window_pool and self.kv_layers.plays(layer.layer_id, _WINDOW)],
             softmax_scale=layer.scaling,
             causal=causal,
             window_size=(left, -1 if causal else left),
@@ -138,21 +160,21 @@ class DenseBackend(_Backend):
     def forward_extend(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
     ) -> Any:
-        step, pool, heads = self.forward_metadata, self.token_to_kv_pool, layer.tp_q_head_num
+        step, heads = self.forward_metadata, layer.tp_q_head_num
         if layer.head_dim != 576:
             return self._attend_expanded(q.view(-1, heads, layer.head_dim), k, v, layer, batch)
         if save_kv_cache:
-            pool.set_kv_buffer(layer, KVWriteLoc.for_layer(batch, layer), k, v)
-        q, cache = q.reshape(-1, heads, 576), self._pages(pool.get_key_buffer(layer.layer_id))
+            self.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc.for_layer(batch, layer), k, v)
+        q, cache = q.reshape(-1, heads, 576), self._pages(self.kv_layers.read(layer.layer_id).key())
         queries = q.clamp(-448, 448).to(_FP8) if cache.dtype == _FP8 else q
         # A call's requests have one length of query. Only a short prefill after a prefix has several.
         parts, request, row = [], 0, 0
-        for tokens, run in groupby(step.query_lens):
+        for tokens, run in groupby(self.query_lens):
             requests = slice(request, request := request + len(list(run)))
             rows = slice(row, row := row + tokens * (requests.stop - requests.start))
-            call = (queries[rows], cache, step.page_table[requests], step.seq_lens[requests], layer.scaling)
+            call = (queries[rows], cache, step.tables[0][requests], step.seq_lens[requests], layer.scaling)
             if tokens:
-                parts.append(attend_dense(*call, (self.one, self.one)))  # SGLang scales no latents
+                parts.append(attend_dense(*call, (self.one, self.one))[0])  # SGLang scales no latents
         if row < len(q):
             parts.append(q.new_zeros(len(q) - row, heads, layer.v_head_dim))
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
@@ -187,7 +209,7 @@ class DraftSteps(AttentionBackend):
 
     def __init__(self, backends: list[_Backend]) -> None:
         self.attn_backends = self.attn_backend_list = backends
-        self.kv_index_translator = backends[0].kv_index_translator
+        self.runner_ids = backends[0].runner_ids
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         for backend in self.attn_backends:

@@ -6,12 +6,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from sglang.srt.configs.model_config import get_dsa_index_topk, is_deepseek_dsa
+from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
+from jitattn.integrations._shared.preload import preload_kinds
 from jitattn.integrations.sglang.backends import DenseBackend, PagedBackend
+from jitattn.integrations.sglang.kinds import kinds_of
 from jitattn.integrations.sglang.options import NAME
 from jitattn.ops.mla.config import PAGE_SIZES
 
@@ -21,13 +22,8 @@ def create(runner: Any) -> Any:
     layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
     _check(runner, layers)
     if runner.use_mla_backend:
-        topk = get_dsa_index_topk(config.hf_config) if _is_sparse(runner) else None
-        sizes = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, topk)
-        kinds = [AttentionKind(x.tp_q_head_num, None, config.v_head_dim, None, *sizes) for x in layers]
-        _join_deepseek(sparse=topk is not None)
-    else:
-        kinds = [AttentionKind(x.tp_q_head_num, x.head_dim, x.v_head_dim, x.logit_cap) for x in layers]
-    preload_kinds(kinds, config.dtype, fp8, runner.req_to_token_pool.req_to_token.device)
+        _join_deepseek(sparse=_is_sparse(runner))
+    preload_kinds(kinds_of(config, layers), config.dtype, fp8, runner.req_to_token_pool.req_to_token.device)
     if runner.is_draft_worker:
         _join_drafting()
     return _backend(runner)
@@ -51,13 +47,14 @@ def _check(runner: Any, layers: list[Any]) -> None:
     unserved = {
         f"a KV cache of {cache} for {config.dtype}": cache not in (config.dtype, torch.float8_e4m3fn),
         f"this MLA with a --page-size outside {sorted(pages)}": latent and runner.page_size not in pages,
-        "cross attention": config.is_encoder_decoder or any(x.is_cross_attention for x in layers),
-        "chunked local attention": config.is_local_attention_model,
+        "cross attention with a --page-size above 1": config.is_encoder_decoder and runner.page_size > 1,
+        "a --page-size that does not divide the local chunks": any(x.use_irope for x in layers)
+        and (config.attention_chunk_size or 0) % runner.page_size,
+        "a window from the prompt's start": any(x.window_anchor_at_start for x in layers),
         "a window that spares the prompt": getattr(runner, "prefill_aware_swa", False),
         "a temperature that depends on the position": any(x.xai_temperature_len > 0 for x in layers),
         "a cap other than tanh": any(x.logit_cap and x.logit_capping_method != "tanh" for x in layers),
         "MLA with a window or a cap": any(x.logit_cap or x.sliding_window_size >= 0 for x in latent),
-        "DeepSeek V4's compressed attention": hasattr(config.hf_text_config, "compress_ratios"),
     }
     for feature, present in unserved.items():
         if present:

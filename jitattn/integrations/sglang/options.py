@@ -1,19 +1,25 @@
-"""Steps in the resolution of SGLang's server arguments. They do nothing unless jitattn is chosen."""
+"""Steps in the resolution of SGLang's server arguments. They do nothing unless jitattn is chosen.
+
+SGLang has one backend for all of a model's layers, so what jitattn cannot serve goes to SGLang's own whole.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolved_view
 
 NAME = "jitattn"
+_LOG = logging.getLogger("jitattn")
 _TARGET_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_FLAGS = (*_TARGET_FLAGS, "speculative_draft_attention_backend")
 # Each option with the values that are served.
 _SERVED: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3"),
-    "speculative_algorithm": (None, "EAGLE", "EAGLE3", "STANDALONE"),
+    "speculative_algorithm": (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
     "speculative_eagle_topk": (None, 1),  # a tree of drafts needs a mask of its own
     "speculative_draft_window_size": (None,),
     "dllm_algorithm": (None,),
@@ -28,45 +34,121 @@ _SERVED: dict[str, tuple[object, ...]] = {
     "enable_prefill_cp": (False,),
     "enable_unified_memory": (False,),
 }
+# SGLang accepts only a fixed list of its own backends for these: those with sinks, windows or local chunks.
+_LISTED = ("GptOssForCausalLM", "Llama4ForCausalLM", "Llama4ForConditionalGeneration")
+_SPANS = "image tokens that see each other"
 
 
-def _require(field: str, value: object, served: tuple[object, ...]) -> None:
-    if value not in served:
-        flag = f"--{field.replace('_', '-')}" + ("" if value is True else f" {value}")
-        hint = f"; use {', '.join(others)}" if (others := [str(x) for x in served if x]) else ""
-        raise ValueError(f"the {NAME} attention backend does not support {flag}{hint}")
+def _chosen(options: Any, flags: tuple[str, ...] = _FLAGS) -> list[str]:
+    return [flag for flag in flags if getattr(options, flag) == NAME]
+
+
+def _flag(field: str, value: object) -> str:
+    return f"--{field.replace('_', '-')}" + ("" if value is True else f" {value}")
+
+
+def _unserved_flags(options: Any) -> list[str]:
+    values = {field: getattr(options, field) for field in _SERVED}
+    return [_flag(field, value) for field, value in values.items() if value not in _SERVED[field]]
+
+
+def _unserved_model(options: Any, config: Any) -> Iterator[str]:
+    from jitattn.integrations._shared.preload import shapes_of_kind
+    from jitattn.integrations.sglang.kinds import kinds_of
+
+    name, text = config.hf_config.architectures[0], config.hf_text_config
+    spans = name == "Gemma3ForConditionalGeneration"
+    if config.is_multimodal and (spans or getattr(text, "use_bidirectional_attention", None) == "vision"):
+        yield _SPANS
+    elif name.startswith(("Gemma4", "MossVL")) or hasattr(text, "compress_ratios"):
+        yield name
+    if config.is_encoder_decoder and options.page_size not in (None, 1):
+        yield f"cross attention with {_flag('page_size', options.page_size)}"
+    try:
+        for kind in kinds_of(config):
+            shapes_of_kind(kind, config.dtype, options.kv_cache_dtype == "fp8_e4m3")
+    except ValueError as error:
+        yield f"these layers ({error})"
 
 
 def adjust(server_args: Any, previous: Callable[[Any], None]) -> None:
     """Around SGLang's adjustments for the model."""
     given = resolved_view(server_args)
-    if not (ours := [flag for flag in _TARGET_FLAGS if getattr(given, flag) == NAME]):
+    if not _chosen(given):
         return previous(server_args)
     from sglang.srt.configs.model_config import is_deepseek_dsa
 
-    config, declare = model_config_of(server_args).hf_config, partial(declare_resolution, server_args, NAME)
-    if given.page_size is None:  # every step makes a table of each request's pages, so SGLang's 1 is slow
-        declare(page_size=64)
-    # For gpt-oss, SGLang accepts only a fixed list of its own backends: those with sinks and windows.
-    if listed := config.architectures[0] == "GptOssForCausalLM":
-        declare(**dict.fromkeys(ours, "triton"))
+    from jitattn.integrations.sglang.release import check
+
+    config, declare = model_config_of(server_args), partial(declare_resolution, server_args, NAME)
+    check(sparse := is_deepseek_dsa(config.hf_config))
+    ours = _chosen(given, _TARGET_FLAGS)
+    if reasons := _unserved_flags(given) + (list(_unserved_model(given, config)) if ours else []):
+        theirs = "triton" if _SPANS in reasons else None  # under its other backends, those tokens are causal
+        declare(**dict.fromkeys(_chosen(given), theirs))
+        _LOG.warning(
+            "jitattn leaves attention to SGLang's %s backend: it lacks %s",
+            theirs or "default",
+            "; ".join(reasons),
+        )
+        return previous(server_args)
+    _choose_chain(server_args, config.hf_config.architectures[0])
+    if ours and given.page_size is None:
+        # Each step makes a table of all pages, so 1 is slow. But text starts right after an encoder's tokens.
+        declare(page_size=1 if config.is_encoder_decoder else 64)
+    listed = ours * (config.hf_config.architectures[0] in _LISTED)
+    declare(**dict.fromkeys(listed, "triton"))
     previous(server_args)
-    if listed:
-        declare(**dict.fromkeys(ours, NAME))
-    if is_deepseek_dsa(config):  # these choose the cache's format, and methods that SparseBackend overrides
+    declare(**dict.fromkeys(listed, NAME))
+    if ours and not _chosen(now := resolved_view(server_args), _TARGET_FLAGS):
+        return _LOG.warning("jitattn leaves attention to %s: SGLang demands it here", now.attention_backend)
+    if ours and sparse:  # these choose the cache's format, and methods that SparseBackend overrides
         fp8 = resolved_view(server_args).kv_cache_dtype == "fp8_e4m3"
         kernel = "flashmla_kv" if fp8 else "flashmla_sparse"
         for flag in ("dsa_prefill_backend", "dsa_decode_backend"):
-            _require(flag, getattr(given, flag), (None, kernel))
+            if (value := getattr(given, flag)) not in (None, kernel):
+                raise ValueError(f"the {NAME} attention backend does not support {_flag(flag, value)}")
             declare(**{flag: kernel})
+    elif ours and config.attention_arch.name == "MLA":
+        _expand_prompts(server_args)
+
+
+def _choose_chain(server_args: Any, architecture: str) -> None:
+    from sglang.srt.arg_groups.speculative_hook import _auto_choose_speculative_params
+
+    given = resolved_view(server_args)
+    unset = (
+        given.speculative_algorithm and given.speculative_num_steps is None and not given.speculative_adaptive
+    )
+    if unset and _auto_choose_speculative_params(server_args, architecture)[1] > 1:
+        chain = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
+        declare_resolution(server_args, NAME, **chain)
+        _LOG.warning("jitattn verifies a chain of 3 drafts, where SGLang's default for this model is a tree")
+
+
+def _expand_prompts(server_args: Any) -> None:
+    """Under a prefill graph, MLA sends whole prompts through the decode kernel, at 7 times the cost."""
+    from sglang.srt.arg_groups.cuda_graph_hook import Backend, Phase, with_phase
+
+    given = resolved_view(server_args)
+    graphs, asked = (
+        given.cuda_graph_config,
+        (Phase.PREFILL, "backend") in server_args._cuda_graph_config_locked,
+    )
+    ours = (given.prefill_attention_backend or given.attention_backend) == NAME
+    if ours and not asked and graphs.prefill.backend != Backend.DISABLED:
+        graphs = with_phase(graphs, Phase.PREFILL, backend=Backend.DISABLED)
+        declare_resolution(server_args, NAME, cuda_graph_config=graphs)
+        _LOG.warning("jitattn turns prefill graphs off, because they keep MLA's prompts from being expanded")
 
 
 def validate(server_args: Any, previous: Callable[[Any], None]) -> None:
     """After SGLang has resolved the options, and before it loads any weights."""
     previous(server_args)
     options = resolved_view(server_args)
-    if NAME in [getattr(options, flag) for flag in (*_TARGET_FLAGS, "speculative_draft_attention_backend")]:
-        for field, served in _SERVED.items():
-            _require(field, getattr(options, field), served)
-        graphs = options.cuda_graph_config.prefill.backend
-        _require("cuda_graph_backend_prefill", graphs, ("breakable", "disabled"))
+    if _chosen(options):
+        unserved = _unserved_flags(options)
+        if (graphs := options.cuda_graph_config.prefill.backend) not in ("breakable", "disabled"):
+            unserved.append(_flag("cuda_graph_backend_prefill", graphs))
+        if unserved:
+            raise ValueError(f"the {NAME} attention backend does not support {', '.join(unserved)}")

@@ -29,7 +29,9 @@ class SparseBackend(dsa_backend.DeepseekSparseAttnBackend):
         call = (q.view(len(q), *k.shape[1:]), k, v, *starts, metadata.max_seq_len_q, metadata.max_seq_len_k)
         return jitattn.varlen_attention(*call, softmax_scale=layer.scaling, causal=True)
 
-    def _compute_flashmla_metadata(self, cache_seqlens: Tensor, seq_len_q: int) -> Any:
+    def _compute_flashmla_metadata(
+        self, cache_seqlens: Tensor, seq_len_q: int, num_heads_q: Any = None
+    ) -> Any:
         """FlashMLA's schedule, in the shapes that SGLang copies between its buffers. No kernel reads it."""
         schedule = cache_seqlens.new_empty(1, 8)
         return dsa_backend.DSAFlashMLAMetadata(schedule, schedule.new_empty(len(cache_seqlens) + 1))

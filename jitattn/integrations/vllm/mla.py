@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +15,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, fl
 import jitattn
 from jitattn.integrations._shared.mla import attend_dense, attend_sparse
 from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
-from jitattn.integrations.vllm.common import FP8_CACHES, Backend, refuse
+from jitattn.integrations.vllm.common import FP8_CACHES, Backend
 from jitattn.integrations.vllm.prefill import ExpandingPrefill
 from jitattn.ops.mla.config import PAGE_SIZES
 
@@ -27,7 +28,8 @@ def _preload(builder: Any, layer_names: list[str], index_topk: int | None = None
     kinds = []
     for x in map(config.compilation_config.static_forward_context.get, layer_names):
         sizes = (x.kv_lora_rank, x.qk_nope_head_dim, x.qk_rope_head_dim, index_topk)
-        kinds.append(AttentionKind(x.num_heads, None, x.v_head_dim, None, *sizes))
+        for ranks in (1, builder.dcp_world_size):  # a rank decodes for all the heads of its DCP group
+            kinds.append(AttentionKind(x.num_heads * ranks, None, x.v_head_dim, None, *sizes))
     preload_kinds(kinds, config.model_config.dtype, x.kv_cache_dtype.startswith("fp8"), builder.device)
 
 
@@ -66,10 +68,11 @@ class DenseImpl(ExpandingPrefill, dense.MLACommonImpl):
         (k, v), (k_cache, v_cache) = latents.chunk(2, dim=2), kv_cache[:, :, None].chunk(2, dim=3)
         jitattn.store_kv_cache(k, v, k_cache, v_cache, slots, k_scale=scale, v_scale=scale)
 
-    def forward_mqa(self, q: Any, cache: Tensor, batch: Any, layer: Any) -> tuple[Tensor, None]:
+    def forward_mqa(self, q: Any, cache: Tensor, batch: Any, layer: Any) -> tuple[Tensor, Any]:
         """With an FP8 cache, the layer has quantised q."""
         call = (_joined(q), cache[:, :, None], batch.decode.block_table, batch.decode.seq_lens, self.scale)
-        return attend_dense(*call, (layer._q_scale, layer._k_scale)), None
+        out, lse = attend_dense(*call, (layer._q_scale, layer._k_scale))
+        return out, lse.transpose(1, 2).flatten(0, 1) if self.need_to_return_lse_for_decode else None
 
 
 class DenseBackend(Backend):
@@ -87,7 +90,6 @@ class SparseBuilder(sparse.SparseMLACommonMetadataBuilder):
     metadata_cls = sparse.SparseMLACommonMetadata
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
-        refuse(hisparse_config=vllm_config.attention_config.hisparse_config)
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(_LONGEST_DECODE, supports_spec_as_decode=True)
         _preload(self, layer_names, self.topk_tokens)
@@ -95,6 +97,8 @@ class SparseBuilder(sparse.SparseMLACommonMetadataBuilder):
 
 class SparseImpl(ExpandingPrefill, sparse.SparseMLACommonImpl):
     """vLLM selects the tokens and finds their slots. It expands a prompt only if all are selected."""
+
+    supports_dcp = False
 
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
@@ -108,11 +112,17 @@ class SparseImpl(ExpandingPrefill, sparse.SparseMLACommonImpl):
 class SparseBackend(DenseBackend):
     parts = ("JITATTN_MLA_SPARSE", SparseImpl, SparseBuilder)
     supported_dtypes: ClassVar = [torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "fp8_ds_mla", *FP8_CACHES]
     is_sparse = staticmethod(lambda: True)
     get_supported_kernel_block_sizes = staticmethod(lambda spec=None: [MultipleOf(64)])  # as the indexer
     customize_spec = staticmethod(align_blocks_to_rows)
 
-    @staticmethod
-    def supports_combination(head_size: int, dtype: Any, kv_cache_dtype: Any, *rest: Any) -> str | None:
-        return "for an FP8 cache, pass --kv-cache-dtype fp8_ds_mla" if kv_cache_dtype in FP8_CACHES else None
+
+@wraps(_usual_format := dense._canonicalize_sparse_mla_kv_cache_dtype)
+def _cache_format(backend: type, dtype: str) -> str:
+    ours = issubclass(backend, SparseBackend) and dtype in FP8_CACHES
+    return "fp8_ds_mla" if ours else _usual_format(backend, dtype)
+
+
+# vLLM turns an FP8 cache into the sparse kernels' format only for backends that it knows by name.
+dense._canonicalize_sparse_mla_kv_cache_dtype = _cache_format

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
+from vllm.distributed import get_dcp_group
+from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype, reorg_kvcache
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
@@ -43,6 +45,7 @@ class ExpandingPrefill:
     """What the dense and the sparse impl share, ahead of their vLLM base classes."""
 
     supports_pcp = False
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(self, **layer: Any) -> None:
         refuse(sliding_window=layer["sliding_window"])
@@ -68,9 +71,9 @@ class ExpandingPrefill:
         out, (k, v) = into["output"].view(len(q), self.num_heads, -1), self._expand(kv_c, k_pe)
         _, lse = backend.run_prefill_new_tokens(q, k, v, True, out, into.get("output_scale"))
         for chunk in context.chunks if context else ():
-            rows, latents = chunk.token_slice, self._gather(cache, batch.prefill.block_table, chunk, k_scale)
-            kv_c = latents[:, :512].to(_get_kv_b_proj_input_dtype(self.kv_b_proj, False) or q.dtype)
-            k, v = self._expand(kv_c, latents[:, None, 512:])
+            rows, table = chunk.token_slice, batch.prefill.block_table[chunk.request_slice]
+            kv_c, k_pe = self._context(cache, table, chunk, k_scale)
+            k, v = self._expand(kv_c.to(_get_kv_b_proj_input_dtype(self.kv_b_proj, False) or q.dtype), k_pe)
             part, part_lse = backend.run_prefill_context_chunk(chunk, q[rows], k, v)
             both = torch.stack((out[rows], part)), torch.stack((lse[:, rows], part_lse))
             lse[:, rows] = jitattn.combine_splits(*both, out=out[rows])[1]
@@ -80,12 +83,31 @@ class ExpandingPrefill:
         k_nope, v = both.split([self.qk_nope_head_dim, self.v_head_dim], dim=2)
         return self._concat_k_nope_k_pe(k_nope, k_pe), v
 
-    def _gather(self: Any, cache: Tensor, block_table: Tensor, chunk: Any, k_scale: Tensor) -> Tensor:
-        """The latents of a chunk's tokens, from a cache [blocks, S, width]."""
-        requests, size = chunk.token_to_seq, cache.shape[1]
-        positions = torch.arange(len(requests), device=cache.device)
-        positions += (chunk.starts - chunk.cu_seq_lens[:-1])[requests]
-        at = block_table[chunk.request_slice][requests, positions // size], positions % size
+    def _context(self: Any, cache: Tensor, table: Tensor, chunk: Any, k_scale: Tensor) -> Any:
+        """A chunk's latents and their RoPE parts. Under DCP, each rank has a share of them."""
+        gather = partial(self._gather, cache, table, chunk.starts, k_scale)
+        if chunk.local_starts is None:
+            latents = gather(chunk.token_to_seq, chunk.cu_seq_lens)
+            return latents[:, :512], latents[:, None, 512:]
+        share = gather(chunk.padded_local_token_to_seq, chunk.padded_local_cu_seq_lens)
+        latents = get_dcp_group().all_gather(share, dim=0)
+        layout = chunk.padded_local_seq_lens, chunk.local_context_lens_allranks, chunk.local_starts
+        sizes = chunk.num_context_tokens, chunk.max_seq_len, len(share)
+        return reorg_kvcache(latents[:, :512], latents[:, None, 512:], *layout, *sizes)
+
+    def _gather(
+        self: Any,
+        cache: Tensor,
+        table: Tensor,
+        firsts: Tensor,
+        k_scale: Tensor,
+        requests: Tensor,
+        bounds: Tensor,
+    ) -> Tensor:
+        """From a cache [blocks, S, width], a run of each request's latents. `requests` has each token's."""
+        size = cache.shape[1]
+        positions = torch.arange(len(requests), device=cache.device) + (firsts - bounds[:-1])[requests]
+        at = table[requests, positions // size], positions % size
         if cache.element_size() == 2:
             return cache[at]
         codes = cache.view(torch.uint8)[at]

@@ -1,0 +1,63 @@
+"""Seeded models of two layers for the engines to serve, and their right answers from transformers in fp32."""
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BertTokenizer
+
+_SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+_SMALL |= {"num_attention_heads": 4, "max_position_embeddings": 512, "initializer_range": 0.08}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 64}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_LATENT = {"first_k_dense_replace": 2, "moe_layer_freq": 1}
+_GEMMA = {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16, "hidden_act": "gelu_pytorch_tanh"}
+_LOCAL = {"attention_chunk_size": 128, "no_rope_layers": [1, 0], "interleave_moe_layer_step": 3}
+KINDS = {
+    "llama": _GROUPED,
+    "gemma2": _GROUPED | _GEMMA | {"sliding_window": 24},
+    "gpt_oss": _GROUPED | {"sliding_window": 24, "num_local_experts": 4},
+    "llama4_text": _GROUPED | _LOCAL | {"intermediate_size_mlp": 128},
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_topk": 256},
+    "bert": {},
+}
+
+
+def save(kind, folder, **changes):
+    fields = _SMALL | KINDS[kind] | changes
+    if kind.startswith("deepseek"):
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+    if kind == "deepseek_v3":
+        half = fields["max_position_embeddings"] // 2
+        fields["rope_parameters"] = _YARN | {"original_max_position_embeddings": half}
+    if kind == "bert":  # vLLM embeds only with a tokenizer
+        BertTokenizer().save_pretrained(folder)
+    torch.manual_seed(0)
+    maker = AutoModel if kind == "bert" else AutoModelForCausalLM
+    maker.from_config(AutoConfig.for_model(kind, **fields)).bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+def prompts(long):
+    """Two rounds. The second continues a prompt of the first, and repeats the start of it."""
+    tokens = torch.randint(3, 500, (long + 140,), generator=torch.Generator().manual_seed(0)).tolist()
+    return [[tokens[-5:], tokens[:long], tokens[-29:-5]], [tokens, tokens[:70]]]
+
+
+@torch.no_grad()
+def logprob_error(folder, answers):
+    """Each answer is a prompt, greedy tokens and their log-probabilities, which must be the largest."""
+    judge = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    errors = []
+    for prompt, tokens, told in answers:
+        truth = judge(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :].log_softmax(1)
+        chosen = truth[range(len(tokens)), tokens]
+        errors += [chosen - torch.tensor(told), chosen - truth.amax(1)]
+    return float(torch.cat(errors).abs().max())
+
+
+@torch.no_grad()
+def embedding_error(folder, answers):
+    """Each answer is a prompt and its first token's last state, as a unit vector."""
+    judge = AutoModel.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    states = torch.stack([judge(torch.tensor([x])).last_hidden_state[0, 0] for x, _ in answers])
+    told = torch.tensor([vector for _, vector in answers])
+    return float((torch.nn.functional.normalize(states) - told).norm(dim=1).max())
