@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jitattn.cache_tools.entry import DamagedError, Entry, is_evidence
 from jitattn.cache_tools.store import Store
@@ -146,11 +147,11 @@ def _packages() -> str:
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "apache-tvm-ffi"))
 
 
-def _driver(report: dict[str, object]) -> str:
-    version, capabilities = report["cuda"], report["capabilities"]
-    if not isinstance(version, int) or not isinstance(capabilities, list) or not capabilities:
+def _driver(gpus: dict[str, Any]) -> str:
+    version, capabilities = gpus["cuda"], gpus["capabilities"]
+    if not version or not capabilities:
         raise JitAttnError("no GPU is visible: this host can build kernels (name an `arch`) but not run them")
-    cuda = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    cuda = driver.cuda_text(version)
     if version // 1000 < toolchain.CUDA_MAJOR:
         raise JitAttnError(f"the driver supports only {cuda}: install driver 580 or later")
     return f"{cuda}; GPUs: {', '.join(arch.of_capability(*capability) for capability in capabilities)}"

@@ -154,10 +154,10 @@ def sm_count(device_index: int) -> int:
 
 
 @contextmanager
-def use_kernels_of(arch: str) -> Iterator[None]:
-    """Serve the whole process with `arch`'s kernels and tiles, compiled for the real GPU. Not public."""
+def use_kernels_of(arch: str | None) -> Iterator[None]:
+    """Serve the whole process with `arch`'s kernels and tiles, if given, compiled for the real GPU."""
     previous = _kernels_of
-    _set_kernels_of(_parse_one(arch))
+    _set_kernels_of(previous if arch is None else _parse_one(arch))
     try:
         yield
     finally:

@@ -46,7 +46,7 @@ class Artifact:
     """A variant for a target, with the operator and architecture that first asked for it."""
 
     def __init__(self, key: KernelKey, variant: Variant) -> None:
-        self.op, self.arch = key.op, arch.join(key.arch, key.target)
+        self.op, self.arch = key.op, key.pairing
         self.key, self.variant, self.target = key, variant, key.target
         self.inputs, self.paths = identify(variant, key.target)
         self.name = name_of(self.inputs)

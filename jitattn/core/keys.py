@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from jitattn.core import arch as archs
 from jitattn.core.fields import Scalar, as_int, dtype_name
 
 STANDARD_SIZES = ("batch", "tokens", "heads", "splits")
+_STANDARD_FIELDS = frozenset({*STANDARD_SIZES, "dtype"})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
+@dataclass(frozen=True, init=False)
 class KernelKey:
     """One call of an operator on one architecture.
 
@@ -18,7 +21,15 @@ class KernelKey:
     operator's own fields are keyword arguments, and read as `key["head_dim"]`.
     """
 
-    __slots__ = ("_arch", "_op", "_target", "_values")
+    op: str
+    arch: str  # which chooses kernels and tiles, such as `sm90`
+    target: str  # the instruction set to compile for, such as `sm_90a`
+    _values: dict[str, Any]
+    batch: int = 1
+    tokens: int = 1
+    heads: int = 1
+    splits: int = 1
+    dtype: Any = None  # `bf16`, `fp16`, `fp32` or `fp8`
 
     def __init__(
         self,
@@ -39,72 +50,35 @@ class KernelKey:
             if type(value) not in _SCALARS:
                 value = dtype_name(value) if name.endswith("dtype") else as_int(name, value)
             values[name] = value
-        self._op, self._values = op, values
-        self._arch, self._target = archs.split(str(arch))
+        vars(self).update(vars(self._of_checked(op, str(arch), values)))
 
     @classmethod
     def _of_checked(cls, op: str, arch: str, values: dict[str, Any]) -> KernelKey:
         """Skip the conversions, for values that an operator's fields have already checked."""
-        key = cls.__new__(cls)
-        key._op, key._values = op, values
-        key._arch, key._target = archs.split(arch)
+        key, (kernels, target) = cls.__new__(cls), archs.split(arch)
+        standard = {name: values[name] for name in _STANDARD_FIELDS if name in values}
+        vars(key).update(standard, op=op, arch=kernels, target=target, _values=values)
         return key
-
-    @property
-    def op(self) -> str:
-        return self._op
-
-    @property
-    def arch(self) -> str:
-        """The architecture that chooses kernels and tiles, such as `sm90`."""
-        return self._arch
-
-    @property
-    def target(self) -> str:
-        """The instruction set to compile for, such as `sm_90a`."""
-        return self._target
-
-    @property
-    def batch(self) -> int:
-        return self._values.get("batch", 1)
-
-    @property
-    def tokens(self) -> int:
-        return self._values.get("tokens", 1)
-
-    @property
-    def heads(self) -> int:
-        return self._values.get("heads", 1)
-
-    @property
-    def splits(self) -> int:
-        return self._values.get("splits", 1)
-
-    @property
-    def dtype(self) -> Any:
-        """`bf16`, `fp16`, `fp32` or `fp8`; None for an operator without the field."""
-        return self._values.get("dtype")
 
     @property
     def fields(self) -> dict[str, Any]:
         """Every field that was given, standard ones included."""
         return dict(self._values)
 
+    @property
+    def pairing(self) -> str:
+        """The architecture and the target together, as `sm90` or `sm120@sm90`."""
+        return archs.join(self.arch, self.target)
+
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
 
-    def _state(self) -> tuple[object, ...]:
-        return self._op, self._arch, self._target, frozenset(self._values.items())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, KernelKey) and self._state() == other._state()
-
     def __hash__(self) -> int:
-        return hash(self._state())
+        return hash((self.op, self.arch, self.target, frozenset(self._values.items())))
 
     def __repr__(self) -> str:
         fields = "".join(f", {name}={value!r}" for name, value in self._values.items())
-        return f"KernelKey({self._op!r}, {archs.join(self._arch, self._target)!r}{fields})"
+        return f"KernelKey({self.op!r}, {self.pairing!r}{fields})"
 
 
 class Variant:

@@ -102,10 +102,9 @@ class Chooser:
     def _read(self, key: KernelKey, device: int) -> Evidence | None:
         """None if the disk has none, which is known without asking for the card's name."""
         if (question := (key.op, key.arch, device)) not in self._evidence:
-            pairing = arch.join(key.arch, key.target)
-            groups = (FAULTS, tuning_records.group(key.op, pairing))
+            groups = (FAULTS, tuning_records.group(key.op, key.pairing))
             tuned = any(os.path.isdir(os.path.join(x.base, y)) for x in self._cache.stores for y in groups)
-            evidence = Evidence(self._cache, key.op, pairing, arch.card_model(device)) if tuned else None
+            evidence = Evidence(self._cache, key.op, key.pairing, arch.card_model(device)) if tuned else None
             return self._evidence.setdefault(question, evidence)
         return self._evidence.get(question)
 
@@ -126,7 +125,7 @@ class Chooser:
         if (question := (key.op, device, shape_class, *map(tuple, options.values()))) in self._asked:
             return False
         self._asked.add(question)
-        cache, card, pairing = self._cache, arch.card_model(device), arch.join(key.arch, key.target)
+        cache, card, pairing = self._cache, arch.card_model(device), key.pairing
         fetched = faults.fetch(cache, card, [(key, options)])
         if len(options) > 1:
             fetched |= cache.refresh(tuning_records.names(key.op, pairing, card, shape_class, fingerprint()))

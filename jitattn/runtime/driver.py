@@ -14,10 +14,7 @@ _TIMEOUT = 60
 
 
 def _ask() -> dict[str, Any]:
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return {"cuda": None, "capabilities": []}
+    cuda = ctypes.CDLL("libcuda.so.1")
 
     def number(function: Any, *arguments: int) -> int:
         result = ctypes.c_int()
@@ -44,8 +41,12 @@ def probe() -> dict[str, Any]:
     """`cuda`, the driver's version as in 13000, or None; the visible GPUs' `capabilities` and `models`."""
     try:
         return children.ask(__name__, "_ask", _TIMEOUT)
-    except (subprocess.SubprocessError, JitAttnError):
+    except (subprocess.SubprocessError, JitAttnError):  # as where there is no driver
         return {"cuda": None, "capabilities": []}
+
+
+def cuda_text(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
 def visible_archs() -> list[str]:

@@ -123,12 +123,7 @@ class Manager:
         """The functions of a key's variants; None while the `fallback` policy compiles them."""
         if self._traffic:
             self._traffic.add(key, variants)
-        target, known = key.target, self._functions
-        functions = tuple([known.get((variant.token, target)) for variant in variants])
-        if any(function is None for function in functions):
-            return self.provide([(key, variant) for variant in variants], wait=self._on_miss != "fallback")
-        self._count("memory", len(functions))
-        return functions
+        return self.provide([(key, variant) for variant in variants], wait=self._on_miss != "fallback")
 
     def provide(self, wanted: Sequence[tuple[KernelKey, Variant]], *, wait: bool) -> tuple[Any, ...] | None:
         """Load these variants, filling their misses side by side."""

@@ -130,7 +130,7 @@ class Operator(Generic[C]):
         if known and known.config in candidates and self.variants(key, known.config) == known.variants:
             return known
         shape_class = self.shape_class(key)
-        fingerprint = partial(self.fingerprint, arch.join(key.arch, key.target), shape_class)
+        fingerprint = partial(self.fingerprint, key.pairing, shape_class)
         decision = manager.default().decide(Contest(key, device, shape_class, self.options(key), fingerprint))
         self._decisions.remember(bucket, decision)
         return decision
@@ -165,13 +165,10 @@ class Operator(Generic[C]):
             raise ValueError(f"two configs of {self.name} have the same name")
         if not proven:
             raise ValueError(f"{self.name} has no config that can be the default of {key}")
-        if len(proven) == len(listed):
-            return proven
-        return proven + [
-            config
-            for config in listed
-            if config.awaits_trial(key.target) or (config.family, key.target) in arch.EMULATIONS
-        ]
+        waiting = (
+            x for x in listed if x.awaits_trial(key.target) or (x.family, key.target) in arch.EMULATIONS
+        )
+        return proven if len(proven) == len(listed) else [*proven, *waiting]
 
     def options(self, key: KernelKey) -> Options:
         return {config: self.variants(key, config) for config in self.candidates(key)}
@@ -204,11 +201,10 @@ class Operator(Generic[C]):
                 undecided[name] = field.every()
                 value = undecided[name][0]
             values[name] = field.check(name, value)
-        pairing = arch.join(key.arch, key.target)
-        first = KernelKey._of_checked(self.name, pairing, values)
+        first = KernelKey._of_checked(self.name, key.pairing, values)
         for combination in itertools.islice(itertools.product(*undecided.values()), 1, None):
             other = values | dict(zip(undecided, combination, strict=True))
-            if self._answer(KernelKey._of_checked(self.name, pairing, other)) != self._answer(first):
+            if self._answer(KernelKey._of_checked(self.name, key.pairing, other)) != self._answer(first):
                 names = [name for name in undecided if other[name] != values[name]]
                 raise ValueError(f"a key of {self.name} needs {' and '.join(names)}")
         return first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import pkgutil
 from typing import Any
 
 from jitattn.core.errors import brief, suggest
@@ -28,8 +29,6 @@ def find(name: str) -> Operator[Any]:
 
 
 def _import_built_in() -> None:
-    import pkgutil
-
     package = importlib.import_module("jitattn.ops")
     for module in pkgutil.iter_modules(package.__path__):
         if module.ispkg and not module.name.startswith("_"):

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 POLICIES = ("compile", "error", "fallback")
-DEFAULT_MAX_SIZE = 2 << 30  # about 20,000 kernels
-DEFAULT_REMOTE_TIMEOUT = 10.0
+DEFAULT_MAX_SIZE = "2GiB"  # about 20,000 kernels
+DEFAULT_REMOTE_TIMEOUT = "10s"
 
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: (1000 if suffix == "b" else 1024) ** power
@@ -66,21 +66,15 @@ def on_miss(policy: str | None = None) -> str:
 
 
 def max_size() -> int:
-    text = variable("JITATTN_CACHE_MAX_SIZE")
-    return parse_size("JITATTN_CACHE_MAX_SIZE", text) if text else DEFAULT_MAX_SIZE
-
-
-def _remote_timeout() -> float:
-    text = variable("JITATTN_REMOTE_TIMEOUT")
-    if not text:
-        return DEFAULT_REMOTE_TIMEOUT
-    return _quantity("JITATTN_REMOTE_TIMEOUT", text, {"": 1, **_SECONDS}, "10 or 2.5s")
+    return parse_size("JITATTN_CACHE_MAX_SIZE", variable("JITATTN_CACHE_MAX_SIZE") or DEFAULT_MAX_SIZE)
 
 
 def open_remote(url: str) -> Remote:
     from jitattn.cache_tools.remote import Remote
 
-    return Remote(url, _remote_timeout(), checks_signatures=bool(variable("JITATTN_TRUSTED_KEYS")))
+    text = variable("JITATTN_REMOTE_TIMEOUT") or DEFAULT_REMOTE_TIMEOUT
+    timeout = _quantity("JITATTN_REMOTE_TIMEOUT", text, {"": 1, **_SECONDS}, "10 or 2.5s")
+    return Remote(url, timeout, checks_signatures=bool(variable("JITATTN_TRUSTED_KEYS")))
 
 
 def _default_store() -> Store | None:
@@ -106,9 +100,8 @@ def open_cache(
         raise TypeError("layers must be a list of folders, not one string")
     root = cache_dir or variable("JITATTN_CACHE_DIR")
     store = Store(os.path.expanduser(root)) if root else _default_store()
-    cache = Cache(
-        store, [Store(path) for path in (_paths("JITATTN_CACHE_LAYERS") if layers is None else layers)]
-    )
+    folders = _paths("JITATTN_CACHE_LAYERS") if layers is None else layers
+    cache = Cache(store, [Store(folder) for folder in folders])
     if url := variable("JITATTN_REMOTE") if remote is None else remote:
         cache.remote = open_remote(url)
     if variable("JITATTN_TRUSTED_KEYS"):

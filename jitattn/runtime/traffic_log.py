@@ -14,7 +14,6 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 
-from jitattn.core import arch
 from jitattn.core.keys import KernelKey, Variant
 
 log = logging.getLogger("jitattn")
@@ -38,8 +37,8 @@ class TrafficLog:
         bucket = zlib.crc32(repr((key.op, key.arch, key.target, [v.token for v in variants])).encode())
         if self._stopped or (self._offset >= DETAIL_BYTES and bucket in self._buckets):
             return
-        call = {"version": VERSION, "op": key.op, "arch": arch.join(key.arch, key.target)}
-        line = json.dumps({**call, "fields": key.fields, "bucket": bucket}).encode() + b"\n"
+        call = {"version": VERSION, "op": key.op, "arch": key.pairing, "fields": key.fields, "bucket": bucket}
+        line = json.dumps(call).encode() + b"\n"
         if line in self._lines:
             return
         try:

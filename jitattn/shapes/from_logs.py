@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 import logging
 import re
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from jitattn.core import arch
 from jitattn.core.errors import ShapesError, brief
 from jitattn.core.fields import Field, Size
 from jitattn.core.keys import KernelKey
@@ -75,18 +73,11 @@ def _key(call: Any) -> KernelKey:
     return registry.find(call["op"]).complete(KernelKey(call["op"], call["arch"], **call["fields"]))
 
 
-def _bucket(field: Field, value: Any) -> Any:
-    return bisect_right(field.edges, value) if isinstance(field, Size) else value
-
-
 def _group(operator: Operator, keys: list[KernelKey]) -> list[list[KernelKey]]:
     """Groups whose values may be listed field by field without naming a bucket that was never called."""
     boxes: dict[Box, list[KernelKey]] = defaultdict(list)
     for key in keys:
-        cell = [
-            (key.arch, key.target),
-            *(_bucket(field, key[name]) for name, field in operator.fields.items()),
-        ]
+        cell = [key.pairing, *(field.bucket(key[name]) for name, field in operator.fields.items())]
         boxes[tuple(frozenset([bucket]) for bucket in cell)].append(key)
     for axis in reversed(range(len(operator.fields) + 1)):
         alike: dict[Box, list[Box]] = defaultdict(list)
@@ -105,16 +96,14 @@ def _spell(field: Field, seen: set[Any]) -> Any:
     values: list[Any] = sorted(seen) if isinstance(field, Size) else [v for v in field.values if v in seen]
     if isinstance(field, Size) and len(values) > MOST_LISTED:
         # One range for each run of adjacent buckets.
-        rank = {bucket: index for index, bucket in enumerate(sorted({_bucket(field, v) for v in values}))}
-        runs = [
-            list(run) for _, run in groupby(values, lambda v: _bucket(field, v) - rank[_bucket(field, v)])
-        ]
+        rank = {bucket: index for index, bucket in enumerate(sorted(set(map(field.bucket, values))))}
+        runs = [list(run) for _, run in groupby(values, lambda v: field.bucket(v) - rank[field.bucket(v)])]
         values = [{"min": run[0], "max": run[-1]} if len(run) > 1 else run[0] for run in runs]
     return values[0] if len(values) == 1 else values
 
 
 def _entry(operator: Operator, keys: list[KernelKey]) -> dict[str, Any]:
-    archs = sorted({arch.join(key.arch, key.target) for key in keys})
+    archs = sorted({key.pairing for key in keys})
     fields = {name: _spell(field, {key[name] for key in keys}) for name, field in operator.fields.items()}
     return {"op": operator.name, "arch": archs, **fields}
 

@@ -11,6 +11,7 @@ from jitattn.core import arch as architectures
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import brief
 from jitattn.core.keys import KernelKey, Variant
+from jitattn.runtime import driver
 from jitattn.runtime.operator import Operator
 from jitattn.shapes.hosts import check_hosts
 from jitattn.shapes.schema import MAX_COMBINATIONS, Request, Shapes, Source, blaming, read
@@ -56,18 +57,11 @@ def _entry_archs(request: Request, general: list[str], overridden: bool) -> list
 def _default_archs(shapes: Shapes) -> list[str]:
     if shapes.archs or all(request.archs for request in shapes.requests):
         return shapes.archs or []
-    from jitattn.runtime import driver
-
     if not (visible := driver.visible_archs()):
         raise shapes.node.error(
             "no GPU is visible, so name the architectures: `arch: [sm90]`, or --arch sm90"
         )
     return visible
-
-
-def _spelled_archs(arch: Archs) -> list[str]:
-    words = [arch] if isinstance(arch, str) else arch or []
-    return [part for word in words for part in str(word).split(",")]
 
 
 def parse_shard(shard: str) -> tuple[int, int]:
@@ -98,7 +92,8 @@ def entries(sources: Sequence[Source], arch: Archs, *, must_serve: bool = False)
 
     With `must_serve`, a GPU that this host's artifacts cannot serve is an error, and otherwise a warning.
     """
-    override = _spelled_archs(arch)
+    words = [arch] if isinstance(arch, str) else arch or []
+    override = [part for word in words for part in str(word).split(",")]
     for word in override:
         architectures.parse(word)
     spelled = [item for source in sources for item in _work(read(source), override)]

@@ -6,8 +6,10 @@ import logging
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from jitattn.cache_tools.entry import digest_of
@@ -27,20 +29,11 @@ log = logging.getLogger("jitattn")
 Row = dict[str, Any]
 
 
-def _row(artifact: Artifact, status: str, path: str | None, **more: object) -> Row:
-    row = {
-        "op": artifact.op,
-        "arch": artifact.arch,
-        "digest": artifact.digest,
-        "path": path,
-        "status": status,
-    }
-    return {**row, "variant": str(artifact.variant), **more}
-
-
-def _found_row(artifact: Artifact, status: str, found: Found, **more: object) -> Row:
-    """The entry may be that of another DSL."""
-    return _row(artifact, status, found.path, digest=digest_of(found.entry.name), **more)
+def _row(artifact: Artifact, status: str, found: Found | None = None, **more: object) -> Row:
+    """The entry that was `found` may be that of another DSL."""
+    digest, path = (digest_of(found.entry.name), found.path) if found else (artifact.digest, None)
+    about = {"op": artifact.op, "arch": artifact.arch, "digest": digest, "path": path}
+    return {**about, "status": status, "variant": str(artifact.variant), **more}
 
 
 def _count(rows: Sequence[Row], *statuses: str) -> dict[str, int]:
@@ -64,35 +57,25 @@ def _build_all(
     from jitattn.runtime.misses import fill
 
     jobs = min(jobs or default_jobs(), len(artifacts))
-    pool, waiting, stop = (new_pool or Pool)(jobs), list(reversed(artifacts)), threading.Event()
+    pool, waiting, explainer = (new_pool or Pool)(jobs), deque(artifacts), Explainer(cache.stores)
     results: queue.SimpleQueue[tuple[Artifact, Row]] = queue.SimpleQueue()
-    explainer = Explainer(cache.stores)
 
     def build_one(artifact: Artifact) -> Row:
+        tell = partial(log.info, "%s: %s", artifact)
         try:
-            found, seconds = fill(
-                cache,
-                pool,
-                artifact,
-                lambda why: log.info("%s: %s", artifact, why),
-                retry=True,
-                explainer=explainer,
-            )
+            found, seconds = fill(cache, pool, artifact, tell, retry=True, explainer=explainer)
         except Exception as error:
-            return _row(artifact, "failed", None, error=str(error))
+            return _row(artifact, "failed", error=str(error))
         if found.path is None:
-            return _row(artifact, "failed", None, error="it cannot be written to the cache")
+            return _row(artifact, "failed", error="it cannot be written to the cache")
         if found.tier != "built":
-            return _found_row(artifact, "cached", found)
-        return _found_row(artifact, "built", found, seconds=round(seconds, 2))
+            return _row(artifact, "cached", found)
+        return _row(artifact, "built", found, seconds=round(seconds, 2))
 
     def work() -> None:
-        while not stop.is_set():
-            try:
-                artifact = waiting.pop()
-            except IndexError:
-                return
-            results.put((artifact, build_one(artifact)))
+        with suppress(IndexError):  # none is left
+            while artifact := waiting.popleft():
+                results.put((artifact, build_one(artifact)))
 
     try:
         for _ in range(jobs):
@@ -101,7 +84,7 @@ def _build_all(
         for _ in artifacts:
             yield results.get()
     finally:
-        stop.set()
+        waiting.clear()
         pool.close()
 
 
@@ -125,11 +108,11 @@ def build(
     missing = []
     for artifact in artifacts:
         if found := cache.find(artifact.names, []):
-            rows[artifact.digest] = _found_row(artifact, "cached", found)
+            rows[artifact.digest] = _row(artifact, "cached", found)
             if found.tier == "cache" and not dry_run:
                 store.mark_used(found.entry.name)
         else:
-            rows[artifact.digest] = _row(artifact, "missing", store.path(artifact.name))
+            rows[artifact.digest] = _row(artifact, "missing", path=store.path(artifact.name))
             missing.append(artifact)
             if dry_run and cache.ask_remote(artifact.names, []):
                 rows[artifact.digest]["on_remote"] = True
@@ -156,13 +139,13 @@ def check(cache: Cache, artifacts: Sequence[Artifact]) -> dict[str, Any]:
     for artifact in artifacts:
         notes: list[str] = []
         if found := cache.find(artifact.names, notes):
-            rows.append(_found_row(artifact, "cached", found))
+            rows.append(_row(artifact, "cached", found))
         elif cache.ask_remote(artifact.names, notes):
             reason = f"it is only on the remote {cache.remote}: `jitattn cache pull` fetches it"
-            rows.append(_row(artifact, "missing", None, reason=reason, on_remote=True))
+            rows.append(_row(artifact, "missing", reason=reason, on_remote=True))
         else:
             reason = explainer.explain(artifact.inputs, notes, artifact.op)
-            rows.append(_row(artifact, "missing", None, reason=reason))
+            rows.append(_row(artifact, "missing", reason=reason))
     return {**_count(rows, "cached", "missing"), "artifacts": rows}
 
 

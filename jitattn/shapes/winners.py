@@ -11,7 +11,7 @@ from typing import Any
 from jitattn.cache_tools.entry import FAULTS
 from jitattn.cache_tools.tiers import Cache
 from jitattn.core.keys import KernelKey, Variant
-from jitattn.runtime import faults, tuning_records
+from jitattn.runtime import driver, faults, tuning_records
 from jitattn.runtime.evidence import Evidence, ranked
 from jitattn.runtime.operator import Operator
 
@@ -58,11 +58,8 @@ class Winners:
             for name in (classes and source.remote_names(tuning_records.group(op, pairing))) or ():
                 entry = source.ask_remote(name, [])
                 with suppress(ValueError):
-                    if (
-                        entry
-                        and tuning_records.TuningRecord(entry).shape_class in classes
-                        and source.update(entry)
-                    ):
+                    record = entry and tuning_records.TuningRecord(entry)
+                    if entry and record and record.shape_class in classes and source.update(entry):
                         self.fetched.add(name)
             return
         for card in self._cards:  # a web server can be asked only by name
@@ -73,8 +70,6 @@ class Winners:
 
     @cached_property
     def _cards(self) -> set[str]:
-        from jitattn.runtime import driver
-
         if not (cards := set(driver.probe().get("models", ()))):
             log.warning("a web server cannot list its tuning records, and no GPU is visible: none is fetched")
         return cards

@@ -141,9 +141,10 @@ def test_a_selftest_that_is_ended_leaves_no_process_on_the_card(ending, tmp_path
         from jitattn import cli
         from jitattn.harness import problems
         from jitattn.harness.selftest import runner
+        from jitattn.runtime import driver
         signal.signal(signal.SIGINT, signal.default_int_handler)
         runner.DEVICE, problems.OPERATORS["hanging"] = "cpu", {__name__!r}
-        runner.driver.probe = lambda: dict(cuda=13000, capabilities=[[9, 0]])
+        driver.probe = lambda: dict(cuda=13000, capabilities=[[9, 0]])
         cli.main(["selftest", "hanging", "--kernels-of", "sm90"])"""
     pid_file = tmp_path / "pid"
     with subprocess.Popen(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -59,7 +58,7 @@ def main(
             if not cases or any(text in case for text in cases):
                 work[f"{name} {case}"] = partial(_measure, name, case, benchmark)
                 needed.append(benchmark.cases[case])
-    with arch.use_kernels_of(kernels_of) if kernels_of else nullcontext():
+    with arch.use_kernels_of(kernels_of):
         emit(gpu=torch.cuda.get_device_name(), kernels=arch.device_arch(0), torch=torch.__version__)
         problem.preload(needed)
         for label, results in work.items():

@@ -7,8 +7,8 @@ from typing import Any
 import cutlass.cute as cute
 from torch import Tensor
 
-from jitattn.core import arch, toolchain
-from jitattn.core.keys import KernelKey, Variant
+from jitattn.core import toolchain
+from jitattn.core.keys import Variant
 from jitattn.ops.sol_attn.config import SOL_ATTN, Config
 
 
@@ -37,11 +37,8 @@ def install() -> None:
         alive[-1](*values)
 
     def select(*call: Any) -> tuple[Config, tuple[Any, ...]]:
-        key = KernelKey(
-            SOL_ATTN.name, arch.device_pairing(call[0]), **dict(zip(SOL_ATTN.fields, call[1:], strict=True))
-        )
-        return SOL_ATTN.candidates(key)[0], tuple(
-            partial(launch, variant, key.target) for variant in SOL_ATTN.rule(key)
-        )
+        key, _ = SOL_ATTN._key_of(call)
+        kernels = tuple(partial(launch, variant, key.target) for variant in SOL_ATTN.rule(key))
+        return SOL_ATTN.candidates(key)[0], kernels
 
     SOL_ATTN.select = select  # type: ignore[method-assign]

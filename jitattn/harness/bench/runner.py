@@ -5,9 +5,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from jitattn.core import arch
 from jitattn.core.errors import JitAttnError, brief, suggest
-from jitattn.harness import child, problems
+from jitattn.harness import child, host, problems
 from jitattn.harness.bench import reports
 
 MEASURE = f"{__package__}.measure:main"
@@ -30,9 +29,7 @@ def run(choice: Choice, output: str | None, show: Callable[[str], None]) -> tupl
     for name in choice.names:
         if name not in NAMES:
             raise ValueError(f"there is no benchmark {brief(name)}; {suggest(name, NAMES)}")
-    if choice.kernels_of is not None:
-        with arch.use_kernels_of(choice.kernels_of):  # refuses a wrong name before the process starts
-            pass
+    host.check_kernels_of(choice.kernels_of)
     if output:
         reports.check_can_plot()
         Path(output).mkdir(parents=True, exist_ok=True)

@@ -61,9 +61,6 @@ def run(quick: bool) -> Iterator[Result]:
     for wait in _waits(records["warm"]):
         for state, record in records.items():
             peers = {PEER: _waits(peer)[wait]} if peer else {}
-            compiles = (
-                record["compiles"][-1] - record["compiles"][0] if "new" in wait else record["compiles"][0]
-            )
-            yield Result(
-                "startup", f"{wait}, {state} cache", _waits(record)[wait], peers, {"compiles": compiles}
-            )
+            first, *_, last = record["compiles"]
+            figures = {"compiles": last - first if "new" in wait else first}
+            yield Result("startup", f"{wait}, {state} cache", _waits(record)[wait], peers, figures)

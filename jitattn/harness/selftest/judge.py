@@ -58,10 +58,9 @@ def main(
 ) -> None:
     cases = importlib.import_module(module).selftest()[op]
     torch.set_num_threads(1)  # the references are small, and the other operators' processes run beside this
-    labels = {name: f" [{name}{f', emulated in mode {mode}' if mode else ''}]" for name in configs} or {
-        "": ""
-    }
-    with arch.use_kernels_of(kernels_of) if kernels_of else nullcontext():
+    emulated = f", emulated in mode {mode}" if mode else ""
+    labels = {name: f" [{name}{emulated}]" for name in configs} or {"": ""}
+    with arch.use_kernels_of(kernels_of):
         emit(host=_host(device), cases=[case + label for label in labels.values() for case in cases])
         for config, label in labels.items():
             force: Any = registry.find(op).force if config else nullcontext

@@ -8,12 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import jitattn
-from jitattn.core import arch, toolchain
-from jitattn.core.errors import JitAttnError, brief, suggest
-from jitattn.harness import child, problems
-from jitattn.runtime import driver, registry
-from jitattn.runtime.host import driver_version, package_version, python_version
+from jitattn.core import toolchain
+from jitattn.core.errors import brief, suggest
+from jitattn.harness import child, host, problems
+from jitattn.runtime import registry
 
 FORMAT = 1
 DEVICE = "cuda"
@@ -76,16 +74,8 @@ def run(
             raise ValueError(f"there is no operator {brief(name)}; {suggest(name, list(modules))}")
     if not 0 < timeout < float("inf"):
         raise ValueError(f"--timeout must be a positive number of seconds, got {timeout:g}")
-    if kernels_of is not None:
-        with arch.use_kernels_of(kernels_of):  # refuses a wrong name before any process starts
-            pass
-    gpus = driver.probe()
-    if not gpus["capabilities"]:
-        raise JitAttnError("selftest needs a CUDA GPU, and the driver shows none; see `jitattn doctor`")
-
+    gpus, pairing = host.first_card("selftest", kernels_of)
     jobs = jobs or max(1, len(os.sched_getaffinity(0)) // _CORES_PER_PROCESS)
-    card = arch.of_capability(*gpus["capabilities"][0])
-    pairing = arch.parse(f"{kernels_of or card}@{card}")
     work = [job for op in dict.fromkeys(ops or modules) for job in _jobs(op, pairing, all_configs)]
     over = threading.Event()
     with ThreadPoolExecutor(jobs) as pool:
@@ -95,14 +85,10 @@ def run(
             over.set()
     cases = [row for _, rows in outcomes for row in rows]
     versions = sorted({version for row in cases for version in row.pop("built_by", ())})
-    host = {
-        **{name: value for seen, _ in outcomes for name, value in seen.items()},
-        "driver": driver_version(gpus["cuda"]),
-        "jitattn": jitattn.__version__,
-        "kernels built by": f"CuTe DSL {' and '.join(versions)}" if versions else "none was loaded",
-        "tvm-ffi": package_version("apache-tvm-ffi"),
-        "python": python_version(),
-    }
+    built_by = f"CuTe DSL {' and '.join(versions)}" if versions else "none was loaded"
+    more = {"kernels built by": built_by, "tvm-ffi": host.package_version("apache-tvm-ffi")}
+    facts = {name: value for seen, _ in outcomes for name, value in seen.items()}
+    facts |= host.versions(gpus["cuda"], more)
     passed, skipped = (sum(row["status"] == status for row in cases) for status in ("ok", "skipped"))
     counts = {"passed": passed, "failed": len(cases) - passed - skipped, "skipped": skipped}
-    return {"format": FORMAT, "host": host, **counts, "cases": cases}
+    return {"format": FORMAT, "host": facts, **counts, "cases": cases}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -30,11 +29,9 @@ class Ledger:
         """The standing faults of each config of a task."""
         return {
             config: self._known.against(
-                self._card,
-                config,
-                {digest_of(name) for item in itertools.chain(*settings_of.values()) for name in item.names},
+                self._card, config, {digest_of(x) for item in needed for x in item.names}
             )
-            for config, settings_of in task.configs().items()
+            for config, needed in task.artifacts().items()
         }
 
     def withdraw(self, task: Task) -> None:

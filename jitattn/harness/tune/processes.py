@@ -18,7 +18,7 @@ def _blame(name: str, fault: Event, task: Task, later: Sequence[Task]) -> None:
     """Such a fault costs a new process, so later classes do not try the same kernels, unless as default."""
 
     def digests(each: Task) -> set[str]:
-        return {item.digest for items in each.configs().get(name, {}).values() for item in items}
+        return {item.digest for item in each.artifacts().get(name, ())}
 
     task.faults[name], guilty = fault, digests(task)
     for other in later:

@@ -11,18 +11,17 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-import jitattn
 from jitattn.cache_tools.entry import digest_of
 from jitattn.cache_tools.tiers import Cache
-from jitattn.core import arch, toolchain
+from jitattn.core import toolchain
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import JitAttnError, brief
-from jitattn.harness import problems
+from jitattn.harness import host, problems
 from jitattn.harness.tune import processes, samples
 from jitattn.harness.tune.admission import Ledger
 from jitattn.harness.tune.samples import Task
 from jitattn.harness.tune.verdict import Workload, decide
-from jitattn.runtime import driver, host, manager, settings, tuning_records
+from jitattn.runtime import manager, settings, tuning_records
 from jitattn.runtime.tuning_records import TuningRecord
 from jitattn.shapes import needs, prebuild
 from jitattn.shapes.schema import Source
@@ -33,20 +32,6 @@ STATUSES = ("tuned", "present", "skipped", "left", "failed")
 
 Row = dict[str, Any]
 Progress = Callable[[Row, int, int], None]
-
-
-def _card(kernels_of: str | None) -> tuple[str, str, int]:
-    """The model of the first visible GPU, what to build for it, and its driver's CUDA version."""
-    if kernels_of is not None and "@" in arch.parse(kernels_of):
-        raise ValueError(f"kernels_of must be one architecture, such as sm120, got {brief(kernels_of)}")
-    gpus = driver.probe()
-    if not gpus["capabilities"]:
-        raise JitAttnError(
-            "tune needs a CUDA GPU, and the driver shows none; see `jitattn doctor`. "
-            "`jitattn warmup --candidates` builds the candidates without one"
-        )
-    own = arch.of_capability(*gpus["capabilities"][0])
-    return gpus["models"][0], arch.parse(f"{kernels_of or own}@{own}"), gpus["cuda"]
 
 
 def _plan(sources: Sequence[Source], pairing: str) -> tuple[list[Task], list[Row]]:
@@ -69,21 +54,13 @@ def _plan(sources: Sequence[Source], pairing: str) -> tuple[list[Task], list[Row
 
 def _build(cache: Cache, tasks: Sequence[Task], progress: Progress | None) -> None:
     """Build the candidates, and mark in each task those that cannot be had."""
-    needs = [
-        (task, name, artifact)
-        for task in tasks
-        for name, settings_of in task.configs().items()
-        for artifact in itertools.chain(*settings_of.values())
-    ]
-    artifacts = list({artifact.name: artifact for _, _, artifact in needs}.values())
-    report = prebuild.build(cache, artifacts, progress=progress)
+    artifacts = {each.name: each for task in tasks for needed in task.artifacts().values() for each in needed}
+    report = prebuild.build(cache, list(artifacts.values()), progress=progress)
     errors = {row["digest"]: row["error"] for row in report["artifacts"] if row["status"] == "failed"}
-    for task, name, artifact in needs:
-        if artifact.digest in errors:
-            task.faults[name] = {
-                "status": "unavailable",
-                "detail": errors[artifact.digest].partition("\n")[0],
-            }
+    for task in tasks if errors else ():
+        for name, needed in task.artifacts().items():
+            for error in filter(None, (errors.get(artifact.digest) for artifact in needed)):
+                task.faults[name] = {"status": "unavailable", "detail": error.partition("\n")[0]}
 
 
 def _facts(cache: Cache, task: Task, card: str, pairing: str) -> Row:
@@ -92,17 +69,16 @@ def _facts(cache: Cache, task: Task, card: str, pairing: str) -> Row:
     def digest(artifact: Artifact) -> str:
         return digest_of(found.entry.name) if (found := cache.find(artifact.names, [])) else artifact.digest
 
+    artifacts = task.artifacts()
     configs = {
         name: {
             "status": "ok",
             **task.faults.get(name, {}),
-            "family": next(iter(settings_of)).family,
-            "settings": sorted(map(repr, settings_of)),
-            "digests": sorted(
-                map(digest, {x.name: x for x in itertools.chain(*settings_of.values())}.values())
-            ),
+            "family": forms[0].family,
+            "settings": sorted(set(map(repr, forms))),
+            "digests": sorted(map(digest, artifacts[name])),
         }
-        for name, settings_of in task.configs().items()
+        for name, forms in task.configs().items()
     }
     keys = [sample.key.fields for sample in task.samples]
     about = {"card": card, "op": task.operator.name, "arch": pairing, "class": task.shape_class}
@@ -127,19 +103,16 @@ def _row(task: Task, status: str, **more: object) -> Row:
     return {"op": task.operator.name, "class": task.shape_class, "status": status, **more}
 
 
-def _figures(fields: Row) -> Row:
-    """What a row shows of a record."""
+def _row_of_record(task: Task, status: str, fields: Row) -> Row:
     shown = ("winner", "default_microseconds", "microseconds", "noise", "workloads")
     faults = {
         name: {"status": config.get("status"), "detail": config.get("detail")}
         for name, config in fields["configs"].items()
         if config.get("status") != "ok"
     }
-    return {"faults": faults, **{x: fields.get(x) for x in shown}}
-
-
-def _row_of_record(task: Task, status: str, fields: Row) -> Row:
-    return _row(task, status, defaults=sorted(task.defaults()), **_figures(fields))
+    return _row(
+        task, status, defaults=sorted(task.defaults()), faults=faults, **{x: fields.get(x) for x in shown}
+    )
 
 
 def _unmeasured(task: Task, facts: Row, records: Sequence[TuningRecord]) -> Row | None:
@@ -166,14 +139,11 @@ def _store(cache: Cache, task: Task, facts: Row, workloads: list[Workload]) -> R
         }
         for workload in workloads
     ]
-    kernels = task.operator.fingerprint(facts["arch"], task.shape_class)
-    fields = {
-        **facts,
-        "kernels": kernels,
+    measured = {
+        "kernels": task.operator.fingerprint(facts["arch"], task.shape_class),
         "dsl": toolchain.dsl_version(),
-        **verdict._asdict(),
-        "workloads": figures,
     }
+    fields = {**facts, **measured, **verdict._asdict(), "workloads": figures}
     # Above every record at hand, even one from a host whose clock runs ahead.
     copies = cache.find_all(cache.names(tuning_records.group(facts["op"], facts["arch"])), [])
     earlier = (found.entry.revision + 1 for found in copies)
@@ -202,13 +172,10 @@ def _show_withdrawals(rows: list[Row], tasks: Sequence[Task]) -> None:
 def _bug_report(faults: Sequence[str], pairing: str, card: str, cuda: int) -> str | None:
     if not faults:
         return None
-    versions = {
-        "gpu": f"{card} ({pairing})",
-        "driver": host.driver_version(cuda),
-        "jitattn": jitattn.__version__,
-        **{name: host.package_version(name) for name in ("torch", "nvidia-cutlass-dsl", "apache-tvm-ffi")},
-        "python": host.python_version(),
+    packages = {
+        name: host.package_version(name) for name in ("torch", "nvidia-cutlass-dsl", "apache-tvm-ffi")
     }
+    versions = {"gpu": f"{card} ({pairing})", **host.versions(cuda, packages)}
     heading = "Kernels failed on this card, and no call will use them. Please report this:"
     return "\n".join([heading, *(f"{name}: {value}" for name, value in versions.items()), *faults])
 
@@ -229,7 +196,9 @@ def run(
         if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
             raise ValueError(f"{word} must be a positive number of seconds, got {brief(seconds)}")
     cache = settings.open_cache(cache_dir)
-    card, pairing, cuda = _card(kernels_of)
+    advice = ". `jitattn warmup --candidates` builds the candidates without one"
+    gpus, pairing = host.first_card("tune", kernels_of, advice)
+    card = gpus["models"][0]
     tasks, rows = _plan(sources, pairing)
     prebuild.require_writable(settings.writable_store(cache))
     _build(cache, tasks, building)
@@ -270,7 +239,7 @@ def run(
     rows.sort(key=lambda row: (row["op"], row["class"] or ""))
     counts = {status: sum(row["status"] == status for row in rows) for status in STATUSES}
     report = {"format": FORMAT, "card": card, "arch": pairing, **counts, "classes": rows}
-    return {**report, "bug_report": _bug_report(ledger.describe(tasks), pairing, card, cuda)}
+    return {**report, "bug_report": _bug_report(ledger.describe(tasks), pairing, card, gpus["cuda"])}
 
 
 def remarks(report: dict[str, Any]) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from jitattn.core.artifact import Artifact
 from jitattn.core.fields import Size
-from jitattn.core.keys import KernelKey
+from jitattn.core.keys import KernelKey, Variant
 from jitattn.harness import problems
 from jitattn.harness.problem import Tunable
+from jitattn.runtime.configs import NamedConfig
 from jitattn.runtime.operator import Operator
 from jitattn.shapes.needs import served_keys
 from jitattn.shapes.schema import Request
@@ -37,14 +38,21 @@ class Task:
     samples: list[Sample] = field(default_factory=list)
     faults: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def configs(self) -> dict[str, dict[Any, list[Artifact]]]:
-        """By name: each setting that a config has for some sample, and the artifacts that it needs."""
-        found: dict[str, dict[Any, list[Artifact]]] = {}
+    def configs(self) -> dict[str, list[NamedConfig]]:
+        """By name, as each sample has them: the settings may differ."""
+        found: dict[str, list[NamedConfig]] = {}
         for key, _, _ in self.samples:
             for config in self.operator.candidates(key):
-                artifacts = [Artifact(key, variant) for variant in self.operator.variants(key, config)]
-                found.setdefault(config.name, {}).setdefault(config, []).extend(artifacts)
+                found.setdefault(config.name, []).append(config)
         return found
+
+    def artifacts(self) -> dict[str, list[Artifact]]:
+        """What each config needs, by its name."""
+        needs: dict[str, dict[Variant, KernelKey]] = {}
+        for key, _, _ in self.samples:
+            for config, variants in self.operator.options(key).items():
+                needs.setdefault(config.name, {}).update(dict.fromkeys(variants, key))
+        return {name: [Artifact(key, variant) for variant, key in x.items()] for name, x in needs.items()}
 
     def defaults(self) -> set[str]:
         return {self.operator.candidates(sample.key)[0].name for sample in self.samples}
