@@ -1,4 +1,4 @@
-"""The tree of commands. Each imports what it needs when it runs, so that none pays for the others."""
+"""The tree of commands. Each imports torch, yaml or filelock only when it runs, so `doctor` needs none."""
 
 from __future__ import annotations
 

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import os
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from jitattn.cache_tools.entry import DamagedError, Entry, digest_of, is_evidence
+from jitattn.cache_tools.explain import differences
+from jitattn.cache_tools.gc import collect, usage
+from jitattn.cache_tools.signing import Signer
+from jitattn.cache_tools.store import Store
 from jitattn.cli import run
 from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, finish, human_size, table
-from jitattn.cli.modules import import_modules
+from jitattn.cli.tuning_status import describe_entry
+from jitattn.core.artifact import identify
 from jitattn.core.errors import JitAttnError
-
-if TYPE_CHECKING:
-    from jitattn.cache_tools.entry import Entry
-    from jitattn.cache_tools.store import Store
+from jitattn.core.keys import Variant
+from jitattn.core.toolchain import DSL_VERSIONS
+from jitattn.intercept.identity import is_intercepted
+from jitattn.runtime import settings
 
 _NO_BUILDER = "its builder is not installed (see --module)"
 
 
 def open_store(cache_dir: str | None, *, may_be_absent: bool = False) -> tuple[Store, list[str]]:
     """A store and the names of its entries. One that is missing or cannot be read is not an empty one."""
-    from jitattn.runtime import settings
 
     store = settings.writable_store(settings.open_cache(cache_dir))
     try:
@@ -48,7 +53,6 @@ def open_source(cache_dir: str | None) -> tuple[Store, list[str]]:
 
 def read_whole(store: Store, name: str) -> Entry:
     """An entry that is listed, or an error that says what is wrong with it."""
-    from jitattn.cache_tools.entry import DamagedError
 
     try:
         if entry := store.read(name):
@@ -61,14 +65,6 @@ def read_whole(store: Store, name: str) -> Entry:
 
 def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None]) -> dict[str, Any]:
     """One row of `ls`. `current` remembers today's sources and toolchain for each builder and target."""
-    from jitattn.cache_tools.entry import digest_of, is_evidence
-    from jitattn.cache_tools.explain import differences
-    from jitattn.cache_tools.gc import usage
-    from jitattn.cli.tuning_status import describe_entry
-    from jitattn.core.artifact import identify
-    from jitattn.core.keys import Variant
-    from jitattn.core.toolchain import DSL_VERSIONS
-    from jitattn.intercept.identity import is_intercepted
 
     used = usage(store, name)
     when = datetime.fromtimestamp(used.last_use, timezone.utc).isoformat(timespec="seconds")
@@ -99,9 +95,7 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
 
 def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False) -> None:
     """List the entries. A stale one has other sources or another toolchain than today's."""
-    from jitattn.runtime import settings
 
-    import_modules(module)
     # The default cache does not exist until the first build.
     named = cache_dir or settings.variable("JITATTN_CACHE_DIR")
     (store, names), current = open_store(cache_dir, may_be_absent=not named), dict[str, Any]()
@@ -110,13 +104,9 @@ def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False
     size = sum(row["size"] for row in rows)
     cells = [("OP", "ARCH", "DIGEST", "SIZE", "LAST USE (UTC)", "STATE", "VARIANT")]
     for row in rows:
-        when, variant = (
-            row["last_use"][:16].replace("T", " "),
-            row["variant"].removeprefix("jitattn.kernels."),
-        )
-        cells.append(
-            (row["op"], row["arch"], row["digest"][:12], human_size(row["size"]), when, row["state"], variant)
-        )
+        when = row["last_use"][:16].replace("T", " ")
+        facts = row["digest"][:12], human_size(row["size"]), when, row["state"]
+        cells.append((row["op"], row["arch"], *facts, row["variant"].removeprefix("jitattn.kernels.")))
     lines = table(cells if rows else [])
     if unknown := sum(row["reason"] == _NO_BUILDER for row in rows):
         lines.append(
@@ -134,7 +124,6 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every entry against its checksums. Changes nothing."""
-    from jitattn.runtime import settings
 
     trusted = settings.open_cache(cache_dir).trusted
     if signed and trusted is None:
@@ -168,15 +157,12 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Evict entries by age and size. Abandoned files go too."""
-    from jitattn.cache_tools.gc import collect
     from jitattn.intercept.prebuild import plan as plan_recordings
-    from jitattn.runtime import settings
     from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
     if arch and not keep:
         raise ValueError("--arch chooses what --keep spares, and needs it")
-    import_modules(module)
     recordings = list(filter(os.path.isdir, keep or ()))
     shapes = [path for path in keep or () if path not in recordings]
     needed = needed_by(shapes, arch, winners=Winners(settings.open_cache(cache_dir)))
@@ -196,12 +182,8 @@ def gc(
         f"{len(done.kept)} entries ({human_size(size)}) stay"
     )
     lines = [*(names if dry_run else []), *done.errors, summary]
-    finish(
-        {**result, "leftovers": done.leftovers, "errors": done.errors},
-        lines,
-        as_json,
-        failed=bool(done.errors),
-    )
+    result |= {"leftovers": done.leftovers, "errors": done.errors}
+    finish(result, lines, as_json, failed=bool(done.errors))
 
 
 def sign(
@@ -212,8 +194,6 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Sign every entry. Signatures travel with `export`, `push` and copies of the folder."""
-    from jitattn.cache_tools.signing import Signer
-    from jitattn.runtime import settings
 
     cache = settings.open_cache(cache_dir)
     if cache.remote and cache.trusted is None:
@@ -236,7 +216,6 @@ def soak(
 ) -> None:
     """Stress the cache's mount. In a scratch folder, processes look up, publish, collect and get killed."""
     from jitattn.cache_tools.soak import FAULTS, run
-    from jitattn.runtime import settings
 
     store = settings.writable_store(settings.open_cache(cache_dir))
     try:

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, Shard, finish, note, table
-from jitattn.cli.modules import import_modules
-from jitattn.cli.run import MaybeShapes, Recordings, recorded_artifacts
+from jitattn.cli.common import Arch, CacheDir, DryRun, Json, MaybeShapes, Modules, Shard, finish, note, table
+from jitattn.cli.run import Recordings, recorded_artifacts
+from jitattn.runtime import settings
 
 Progress = Callable[[dict[str, Any], int, int], None]
 
@@ -59,13 +59,11 @@ def warmup(
 ) -> None:
     """Build every kernel that a shapes file or a recording needs. Takes no GPU."""
     from jitattn.intercept.prebuild import build
-    from jitattn.runtime import settings
     from jitattn.shapes import prebuild
     from jitattn.shapes.needs import needed_by
 
     started = time.monotonic()
     recorded = recorded_artifacts(recording, shapes, shard, arch=arch, candidates=candidates)
-    import_modules(module)
     cache = settings.open_cache(cache_dir)
     winners = prebuild.winners_for_warmup(cache, dry_run)
     artifacts = needed_by(
@@ -84,9 +82,8 @@ def warmup(
             lines[-1] += f", {remote} to fetch from {cache.remote}"
     else:
         counts = ", ".join(f"{report[status]} {status}" for status in ("built", "cached", "failed"))
-        lines = [
-            f"{counts} in {time.monotonic() - started:.1f} s; cache: {settings.writable_store(cache).root}"
-        ]
+        root = settings.writable_store(cache).root
+        lines = [f"{counts} in {time.monotonic() - started:.1f} s; cache: {root}"]
     finish(report, lines, as_json, failed=report["failed"] > 0)
 
 
@@ -99,13 +96,11 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Fail unless the cache serves all of a shapes file or a recording. Takes no GPU and no compiler."""
-    from jitattn.runtime import settings
     from jitattn.shapes import prebuild
     from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
     recorded = recorded_artifacts(recording, shapes, None, arch=arch)
-    import_modules(module)
     cache = settings.open_as_a_call_would(cache_dir)
     artifacts = needed_by(shapes or (), arch, must_serve=True, unproven=False, winners=Winners(cache))
     for problem in filter(None, (layer.problem() for layer in cache.stores[bool(cache.store) :])):
@@ -146,7 +141,6 @@ def shapes(
     def flow(value: object) -> str:
         return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**20).strip()[1:-1]
 
-    import_modules(module)
     options: dict[str, Any] = {"tp": tp, "page_size": page_size, "kv_dtype": kv_dtype, "dtype": dtype}
     options = {name: value for name, value in options.items() if value is not None}
     if model and not logs:
@@ -166,7 +160,6 @@ def shapes(
 def doctor(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """Try this host's cache, compiler and GPU; say what to change."""
     from jitattn.cli.doctor import examine
-    from jitattn.runtime import settings
 
     rows = examine(settings.open_as_a_call_would(cache_dir))
     failed = sum(row["status"] == "failed" for row in rows)

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from jitattn.cli import FAILED
+from jitattn.cli.modules import import_modules
 from jitattn.cli.output import note as note
 from jitattn.cli.output import say as say
 
-Shapes = Annotated[list[str], typer.Option("--shapes", metavar="FILE", help="A shapes file. Repeatable.")]
+_SHAPES = typer.Option("--shapes", metavar="FILE", help="A shapes file. Repeatable.")
+Shapes = Annotated[list[str], _SHAPES]
+MaybeShapes = Annotated[list[str] | None, _SHAPES]
 OnlyShapes = Annotated[
     list[str] | None, typer.Option("--shapes", metavar="FILE", help="Only what this file needs. Repeatable.")
 ]
@@ -26,7 +29,12 @@ Shard = Annotated[
 CacheDir = Annotated[str | None, typer.Option(metavar="DIR", help="In place of JITATTN_CACHE_DIR.")]
 Modules = Annotated[
     list[str] | None,
-    typer.Option("--module", metavar="NAME", help="A module or .py file that defines operators. Repeatable."),
+    typer.Option(
+        "--module",
+        metavar="NAME",
+        callback=import_modules,
+        help="A module or .py file that defines operators. Repeatable.",
+    ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from jitattn.cli.common import CacheDir, note, table
+from jitattn.core.artifact import Artifact
+from jitattn.core.toolchain import DSL_VERSIONS
+from jitattn.intercept import identity, launch, recording
+from jitattn.intercept import report as reports
+from jitattn.runtime import settings
 
-if TYPE_CHECKING:
-    from jitattn.core.artifact import Artifact
-
-MaybeShapes = Annotated[
-    list[str] | None, typer.Option("--shapes", metavar="FILE", help="A shapes file. Repeatable.")
-]
 Recordings = Annotated[
     list[str] | None,
     typer.Option("--recording", metavar="DIR", help="What `jitattn run --record` wrote. Repeatable."),
@@ -43,8 +43,6 @@ def recorded_artifacts(
 
 def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
     """The fields of `cache ls`. Only a trace could tell whether the program's source has changed since."""
-    from jitattn.core.toolchain import DSL_VERSIONS
-    from jitattn.intercept import identity
 
     stale = inputs.get("dsl") not in DSL_VERSIONS or inputs.get("recipe") != identity.RECIPE
     reason = "another release of jitattn stored it" if stale else ""
@@ -53,11 +51,10 @@ def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
-    from jitattn.intercept.report import OUTCOMES
 
-    rows: list[Sequence[str]] = [("jitattn: cute.compile in", *OUTCOMES, "seconds")]
+    rows: list[Sequence[str]] = [("jitattn: cute.compile in", *reports.OUTCOMES, "seconds")]
     for library, counts in summary["libraries"].items():
-        rows.append((f"  {library}", *(str(counts[each]) for each in OUTCOMES), f"{counts['seconds']:.1f}"))
+        rows.append((f"  {library}", *(str(counts[x]) for x in reports.OUTCOMES), f"{counts['seconds']:.1f}"))
     return table(rows)
 
 
@@ -75,11 +72,6 @@ def run(
     cache_dir: CacheDir = None,
 ) -> None:
     """Run a program, and cache every cute.compile of its Python processes."""
-    import tempfile
-
-    from jitattn.intercept import launch, recording
-    from jitattn.intercept import report as reports
-    from jitattn.runtime import settings
 
     if report and no_report:
         raise ValueError("pass --report or --no-report, not both")

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from jitattn.cache_tools import bundle
+from jitattn.cache_tools.entry import Entry, is_evidence
+from jitattn.cache_tools.tiers import Cache
 from jitattn.cli.cache import open_source, read_whole
 from jitattn.cli.common import Arch, CacheDir, Json, Modules, OnlyShapes, Shard, finish
-from jitattn.cli.modules import import_modules
 from jitattn.core.errors import JitAttnError
+from jitattn.runtime import settings
 
 if TYPE_CHECKING:
-    from jitattn.cache_tools.entry import Entry
     from jitattn.cache_tools.remote import Remote
 
 RemoteUrls = Annotated[
@@ -26,7 +28,6 @@ def _select(
     cache_dir: str | None, shapes: list[str] | None, arch: list[str] | None, shard: list[str] | None = None
 ) -> tuple[list[str], Callable[[str], Entry]]:
     """The names to send and how to read them: the whole folder, or all that a shapes file needs."""
-    from jitattn.runtime import settings
     from jitattn.shapes import prebuild
     from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
@@ -55,7 +56,6 @@ def _select(
 
 
 def _open_remotes(urls: list[str] | None) -> list[Remote]:
-    from jitattn.runtime import settings
 
     if not (urls := urls or list(filter(None, [settings.variable("JITATTN_REMOTE")]))):
         raise ValueError("there is no remote: pass --remote or set JITATTN_REMOTE")
@@ -86,9 +86,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write entries to one reproducible tar file."""
-    from jitattn.cache_tools import bundle
 
-    import_modules(module)
     names, read = _select(cache_dir, shapes, arch, shard)
     try:
         count = bundle.export(file, names, read)
@@ -103,11 +101,9 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Merge bundles into the cache. If any is unsound, nothing is written."""
-    from jitattn.cache_tools.bundle import import_bundles
-    from jitattn.runtime import settings
 
     cache = settings.open_cache(cache_dir)
-    added, present = import_bundles(settings.writable_store(cache), files, cache.trusted)
+    added, present = bundle.import_bundles(settings.writable_store(cache), files, cache.trusted)
     finish({"imported": added, "present": present}, [f"{added} imported, {present} already present"], as_json)
 
 
@@ -120,7 +116,6 @@ def push(
     as_json: Json = False,
 ) -> None:
     """Upload the entries that the remote lacks, and newer tuning records."""
-    import_modules(module)
     targets = _open_remotes(remote)
     for target in targets:
         if target.read_only:
@@ -144,13 +139,9 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download the entries that the cache lacks, and newer tuning records."""
-    from jitattn.cache_tools.entry import is_evidence
-    from jitattn.cache_tools.tiers import Cache
-    from jitattn.runtime import settings
     from jitattn.shapes.needs import needed_by
     from jitattn.shapes.winners import Winners
 
-    import_modules(module)
     sources, local = _open_remotes(remote), settings.open_cache(cache_dir)
     store = settings.writable_store(local)
     caches = [Cache(store, remote=source, trusted=local.trusted) for source in sources]

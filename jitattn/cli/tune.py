@@ -9,7 +9,6 @@ import typer
 from jitattn.cli.commands import log_build
 from jitattn.cli.common import CacheDir, Json, Modules, Shapes, finish, note, table
 from jitattn.cli.gpu import KernelsOf
-from jitattn.cli.modules import import_modules
 
 _HEADING = ("operator", "class", "default", "µs", "winner", "µs", "speed-up", "status")
 
@@ -45,7 +44,6 @@ def tune(
     """Find the fastest configs for a shapes file on this GPU, and record them in the cache."""
     from jitattn.harness.tune import runner
 
-    import_modules(module)
     report = runner.run(
         shapes,
         kernels_of=kernels_of,

@@ -115,10 +115,9 @@ class _Worker:
     def close(self) -> None:
         self.kill()
         self.process.wait()
-        for stream in (self.process.stdin, self.replies, self.output):
+        for stream in filter(None, (self.process.stdin, self.replies, self.output)):
             with suppress(BrokenPipeError):
-                if stream:
-                    stream.close()
+                stream.close()
 
 
 class Pool:

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, ClassVar
 
 from jitattn.cache_tools.entry import Inputs, sha256
 from jitattn.compiler.link import link
@@ -36,26 +36,17 @@ SCRATCH_BYTES = 32 << 20
 
 
 class _FreshLoader(importlib.machinery.SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(sources.read(self.path), self.path, "exec", dont_inherit=True)
-
-
-class _FreshFinder:
     """Imports a kernel's modules from source. Bytecode can miss an edit that the identity has seen."""
 
-    def __init__(self) -> None:
-        self.paths: dict[str, str] = {}
+    paths: ClassVar[dict[str, str]] = {}
 
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        path = self.paths.get(name)
-        return (
-            importlib.util.spec_from_file_location(name, path, loader=_FreshLoader(name, path))
-            if path
-            else None
-        )
+    @classmethod
+    def find_spec(cls, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        path = cls.paths.get(name)
+        return importlib.util.spec_from_file_location(name, path, loader=cls(name, path)) if path else None
 
-
-_finder = _FreshFinder()
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(sources.read(self.path), self.path, "exec", dont_inherit=True)
 
 
 def _load_dsl() -> Any:
@@ -144,9 +135,9 @@ def _export(compiled: Any, path: Path, cpu: str) -> None:
 
 def compile_artifact(inputs: Inputs, paths: dict[str, str]) -> bytes:
     """The shared library that `inputs` describe. JitAttnError blames the host; anything else, the kernel."""
-    _finder.paths.update(paths)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    _FreshLoader.paths.update(paths)
+    if _FreshLoader not in sys.meta_path:
+        sys.meta_path.insert(0, _FreshLoader)
     _import_tvm_ffi()
     if (inputs["dsl"], inputs["recipe"]) != (toolchain.dsl_version(), toolchain.RECIPE):
         raise JitAttnError("the CuTe DSL or jitattn was upgraded under this process: restart it")

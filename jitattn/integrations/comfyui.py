@@ -27,9 +27,8 @@ _REMEDIES = {
     "schedule": "the step is before start_percent, or not before end_percent",
     "min_tokens": "the sequence is shorter",
 }
-_ROUNDING = (
-    1 + 1e-5
-)  # a step that falls on a boundary is past it, however the sampler's fp32 rounded its sigma
+# A step that falls on a boundary is past it, however the sampler's fp32 rounded its sigma.
+_ROUNDING = 1 + 1e-5
 
 # The type, the default, the least and the greatest value, the widget's step, and the tooltip.
 _INPUTS = {
@@ -59,20 +58,11 @@ _INPUTS = {
 class _Patch:
     """One node's settings, and the wrappers and the override that apply them."""
 
-    def __init__(
-        self,
-        tau: float,
-        start_percent: float,
-        end_percent: float,
-        min_tokens: int,
-        sink_tokens: int,
-        sink_start: int,
-        precision: str,
-    ) -> None:
-        self.options: dict[str, Any] = {"tau": tau, "precision": precision}  # keywords of `sol_attn`
-        self.window, self.min_tokens = (start_percent, end_percent), min_tokens
-        stop = sink_start + sink_tokens
-        self.sinks = sink_start, None if sink_start < 0 <= stop else stop
+    def __init__(self, inputs: dict[str, Any], precision: str) -> None:
+        self.options = {"tau": inputs["tau"], "precision": precision}  # keywords of `sol_attn`
+        self.window, self.min_tokens = (inputs["start_percent"], inputs["end_percent"]), inputs["min_tokens"]
+        start, stop = inputs["sink_start"], inputs["sink_start"] + inputs["sink_tokens"]
+        self.sinks = start, None if start < 0 <= stop else stop
         self.tally = video.Tally(video.OBSTACLES, _REMEDIES)
 
     def sample(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +165,7 @@ class _Node:
     def patch(self, model: Any, precision: str, **inputs: Any) -> tuple[Any]:
         check_precision(precision)
         settings = {name: _checked(name, value) for name, value in inputs.items()}
-        patch = _Patch(**settings, precision=precision)
+        patch = _Patch(settings, precision)
         if patch.window[0] > patch.window[1]:
             raise ValueError(
                 "start_percent must not be above end_percent, got {} and {}".format(*patch.window)

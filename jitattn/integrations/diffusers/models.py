@@ -21,9 +21,7 @@ Inputs = Mapping[str, Any]
 class SelfAttention(NamedTuple):
     name: str
     module: Any
-    video_only: (
-        bool  # its block reads the conditions through cross-attention, so they are not in its sequence
-    )
+    video_only: bool  # the conditions reach its block through cross-attention, and not in its sequence
 
 
 class Texts(NamedTuple):

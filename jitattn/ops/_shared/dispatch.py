@@ -114,12 +114,8 @@ class Dispatcher(Generic[Call]):
         for (name, (shape, dtype)), result in zip(outputs.items(), self.reference(checked), strict=False):
             given = getattr(call, name)
             results.append((call[0].new_empty(shape, dtype=dtype) if given is None else given).copy_(result))
-        written = [
-            x
-            for field, x in zip(self.fields, call, strict=True)
-            if "written" in field.marks and x is not None
-        ]
-        torch_private.version_bumper()(written)
+        written = (getattr(call, field.name) for field in self.fields if "written" in field.marks)
+        torch_private.version_bumper()([x for x in written if x is not None])
         return tuple(results)
 
     def _trace(self, call: Call) -> tuple[Tensor, ...]:

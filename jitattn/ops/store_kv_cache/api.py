@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from jitattn.ops._shared import arguments, lazy
-from jitattn.ops.store_kv_cache import checks
 from jitattn.ops.store_kv_cache.call import Call
 
 if TYPE_CHECKING:
@@ -49,7 +49,13 @@ def store_kv_cache(
 
 
 def _number_or_tensor(name: str, scale: Tensor | float) -> tuple[float | None, Tensor | None]:
-    return (None, scale) if isinstance(scale, lazy.torch.Tensor) else (checks.check_number(name, scale), None)
+    if isinstance(scale, lazy.torch.Tensor):
+        return None, scale
+    if not isinstance(scale, float | int | Real):
+        raise TypeError(f"{name} must be a tensor or a number, got {type(scale).__name__}")
+    if not 2.0**-126 <= (number := float(scale)) <= 2.0**127:
+        raise ValueError(f"{name} must be positive and within fp32's range, got {scale}")
+    return number, None
 
 
 def _as_tensor(number: float | None, tensor: Tensor | None, k: Tensor) -> Tensor | None:

@@ -1,17 +1,11 @@
 """The checks of a call's arguments."""
 
-from __future__ import annotations
-
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from torch import Tensor
 
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.arguments import HALVES, short_name
 from jitattn.ops.store_kv_cache.call import Call
 from jitattn.ops.store_kv_cache.config import LAYOUTS, MAX_ELEMENTS, MAX_SLOTS
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 def checked(call: Call) -> Call:
@@ -78,12 +72,3 @@ def _check_scale(name: str, number: float | None, tensor: Tensor | None, k: Tens
                 f"{name} must have one element, or shape [Hkv] = [{k.shape[1]}], got {list(tensor.shape)}"
             )
     return 1.0 if number is None else number
-
-
-def check_number(name: str, scale: Any) -> float:
-    if not isinstance(scale, float | int | Real):
-        raise TypeError(f"{name} must be a tensor or a number, got {type(scale).__name__}")
-    number = float(scale)
-    if not 2.0**-126 <= number <= 2.0**127:
-        raise ValueError(f"{name} must be positive and within fp32's range, got {scale}")
-    return number
