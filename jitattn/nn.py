@@ -1,7 +1,5 @@
 """The attention layer of a serving engine: it stores a step's keys and values, and then attends."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The `jitattn` command. This module imports no dependency, so that it can report a missing one."""
 
-from __future__ import annotations
-
 import logging
 import sys
 

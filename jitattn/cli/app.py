@@ -1,7 +1,5 @@
 """The tree of commands. Each imports torch, yaml or filelock only when it runs, so `doctor` needs none."""
 
-from __future__ import annotations
-
 import logging
 from typing import Annotated
 

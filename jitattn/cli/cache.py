@@ -1,7 +1,5 @@
 """The `jitattn cache` commands that work on one folder."""
 
-from __future__ import annotations
-
 import os
 from datetime import datetime, timezone
 from typing import Annotated, Any

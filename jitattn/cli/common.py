@@ -1,7 +1,5 @@
 """What the commands share: their options, and the form of their results."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Annotated, Any

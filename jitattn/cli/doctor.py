@@ -1,7 +1,5 @@
 """Trials of everything that serving and compiling need from a host, each with what to change."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import importlib.util
 import os

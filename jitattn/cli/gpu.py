@@ -1,7 +1,5 @@
 """The commands that run kernels on this host's GPU."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

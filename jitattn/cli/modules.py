@@ -1,7 +1,5 @@
 """`--module`: importing the files and modules in which users define operators."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

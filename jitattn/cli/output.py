@@ -3,8 +3,6 @@
 A stream that is closed, or whose reader has gone, loses its text and changes no exit code.
 """
 
-from __future__ import annotations
-
 import io
 import logging
 import os

@@ -1,7 +1,5 @@
 """`jitattn run`, and what the other commands need of its recordings and entries."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """Parsing in which nothing on a command line is dropped or stands for a default."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

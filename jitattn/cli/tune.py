@@ -1,7 +1,5 @@
 """`jitattn tune`."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

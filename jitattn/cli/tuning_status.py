@@ -1,7 +1,5 @@
 """Whether stored tuning records and faults still hold, for `cache ls` and `doctor`."""
 
-from __future__ import annotations
-
 from jitattn.cache_tools.entry import FAULTS, TUNED, DamagedError
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache

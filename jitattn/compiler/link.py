@@ -1,7 +1,5 @@
 """Linking an exported object into a shared library that needs no part of the DSL at run time."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import re

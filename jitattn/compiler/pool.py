@@ -1,7 +1,5 @@
 """A bounded pool of compile workers. They are reused, as starting one costs more than most compiles."""
 
-from __future__ import annotations
-
 import base64
 import json
 import logging

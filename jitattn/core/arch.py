@@ -4,8 +4,6 @@ An architecture such as `sm120` chooses kernels and tiles. Its target, `sm_120a`
 set. `sm120@sm90` pairs the first of one with the second of another, to test tiles on the card at hand.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

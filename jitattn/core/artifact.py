@@ -4,8 +4,6 @@ No path, Python version, device index or operator name is part of it. So a cache
 operators that name the same variant share one artifact.
 """
 
-from __future__ import annotations
-
 import os
 
 from jitattn.cache_tools.entry import FORMAT, Inputs, digest_of, name_of, sha256

@@ -1,7 +1,5 @@
 """The kinds of field that describe a call: sizes and choices."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from operator import index
 from typing import Any

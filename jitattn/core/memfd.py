@@ -1,7 +1,5 @@
 """Files that live in memory alone."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 

@@ -5,8 +5,6 @@ name. The scan is textual, because parsing a kernel takes longer than all the re
 take a line of a docstring for an import, which at worst adds a file to the identity.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import re

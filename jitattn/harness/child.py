@@ -4,8 +4,6 @@ It answers with JSON lines on a pipe of its own, because any library may print. 
 thread that started it ends, however that comes about.
 """
 
-from __future__ import annotations
-
 import ctypes
 import json
 import math

@@ -1,7 +1,5 @@
 """How far a result is from its reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What a generator in problems/ gives, and the lists of sizes over it. Nothing here needs torch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress

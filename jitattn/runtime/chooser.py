@@ -1,7 +1,5 @@
 """Which config serves a call in this process: the best that is sound, admitted and cached."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Configs: the named settings that an operator's kernels can take."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

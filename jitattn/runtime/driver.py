@@ -1,7 +1,5 @@
 """What the NVIDIA driver reports. A child process asks, so the caller needs no torch and may still fork."""
 
-from __future__ import annotations
-
 import ctypes
 import subprocess
 from typing import Any

@@ -1,7 +1,5 @@
 """What `tune` has found about an operator, and the order that this puts its configs in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from jitattn.cache_tools.entry import digest_of

@@ -5,8 +5,6 @@ cache entry of its own, which only `tune --redo` replaces, with one that says `c
 revision above the fault that it saw, so it does not clear what another host has found meanwhile.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """From verified bytes to a callable, by way of no file system: noexec mounts, NFS and gc cannot interfere."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

@@ -1,7 +1,5 @@
 """What a process does about a kernel that is not on disk: explain it, then fetch, compile or refuse."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

@@ -1,7 +1,5 @@
 """Operators by name: those already defined, then the built-in ones, then those of entry points."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import pkgutil

@@ -5,8 +5,6 @@ restarts repeat little. Once the file is DETAIL_BYTES long, only keys that need 
 the log stays small and still covers all the traffic.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import os

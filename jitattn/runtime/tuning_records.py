@@ -5,8 +5,6 @@ name says what was compared and not what came of it. So tuning the same kernels 
 those of another release or DSL does not.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress

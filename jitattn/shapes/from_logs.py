@@ -1,7 +1,5 @@
 """A compact shapes file that covers the calls in JITATTN_RECORD logs."""
 
-from __future__ import annotations
-
 import json
 import logging
 import re

@@ -4,8 +4,6 @@ An artifact holds host code too, for the CPU that built it. The pinned DSL canno
 it refuses `--host-target` together with `--enable-tvm-ffi`.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Sequence

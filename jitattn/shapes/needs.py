@@ -1,7 +1,5 @@
 """The artifacts that a shapes file needs, by the same bucket rules that calls go through."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence

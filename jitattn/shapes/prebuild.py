@@ -1,7 +1,5 @@
 """Working ahead of the first call: `warmup` builds a shapes file, `check` proves it, `preload` loads it."""
 
-from __future__ import annotations
-
 import logging
 import os
 import queue

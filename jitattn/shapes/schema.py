@@ -1,7 +1,5 @@
 """What a shapes file means: for each entry, an operator and the values that stand for each field."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

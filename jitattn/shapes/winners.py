@@ -1,7 +1,5 @@
 """The tuning records and faults that bear on a shapes file's keys, whatever their card, and their winners."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The process that measures. It emits the host, and then each case's result or its failure."""
 
-from __future__ import annotations
-
 import importlib
 import statistics
 from collections.abc import Callable, Iterable, Iterator

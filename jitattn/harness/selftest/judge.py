@@ -1,7 +1,5 @@
 """One operator's process. It emits the list of its cases, and then a row as each ends."""
 
-from __future__ import annotations
-
 import importlib
 import math
 from contextlib import nullcontext

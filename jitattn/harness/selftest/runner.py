@@ -1,7 +1,5 @@
 """Starts a process for each operator, and turns whatever becomes of it into rows of a report."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading

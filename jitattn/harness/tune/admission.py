@@ -1,7 +1,5 @@
 """Faults in a run of `tune`: keeping faulty binaries out, storing new faults, and clearing on `--redo`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any

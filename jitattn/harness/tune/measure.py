@@ -5,8 +5,6 @@ parent knows whom to blame, and `case` the workload. `status` reports a fault of
 class's timings.
 """
 
-from __future__ import annotations
-
 import pkgutil
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Runs an operator's classes in one child process, and starts another after a config takes it down."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing

@@ -1,7 +1,5 @@
 """A run of `tune`: plan the classes, build their candidates, measure them, and store each record at once."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

@@ -1,7 +1,5 @@
 """The sizes that stand for a shapes file in each class of shape."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """All of tuning that touches the GPU. The tests put another class in its place."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Which config a class's timings favour."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Whether an installed engine has the hooks that a backend is written for, asked before any weights load."""
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The calls of MLA over a latent cache, with queries packed by token as both engines have them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

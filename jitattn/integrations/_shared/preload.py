@@ -3,8 +3,6 @@
 The rule is given each layer's own sizes, so a draft model and a rank's share of the heads are covered.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """What the switches for video models share: when Sol-Attn serves a call, and the count of what happened."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 

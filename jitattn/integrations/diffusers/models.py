@@ -1,7 +1,5 @@
 """What the switch knows of diffusers' models: their self-attention layers, their sinks and their clock."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable, Mapping

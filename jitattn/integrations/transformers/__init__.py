@@ -4,8 +4,6 @@ Each call goes to the kernels if its mask has a `Layout` and they take its tenso
 transformers' SDPA, with a warning.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -5,8 +5,6 @@ its mask still works. A mask that the kernels can apply also carries a `Layout`,
 Any other mask, and any mask computed from one, has none.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

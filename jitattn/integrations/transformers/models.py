@@ -3,8 +3,6 @@
 transformers accepts a registered implementation for every model, whether or not the model can use it.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """transformers' attention for the calls that no kernel serves. Tensors here are [b, heads, tokens, D]."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

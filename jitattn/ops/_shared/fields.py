@@ -10,8 +10,6 @@ A call is a NamedTuple whose first field is a tensor. Any field may be `| None`.
     int, float, bool, str, torch.dtype, tuple[int, int]
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 

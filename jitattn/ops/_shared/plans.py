@@ -14,8 +14,6 @@ Its text holds only such names: of the call's fields, of constants, and of what 
 address is kept, so a plan serves all calls of the same layouts and settings.
 """
 
-from __future__ import annotations
-
 import ast
 import itertools
 import operator

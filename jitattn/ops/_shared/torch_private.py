@@ -4,8 +4,6 @@ Each only saves time. They are used on the versions of torch that were tested, a
 a public way to the same result.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

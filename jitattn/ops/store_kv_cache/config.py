@@ -1,7 +1,5 @@
 """The KV store's fields and its bucket rule."""
 
-from __future__ import annotations
-
 from jitattn.core.arch import ARCHITECTURES
 from jitattn.core.fields import ALL, Choice, Size
 from jitattn.core.keys import KernelKey, Variant
