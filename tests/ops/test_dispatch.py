@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import calls
 import pytest
+import support
 import torch
 from features import PLAIN, SIZES, packed, paged
 from test_launches import launches as launches
@@ -274,3 +275,13 @@ def test_an_argument_that_is_passed_by_position_lands_in_its_field(api):
                 made += 1
                 assert value.id == name
     assert made
+
+
+def test_a_first_call_waits_for_no_import_once_torch_is_imported():
+    code = """if True:
+        import sys, torch
+        from jitattn import sol_attn
+        before = set(sys.modules)
+        sol_attn(*torch.ones(3, 1, 64, 1, 128, dtype=torch.bfloat16))
+        print([name for name in set(sys.modules) - before if name.startswith("jitattn")])"""
+    assert support.python(code) == "[]"
