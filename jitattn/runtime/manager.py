@@ -123,7 +123,12 @@ class Manager:
         """The functions of a key's variants; None while the `fallback` policy compiles them."""
         if self._traffic:
             self._traffic.add(key, variants)
-        return self.provide([(key, variant) for variant in variants], wait=self._on_miss != "fallback")
+        # `provide` would do, but it costs each new length some microseconds.
+        functions = tuple([self._functions.get((variant.token, key.target)) for variant in variants])
+        if any(function is None for function in functions):
+            return self.provide([(key, variant) for variant in variants], wait=self._on_miss != "fallback")
+        self._count("memory", len(functions))
+        return functions
 
     def provide(self, wanted: Sequence[tuple[KernelKey, Variant]], *, wait: bool) -> tuple[Any, ...] | None:
         """Load these variants, filling their misses side by side."""

@@ -165,10 +165,11 @@ class Operator(Generic[C]):
             raise ValueError(f"two configs of {self.name} have the same name")
         if not proven:
             raise ValueError(f"{self.name} has no config that can be the default of {key}")
-        waiting = (
+        if len(proven) == len(listed):
+            return proven
+        return proven + [
             x for x in listed if x.awaits_trial(key.target) or (x.family, key.target) in arch.EMULATIONS
-        )
-        return proven if len(proven) == len(listed) else [*proven, *waiting]
+        ]
 
     def options(self, key: KernelKey) -> Options:
         return {config: self.variants(key, config) for config in self.candidates(key)}
