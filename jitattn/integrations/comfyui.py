@@ -159,7 +159,7 @@ class _Node:
         widgets = {
             name: (kind, dict(zip(keys, rest, strict=True))) for name, (kind, *rest) in _INPUTS.items()
         }
-        precision = list(PRECISIONS), {"default": "16bit", "tooltip": "int8 runs both products in 8 bits."}
+        precision = list(PRECISIONS), {"default": "16bit", "tooltip": "int8 takes most scores in 8 bits."}
         return {"required": {"model": ("MODEL",), **widgets, "precision": precision}}
 
     def patch(self, model: Any, precision: str, **inputs: Any) -> tuple[Any]:

@@ -140,15 +140,23 @@ class Mainloop:
         )
         return (warp & (tiling.row_warps - 1)) * tiling.warp_rows, Int32(first_key)
 
-    @cute.jit
     def run(self, source: Source) -> tuple[cute.Tensor, Softmax]:
         """Attend to all of the source's keys."""
+        rO, softmax = self.start()
+        self.add_keys(source, rO, softmax)
+        self.finish(rO, softmax)
+        return rO, softmax
+
+    def start(self) -> tuple[cute.Tensor, Softmax]:
+        return ptx.registers(self.rows * self.columns // 4, Float32, 0.0), Softmax.start(self.rows)
+
+    @cute.jit
+    def add_keys(self, source: Source, rO: cute.Tensor, softmax: Softmax) -> None:
         first_row, first_key = self.warp_origin()
         sQ = self.ring.tile(0) + self.q_offset + first_row * 128
         rQ = self._prologue(source, sQ)
         rS = ptx.registers(self.rows * self.tiling.warp_keys // 4, Float32)
-        rO = ptx.registers(self.rows * self.columns // 4, Float32, 0.0)
-        softmax, state = Softmax.start(self.rows), PipelineState.start()
+        state = PipelineState.start()
 
         for _ in cutlass.range(source.steps(), unroll=1):
             # S = Q K^T.
@@ -166,9 +174,9 @@ class Mainloop:
             source.advance_step()
         cute.arch.cp_async_wait_group(0)
 
-        if cutlass.const_expr(self.tiling.key_warps > 1):
-            self._fold_key_warps(rO, softmax, first_key == 0)
-        return rO, softmax
+    def finish(self, rO: cute.Tensor, softmax: Softmax) -> None:
+        if self.tiling.key_warps > 1:
+            self._fold_key_warps(rO, softmax, self.warp_origin()[1] == 0)
 
     def _load(self, source: Source, number: int, stage: Any) -> None:
         """Start loading a tile: keys if its `number` is even, or else their values."""

@@ -14,12 +14,12 @@ from ..common.memory import load_matrices, store_matrices, swizzled
 from ..common.ptx import TYPE_NAMES, emit, pack, pure, read, write
 from ..common.typing import Index, Register, SharedAddress, Word
 
-INTEGERS = ("s8", "u8")  # their products take 32 terms a step, and sum them in Int32
+CODES = "s8"  # their products take 32 terms a step, and sum them in Int32
 
 
 def mma(acc: Sequence[Register], a: Sequence[Word], b: Sequence[Word], dtype: str) -> list[Register]:
     """acc[16 x 8] + a[16 x 32 bytes] b[32 bytes x 8]."""
-    terms, total, name = (32, "s32", dtype) if dtype in INTEGERS else (16, "f32", TYPE_NAMES[dtype])
+    terms, total, name = (32, "s32", dtype) if dtype == CODES else (16, "f32", TYPE_NAMES[dtype])
     text = (
         f"mma.sync.aligned.m16n8k{terms}.row.col.{total}.{name}.{name}.{total}"
         " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
@@ -27,10 +27,10 @@ def mma(acc: Sequence[Register], a: Sequence[Word], b: Sequence[Word], dtype: st
     return emit(text, *a, *b, updates=acc)
 
 
-def pack_bytes(values: Sequence[Float32], dtype: str) -> list[Word]:
-    """Round to one of INTEGERS, with saturation. The assembler makes one instruction of each pair."""
+def pack_codes(values: Sequence[Float32]) -> list[Word]:
+    """Round to CODES, with saturation. The assembler makes one instruction of each pair."""
     rounded = " ".join(f"cvt.rni.s32.f32 {name}, ${i};" for i, name in enumerate("abcd", 1))
-    packs = f"cvt.pack.sat.{dtype}.s32.b32"
+    packs = f"cvt.pack.sat.{CODES}.s32.b32"
     text = f"{{ .reg .b32 a, b, c, d; {rounded} {packs} c, d, c, 0; {packs} $0, b, a, c; }}"
     return [pure(text, Int32, *values[i : i + 4]) for i in range(0, len(values), 4)]
 

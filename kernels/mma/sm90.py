@@ -8,7 +8,7 @@ from cutlass import Int32
 from ..common.ptx import TYPE_NAMES, emit, operand_list, read, write
 from ..common.typing import Word
 from .panels import DESCRIPTOR_HIGH, Shared
-from .sm80 import INTEGERS
+from .sm80 import CODES
 
 
 def in_registers(fragments: cute.Tensor | list[Word]) -> list[list[Word]]:
@@ -30,7 +30,7 @@ def start(
     A product `follows` the previous one if its registers have not been touched since that started. It
     then needs no fence.
     """
-    count, integers = cute.size(acc), dtype in INTEGERS
+    count, integers = cute.size(acc), dtype == CODES
     total, name = ("s32", dtype) if integers else ("f32", TYPE_NAMES[dtype])
     terms = 32 if integers or dtype == "fp8" else 16
     instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{terms}.{total}.{name}.{name}"

@@ -5,7 +5,7 @@ a group of 64 blocks, of which the exact ones are masked and the rest weigh as m
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -109,13 +109,7 @@ def store_result(
     dtype: str,
 ) -> None:
     """Write a warp's rows, at `place`: batch, head, split and first token. Splits write fp32."""
-    store_rows(rO, softmax.finish(rO), gOut, gLse, place, dtype)
-
-
-def store_rows(
-    rO: cute.Tensor, lses: list[Float32], gOut: cute.Tensor, gLse: Any, place: Any, dtype: str
-) -> None:
-    batch, head, split, first = place
+    (batch, head, split, first), lses = place, softmax.finish(rO)
     for row, token in enumerate(fragments.thread_rows(first, len(lses))):
         inside, values = token < gOut.shape[2], fragments.row_values(rO, row, len(lses))
         at = memory.address(gOut, split, batch, token, head)
@@ -125,10 +119,27 @@ def store_rows(
             memory.store(memory.address(gLse, split, head, batch, token), [lses[row]], when=leads)
 
 
-class Launcher:
-    """The attention kernels' signature. `attention` has `query_blocks`, the most of a tile, and `launch`."""
+class Attention(Protocol):
+    query_blocks: int  # the most of a tile
 
-    def __init__(self, attention: Any) -> None:
+    def launch(
+        self,
+        inputs: tuple[cute.Tensor, ...],
+        routing: tuple[cute.Tensor, ...],
+        counters: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor | None,
+        problem: Problem,
+        sm_count: Int32,
+        stream: CUstream,
+    ) -> None:
+        """`inputs` are q, k, v and the two means. `routing` is the route, and then any INT8 buffers."""
+
+
+class Launcher:
+    """The attention kernels' signature."""
+
+    def __init__(self, attention: Attention) -> None:
         self.attention = attention
 
     @cute.jit
@@ -149,7 +160,9 @@ class Launcher:
         stream: CUstream,
     ) -> None:
         problem = self.problem(q, out, scale, first_block, sm_count)
-        self.attention.launch((q, k, v, k_mean, v_mean), route, counters, out, lse, problem, sm_count, stream)
+        self.attention.launch(
+            (q, k, v, k_mean, v_mean), (route,), counters, out, lse, problem, sm_count, stream
+        )
 
     @cute.jit
     def problem(

@@ -6,7 +6,7 @@ live.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import cutlass
 import cutlass.cute as cute
@@ -21,6 +21,12 @@ from .blocks import BLOCK, Problem
 KEYS, MASKED_KEYS, QUERIES, STOP = 0, 16, 32, 48
 
 
+@runtime_checkable  # the DSL checks a function's arguments against their annotations
+class Source(Protocol):
+    def load(self, stage: tuple[Int32, Int32], row: Int32, batch: Int32, head: Int32) -> None:
+        """Fill an acquired stage with the tiles from `row` on."""
+
+
 @dataclass(frozen=True)
 class Tensors:
     """A source of tiles: Q, or K and V, or their means."""
@@ -30,7 +36,6 @@ class Tensors:
 
     @cute.jit
     def load(self, stage: tuple[Int32, Int32], row: Int32, batch: Int32, head: Int32) -> None:
-        """Fill an acquired stage with each tensor's tile from `row` on."""
         (tile, full), maps, size = stage, self.maps, self.tile_bytes
         with cute.arch.elect_one():
             barriers.expect_bytes(full, len(maps) * size, arrives=True)
@@ -58,7 +63,7 @@ class Work:
 
 def send_block(
     sender: Any,
-    source: Tensors,
+    source: Source,
     work: Work,
     block: Int32,
     readers: Int32,
@@ -72,7 +77,7 @@ def send_block(
 
 
 @cute.jit
-def send_means(sender: Any, source: Tensors, gRoute: cute.Tensor, work: Work) -> None:
+def send_means(sender: Any, source: Source, gRoute: cute.Tensor, work: Work) -> None:
     """Send each group of means to the consumers for which some block of it is not exact."""
     lane = cute.arch.lane_idx()
     mine = lane < work.count

@@ -23,7 +23,7 @@ class Persistent:
     def launch(
         self,
         inputs: Any,
-        route: Any,
+        routing: tuple[cute.Tensor, ...],
         counters: Any,
         out: Any,
         lse: Any,
@@ -31,7 +31,7 @@ class Persistent:
         sm_count: Int32,
         stream: CUstream,
     ) -> None:
-        self.kernel(*self.describe(inputs), route, counters, out, lse, problem).launch(
+        self.kernel(*self.describe(inputs), routing, counters, out, lse, problem).launch(
             grid=(cutlass.min(sm_count, problem.total_tiles), 1, 1),
             block=(self.threads, 1, 1),
             smem=self.shared_bytes,

@@ -127,7 +127,7 @@ class AttentionSm100(Persistent):
         mV: GridConstant[TensorMap],
         mKMean: GridConstant[TensorMap],
         mVMean: GridConstant[TensorMap],
-        gRoute: cute.Tensor,
+        routing: tuple[cute.Tensor, ...],
         gCounters: cute.Tensor,
         gOut: cute.Tensor,
         gLse: cute.Tensor | None,
@@ -138,7 +138,7 @@ class AttentionSm100(Persistent):
         _RING.init(thread, full=1, empty=1)
         base = steps.set_up(self.plan, _STORAGE["steps"], warp == _ISSUER)
         if warp == _PRODUCER:
-            _produce((mQ, mK, mV, mKMean, mVMean), gRoute, gCounters, problem, self.plan.row_tiles)
+            _produce((mQ, mK, mV, mKMean, mVMean), routing[0], gCounters, problem, self.plan.row_tiles)
         elif warp == _ISSUER:
             self.issue(Issuer.start(self.plan, _STORAGE["steps"], base))
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import GridConstant, Int32
+from cutlass import Boolean, GridConstant, Int32
 
 from ..attention.sm80 import Mainloop, Tiling
 from ..common import barriers, ptx, tma
@@ -19,16 +19,23 @@ class TmaRoute(Route):
     def describe(self, which: int) -> list[Any]:
         return [self.inputs[which]]
 
+    def issues(self, block: Int32, full: Int32) -> Boolean:
+        """Whether this warp loads a block. Each stage has its own, so none pays for both loads of a step."""
+        return (ptx.uniform(cute.arch.thread_idx()[0] >> 5) == (full >> 3) & 3) & (
+            block < self.problem.blocks
+        )
+
     @cute.jit
     def load_block(self, to: Int32, tensor: list[Any], block: Int32, full: Int32) -> None:
-        # Each stage has its own warp, so that no warp pays for both loads of a step.
-        if (ptx.uniform(cute.arch.thread_idx()[0] >> 5) == (full >> 3) & 3) & (block < self.problem.blocks):
+        if self.issues(block, full):
             with cute.arch.elect_one():
                 barriers.expect_bytes(full, BLOCK * self.head_dim * 2, arrives=True)
                 tma.load_tile(to, tensor[0], full, block * BLOCK, 0, self.batch, self.head)
 
 
 class AttentionSm120(AttentionSm80):
+    route = TmaRoute
+
     def describe(self, inputs: Any) -> list[Any]:
         return blocks.tensor_maps(inputs)
 
@@ -40,13 +47,13 @@ class AttentionSm120(AttentionSm80):
         mV: GridConstant[TensorMap],
         mKMean: GridConstant[TensorMap],
         mVMean: GridConstant[TensorMap],
-        gRoute: cute.Tensor,
+        routing: tuple[cute.Tensor, ...],
         gOut: cute.Tensor,
         gLse: Any,
         problem: Problem,
     ) -> None:
         maps = [tma.map_address(x) for x in (mQ, mK, mV, mKMean, mVMean)]
-        self.attend(TmaRoute, maps, gRoute, gOut, gLse, problem)
+        self.attend(maps, routing, gOut, gLse, problem)
 
 
 def build(dtype: str, split: bool, head_dim: int = HEAD_DIM, **tiling: int) -> tuple[Any, tuple[Any, ...]]:

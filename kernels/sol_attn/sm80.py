@@ -5,6 +5,7 @@ with 32 rows and 32 keys, or have 16 rows and all the keys. A stage is 16 KiB, o
 The steps take the tiles of means first, and then the exact blocks.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,13 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from ..attention.sm80 import Mainloop, Tiling
+from ..attention.softmax import Softmax
 from ..common import memory, ptx
 from . import blocks
 from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, Problem
+
+THREADS = 128
+Inputs = Sequence[cute.Tensor | Int64]  # q, k, v and the two means, or the addresses of their tensor maps
 
 # A tile is an exact block's index, or MEANS plus the index of a group of means, or _DONE.
 MEANS, _DONE = -(2**20), 2**20
@@ -27,9 +32,10 @@ STEP, LOAD, _NEXT, _CHUNK, _BITS, _LANES = range(6)
 class Route:
     """The tiles of one query block. Its loads are at most one step ahead."""
 
-    inputs: Any  # q, k, v and the two means
+    inputs: Inputs
     problem: Problem
     route: Int64
+    exact: Int64  # the bits of the blocks to take, of those that the route makes exact
     batch: Int32
     head: Int32
     block: Int32
@@ -40,15 +46,28 @@ class Route:
     state: cute.Tensor
     head_dim: cutlass.Constexpr = HEAD_DIM
 
-    def begin(self) -> None:
-        first = MEANS + (self.start >> 6)
-        ptx.write(self.state, [first, first - 1, _DONE, self.start >> 5])
-        self._read_chunk()
+    @classmethod
+    def of(
+        cls, inputs: Inputs, problem: Problem, gRoute: cute.Tensor, gExact: cute.Tensor, **more: object
+    ) -> "Route":
+        """That of this thread block."""
+        batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
+        bits = [memory.address(gX, batch, head, block) for gX in (gRoute, gExact)]
+        state = ptx.registers(6, Int32)
+        route = cls(inputs, problem, *bits, batch, head, block, *problem.key_range(split), state, **more)
+        first = MEANS + route.groups()[0]
+        ptx.write(state, [first, first - 1, _DONE, route.start >> 5])
+        route._read_chunk()
+        return route
+
+    def groups(self) -> tuple[Int32, Int32]:
+        """The first group of means to take, and the one after the last."""
+        return self.start >> 6, self.stop + BLOCK - 1 >> 6
 
     def _word(self, word: Int32) -> Int32:
         """The split's exact blocks in a word of the route."""
         allowed = blocks.word_in_range(word, self.start, self.stop)
-        return memory.load(self.route + word * 4, when=allowed != 0)[0] & allowed
+        return memory.load(self.exact + word * 4, when=allowed != 0)[0] & allowed
 
     def _read_chunk(self) -> None:
         self.state[_BITS] = self._word(self.state[_CHUNK] + cute.arch.lane_idx())
@@ -63,7 +82,7 @@ class Route:
             self.state[_CHUNK] += 32
             self._read_chunk()
         _, tile, _, chunk, bits, lanes = ptx.read(self.state)
-        more_means, owner = tile + 1 < MEANS + (self.stop + BLOCK - 1 >> 6), ptx.lowest_bit(lanes)
+        more_means, owner = tile + 1 < MEANS + self.groups()[1], ptx.lowest_bit(lanes)
         exact = ptx.select(lanes == 0, _DONE, (chunk + owner) * 32 + ptx.shuffle(ptx.lowest_bit(bits), owner))
         bits = ptx.select(cute.arch.lane_idx() == ptx.select(more_means, -1, owner), bits & (bits - 1), bits)
         ptx.write(
@@ -111,8 +130,8 @@ class Route:
             (self.start >> 5) + cute.arch.lane_idx(), self.stop + 31 >> 5, 32, unroll=1
         ):
             exact += cute.arch.popc(self._word(word))
-        groups = (self.stop + BLOCK - 1 >> 6) - (self.start >> 6)
-        return groups + cute.arch.warp_redux_sync(exact, "add")
+        first, stop = self.groups()
+        return stop - first + cute.arch.warp_redux_sync(exact, "add")
 
     @cute.jit
     def mask(self, rS: cute.Tensor, first_key: Int32, rows: cutlass.Constexpr) -> Float32:
@@ -122,11 +141,7 @@ class Route:
         return scale
 
     def _mask(self, rS: cute.Tensor, tile: Int32, first_key: Int32, rows: int) -> Float32:
-        live, group = self.live_keys(tile, first_key, 4 * cute.size(rS) // rows)
-        return blocks.mask_scores(rS, live, group, self.problem, first_key, rows)
-
-    def live_keys(self, tile: Int32, first_key: Int32, count: int) -> tuple[list[Int32], Int32]:
-        """The `live` and the `group` of `mask_scores`, for `count` keys of a tile."""
+        count = 4 * cute.size(rS) // rows
         group, live = ptx.select(tile < 0, tile - MEANS, -1), []
         for key in range(0, count, 32):
             word = 2 * group + (first_key + key >> 5)
@@ -134,7 +149,7 @@ class Route:
             means = ~exact & blocks.word_in_range(word, self.start, self.stop)
             tokens = ptx.bits_below(self.problem.tokens - tile * BLOCK - first_key - key)
             live.append(ptx.select(tile < 0, means, tokens))
-        return live, group
+        return blocks.mask_scores(rS, live, group, self.problem, first_key, rows)
 
     def advance_step(self) -> None:
         self.state[STEP] = self.state[LOAD]
@@ -142,18 +157,19 @@ class Route:
 
 class AttentionSm80:
     query_blocks = 1
+    route: type[Route] = Route
 
     def __init__(self, mainloop: Mainloop) -> None:
         self.mainloop = mainloop
         self.shared_bytes = self.mainloop.ring.storage.bytes
         assert self.mainloop.tile_rows == self.mainloop.tile_keys == BLOCK
-        assert self.mainloop.threads == 128 and self.mainloop.tiles_ahead <= 2
+        assert self.mainloop.threads == THREADS and self.mainloop.tiles_ahead <= 2
 
     @cute.jit
     def launch(
         self,
         inputs: Any,
-        route: Any,
+        routing: tuple[cute.Tensor, ...],
         counters: Any,
         out: Any,
         lse: Any,
@@ -161,8 +177,9 @@ class AttentionSm80:
         sm_count: Int32,
         stream: CUstream,
     ) -> None:
-        self.kernel(*self.describe(inputs), route, out, lse, problem).launch(
-            grid=(problem.total_tiles, 1, 1), stream=stream, **self.mainloop.launch_options()
+        options = self.mainloop.launch_options() | {"smem": self.shared_bytes}
+        self.kernel(*self.describe(inputs), routing, out, lse, problem).launch(
+            grid=(problem.total_tiles, 1, 1), stream=stream, **options
         )
 
     def describe(self, inputs: Any) -> list[Any]:
@@ -170,35 +187,29 @@ class AttentionSm80:
 
     @cute.kernel
     def kernel(
-        self, inputs: Any, gRoute: cute.Tensor, gOut: cute.Tensor, gLse: Any, problem: Problem
+        self, inputs: Any, routing: tuple[cute.Tensor, ...], gOut: cute.Tensor, gLse: Any, problem: Problem
     ) -> None:
-        self.attend(Route, inputs, gRoute, gOut, gLse, problem)
+        self.attend(inputs, routing, gOut, gLse, problem)
+
+    def add_keys(
+        self,
+        inputs: Inputs,
+        routing: tuple[cute.Tensor, ...],
+        problem: Problem,
+        rO: cute.Tensor,
+        softmax: Softmax,
+    ) -> None:
+        (gRoute,), loop = routing, self.mainloop
+        loop.add_keys(self.route.of(inputs, problem, gRoute, gRoute, head_dim=loop.head_dim), rO, softmax)
 
     @cute.jit
     def attend(
-        self,
-        kind: cutlass.Constexpr,
-        inputs: Any,
-        gRoute: cute.Tensor,
-        gOut: cute.Tensor,
-        gLse: Any,
-        problem: Problem,
+        self, inputs: Any, routing: tuple[cute.Tensor, ...], gOut: cute.Tensor, gLse: Any, problem: Problem
     ) -> None:
         batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
-        bits, state = memory.address(gRoute, batch, head, block), ptx.registers(6, Int32)
-        route = kind(
-            inputs,
-            problem,
-            bits,
-            batch,
-            head,
-            block,
-            *problem.key_range(split),
-            state,
-            self.mainloop.head_dim,
-        )
-        route.begin()
-        rO, softmax = self.mainloop.run(route)
+        rO, softmax = self.mainloop.start()
+        self.add_keys(inputs, routing, problem, rO, softmax)
+        self.mainloop.finish(rO, softmax)
         first_row, first_key = self.mainloop.warp_origin()
         if first_key == 0:
             place = (batch, head, split, block * BLOCK + first_row)

@@ -21,20 +21,21 @@ from cutlass import Boolean, Float32, GridConstant, Int32
 from ..attention.softmax import Softmax
 from ..common import barriers, memory, ptx, tma
 from ..common.tma import TensorMap
+from ..common.typing import Condition
 from ..mma import sm80 as mma
 from ..mma import sm90 as wgmma
 from ..mma.panels import along_rows, down_columns
 from . import blocks, mailbox
-from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, SHORT_BLOCKS, TILE_BYTES, Problem
+from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, SHORT_BLOCKS, Problem
 from .mailbox import CONSUMERS
-from .messages import MASKED_KEYS, QUERIES, STOP, Tensors, Work, send_block, send_means
+from .messages import MASKED_KEYS, QUERIES, STOP, Source, Tensors, Work, send_block, send_means
 from .persistent import Persistent
 
 _CHUNK = 32 * 32  # key blocks whose route bits the producer warp holds at once
 
 
 @cute.jit
-def _send_neighbours(sender: mailbox.Sender, source: Tensors, work: Work, problem: Problem) -> None:
+def _send_neighbours(sender: mailbox.Sender, source: Source, work: Work, problem: Problem) -> None:
     """The blocks that are exact whatever the route. In a short sequence, they are half of the work."""
     first, stop = cutlass.max(work.block - 1, work.start), cutlass.min(work.block + work.count + 1, work.stop)
     for block in cutlass.range(first, stop, unroll=1):
@@ -57,12 +58,13 @@ def _take_block(rWanted: cute.Tensor, consumer: int) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def _send_exact(
+def _send_chunk(
     sender: mailbox.Sender,
-    source: Tensors,
+    source: Source,
     gRoute: cute.Tensor,
     work: Work,
     chunk: Int32,
+    neighbours_sent: Condition,
     problem: Problem,
 ) -> None:
     """Send the exact blocks of a chunk, pacing the consumers so that all three finish together.
@@ -75,7 +77,7 @@ def _send_exact(
     for c in cutlass.range_constexpr(CONSUMERS):
         at = memory.address(gRoute, work.batch, work.head, work.block + c, word)
         rWanted[c] = memory.load(at, when=(allowed != 0) & (c < work.count))[0] & allowed
-        if problem.blocks <= SHORT_BLOCKS:
+        if neighbours_sent:
             rWanted[c] &= ~blocks.word_in_range(word, work.block + c - 1, work.block + c + 2)
     counts = [cute.arch.warp_redux_sync(cute.arch.popc(bits), "add") for bits in ptx.read(rWanted)]
     rounds = cutlass.max(*counts)
@@ -93,35 +95,15 @@ def _send_exact(
 
 
 @cute.jit
-def _produce(
-    maps: tuple[TensorMap, ...],
-    gRoute: cute.Tensor,
-    gCounters: cute.Tensor,
-    problem: Problem,
-    tile_bytes: cutlass.Constexpr = TILE_BYTES,
-) -> None:
-    for i in cutlass.range_constexpr(len(maps)):
-        tma.prefetch_map(maps[i])
-    queries, exact, means = [Tensors(x, tile_bytes) for x in (maps[:1], maps[1:3], maps[3:])]
-    sender = mailbox.Sender.start()
-    index = cute.arch.block_idx()[0]
-    while index < problem.total_tiles:
-        work = Work.of(problem, index)
-        for c in cutlass.range(work.count, unroll=1):
-            stage = sender.acquire(1 << c, QUERIES, [index, 0, 0])
-            queries.load(stage, (work.block + c) * BLOCK, work.batch, work.head)
-        if problem.blocks <= SHORT_BLOCKS:
-            _send_neighbours(sender, exact, work, problem)
-        barriers.wait_for_prior_grid()  # for the route; the consumers store only after a later message
-        send_means(sender, means, gRoute, work)
-        for chunk in cutlass.range(work.start & -32, work.stop, _CHUNK, unroll=1):
-            _send_exact(sender, exact, gRoute, work, chunk, problem)
-        index = cute.arch.grid_dim()[0] + memory.take_ticket(memory.address(gCounters))
-    sender.post((1 << CONSUMERS) - 1, [STOP])
+def send_queries(sender: mailbox.Sender, source: Source, work: Work, index: Int32) -> None:
+    for c in cutlass.range(work.count, unroll=1):
+        stage = sender.acquire(1 << c, QUERIES, [index, 0, 0])
+        source.load(stage, (work.block + c) * BLOCK, work.batch, work.head)
 
 
 class AttentionSm90(Persistent):
     query_blocks, threads = CONSUMERS, 128 * (CONSUMERS + 1)
+    early_neighbours = True  # whether a short sequence starts on them before its route is known
 
     def __init__(self, dtype: str, head_dim: int = HEAD_DIM) -> None:
         self.dtype, self.head_dim, self.tile_bytes = dtype, head_dim, BLOCK * head_dim * 2
@@ -135,7 +117,7 @@ class AttentionSm90(Persistent):
         mV: GridConstant[TensorMap],
         mKMean: GridConstant[TensorMap],
         mVMean: GridConstant[TensorMap],
-        gRoute: cute.Tensor,
+        routing: tuple[cute.Tensor, ...],
         gCounters: cute.Tensor,
         gOut: cute.Tensor,
         gLse: cute.Tensor | None,
@@ -146,60 +128,135 @@ class AttentionSm90(Persistent):
         if warp >= 4 * CONSUMERS:
             cute.arch.setmaxregister_decrease(32)
             if warp == 4 * CONSUMERS:
-                _produce((mQ, mK, mV, mKMean, mVMean), gRoute, gCounters, problem, self.tile_bytes)
+                self.produce((mQ, mK, mV, mKMean, mVMean), routing, gCounters, problem)
         else:
             cute.arch.setmaxregister_increase(160)
             self.consume(warp, gOut, gLse, problem)
 
     @cute.jit
+    def produce(
+        self,
+        maps: tuple[TensorMap, ...],
+        routing: tuple[cute.Tensor, ...],
+        gCounters: cute.Tensor,
+        problem: Problem,
+    ) -> None:
+        for i in cutlass.range_constexpr(len(maps)):
+            tma.prefetch_map(maps[i])
+        sender = mailbox.Sender.start()
+        index = cute.arch.block_idx()[0]
+        while index < problem.total_tiles:
+            self.send(sender, maps, routing, index, problem)
+            index = cute.arch.grid_dim()[0] + memory.take_ticket(memory.address(gCounters))
+        sender.post((1 << CONSUMERS) - 1, [STOP])
+
+    def send(
+        self,
+        sender: mailbox.Sender,
+        maps: tuple[TensorMap, ...],
+        routing: tuple[cute.Tensor, ...],
+        index: Int32,
+        problem: Problem,
+    ) -> None:
+        """All that tile number `index` needs."""
+        (gRoute,) = routing
+        self.send_16_bits(sender, maps, gRoute, gRoute, Work.of(problem, index), index, problem)
+
+    @cute.jit
+    def send_16_bits(
+        self,
+        sender: mailbox.Sender,
+        maps: tuple[TensorMap, ...],
+        gRoute: cute.Tensor,
+        gExact: cute.Tensor,
+        work: Work,
+        index: Int32,
+        problem: Problem,
+    ) -> None:
+        """The queries, the means, and those of the exact blocks that are in gExact."""
+        queries, exact, means = [Tensors(x, self.tile_bytes) for x in (maps[:1], maps[1:3], maps[3:])]
+        send_queries(sender, queries, work, index)
+        if self.starts_early(problem):
+            _send_neighbours(sender, exact, work, problem)
+        barriers.wait_for_prior_grid()  # for the route; the consumers store only after a later message
+        send_means(sender, means, gRoute, work)
+        self.send_exact(sender, exact, gExact, work, problem)
+
+    def starts_early(self, problem: Problem) -> Condition:
+        return self.early_neighbours and problem.blocks <= SHORT_BLOCKS
+
+    @cute.jit
+    def send_exact(
+        self, sender: mailbox.Sender, source: Source, gExact: cute.Tensor, work: Work, problem: Problem
+    ) -> None:
+        for chunk in cutlass.range(work.start & -32, work.stop, _CHUNK, unroll=1):
+            _send_chunk(sender, source, gExact, work, chunk, self.starts_early(problem), problem)
+
+    @cute.jit
     def consume(self, warp: Int32, gOut: cute.Tensor, gLse: cute.Tensor | None, problem: Problem) -> None:
         receiver = mailbox.Receiver.start(warp >> 2)
-        rQ, rP = ptx.registers(self.head_dim // 4, Int32), ptx.registers(BLOCK // 4, Int32)
-        rS = ptx.registers(BLOCK // 2, Float32)
         header = receiver.receive()
         while header < STOP:
-            # A new query block: move Q to registers.
             index = ptx.uniform(receiver.payload()[0])
-            sQ = mailbox.wait_for(header) + (warp & 3) * 16 * 128
-            ptx.write(rQ, mma.load_a(sQ, PANEL_BYTES, range(self.head_dim // 16)))
-            barriers.fence_async()
-            mailbox.release(header)
-
-            rO = ptx.registers(self.head_dim // 2, Float32, 0.0)
-            softmax = Softmax.start()
-            header, again = receiver.receive(), Boolean(False)
-            while header < QUERIES:
-                # S = Q K^T.
-                sK = mailbox.wait_for(header)
-                keys = along_rows(sK, PANEL_BYTES, self.head_dim // 16)
-                wgmma.start(rS, wgmma.in_registers(rQ), keys, self.dtype, fresh=True)
-                wgmma.finish(rS)
-                # Only a masked step, or a second try, looks for a new maximum.
-                scale = problem.scale
-                if (header >= MASKED_KEYS) | again:
-                    if header >= MASKED_KEYS:
-                        group, *live = receiver.payload()
-                        scale = blocks.mask_scores(rS, live, group, problem)
-                    scale = softmax.update_max(rS, scale, rO)
-                sums = softmax.exponentiate(rS, scale)
-                failed = barriers.any_in_warpgroup(
-                    1 + receiver.consumer, softmax.needed_update(sums, self.dtype)
-                )
-                again = cute.arch.vote_any_sync(failed > Int32(again))
-                if not again:
-                    # O += P V, while looking for the next message.
-                    softmax.add_sums(sums)
-                    ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-                    values = down_columns(sK + self.tile_bytes, PANEL_BYTES, BLOCK // 16)
-                    wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
-                    peeked = receiver.peek()  # waiting here could deadlock, as a stage is still held
-                    wgmma.finish(rO)
-                    mailbox.release(header)
-                    header = receiver.receive(peeked)
-
+            rO, softmax = ptx.registers(self.head_dim // 2, Float32, 0.0), Softmax.start()
+            header = self.attend(receiver, header, (warp & 3) * 16, rO, softmax, problem)
             batch, head, split, block = problem.locate(index)
             place = (batch, head, split, block * BLOCK + warp * 16)
             blocks.store_result(rO, softmax, gOut, gLse, place, self.dtype)
+
+    @cute.jit
+    def attend(
+        self,
+        receiver: mailbox.Receiver,
+        header: Int32,
+        first_row: Int32,
+        rO: cute.Tensor,
+        softmax: Softmax,
+        problem: Problem,
+    ) -> Int32:
+        """Take the queries of `header` through the keys that follow. Returns the next other header."""
+        rQ, rP = ptx.registers(self.head_dim // 4, Int32), ptx.registers(BLOCK // 4, Int32)
+        rS = ptx.registers(BLOCK // 2, Float32)
+        # Move Q to registers.
+        sQ = mailbox.wait_for(header) + first_row * 128
+        ptx.write(rQ, mma.load_a(sQ, PANEL_BYTES, range(self.head_dim // 16)))
+        barriers.fence_async()
+        mailbox.release(header)
+
+        header, again = receiver.receive(), Boolean(False)
+        while header < QUERIES:
+            # S = Q K^T.
+            sK = mailbox.wait_for(header)
+            keys = along_rows(sK, PANEL_BYTES, self.head_dim // 16)
+            wgmma.start(rS, wgmma.in_registers(rQ), keys, self.dtype, fresh=True)
+            wgmma.finish(rS)
+            # Only a masked step, or a second try, looks for a new maximum.
+            scale = problem.scale
+            if (header >= MASKED_KEYS) | again:
+                if header >= MASKED_KEYS:
+                    group, *live = receiver.payload()
+                    scale = blocks.mask_scores(rS, live, group, problem)
+                scale = softmax.update_max(rS, scale, rO)
+            sums = softmax.exponentiate(rS, scale)
+            failed = barriers.any_in_warpgroup(1 + receiver.consumer, softmax.needed_update(sums, self.dtype))
+            again = cute.arch.vote_any_sync(failed > Int32(again))
+            if not again:
+                # O += P V.
+                softmax.add_sums(sums)
+                ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
+                header = self.add_values(receiver, header, sK, rP, rO)
+        return header
+
+    def add_values(
+        self, receiver: mailbox.Receiver, header: Int32, stage: Int32, rP: cute.Tensor, rO: cute.Tensor
+    ) -> Int32:
+        """End a step, while looking for the next message. Returns that."""
+        values = down_columns(stage + self.tile_bytes, PANEL_BYTES, BLOCK // 16)
+        wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
+        peeked = receiver.peek()  # waiting here could deadlock, as a stage is still held
+        wgmma.finish(rO)
+        mailbox.release(header)
+        return receiver.receive(peeked)
 
 
 def build(dtype: str, split: bool, head_dim: int = HEAD_DIM) -> tuple[Any, tuple[Any, ...]]:

@@ -49,7 +49,7 @@ def quad_sums(rows: list[list[Int32]], dtype: str) -> list[Float32]:
     return [ptx.fsum(*column) for column in zip(*(ptx.unpack(row, dtype) for row in rows), strict=True)]
 
 
-def _block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
+def block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
     (batches, tokens, heads, head_dim), thread = gX.shape, cute.arch.thread_idx()[0]
     shift = head_dim.bit_length() - 2  # a block has a thread for every two channels
     index = cute.arch.block_idx()[0] * (cute.arch.block_dim()[0] >> shift) + (thread >> shift)
@@ -93,11 +93,11 @@ def summarize(
     barriers.launch_dependents(pdl)
     which = cute.arch.block_idx()[1]
     if which == 0:
-        _block_mean(gV, gVMean, dtype, dtype)
+        block_mean(gV, gVMean, dtype, dtype)
     elif which == 1:
-        _block_mean(gK, gKMean, dtype, dtype)
+        block_mean(gK, gKMean, dtype, dtype)
     else:
-        _block_mean(gQ, gQMean, dtype, "fp32")
+        block_mean(gQ, gQMean, dtype, "fp32")
         clear(gCounters)
 
 

@@ -69,12 +69,11 @@ class Video(Sizes):
         q *= self.sharpness
         if self.late:
             k *= rising(self.tokens, device)[:, None, None]
-        if self.strict and int8:  # an offset, large channels, and sharp rows in every other block
-            k += 10
-            for x in (k, v):
-                x[..., 5::40] *= 20
-            q[:, torch.arange(self.tokens) // BLOCK % 2 == 0] *= 0.2
-            q *= 2
+        if self.strict and int8:  # offsets, large channels, and in every fourth block rows too sharp to round
+            q, k = q + 1, k + 10
+            for x, gain in ((q, 1 / 20), (k, 20), (v, 20)):
+                x[..., 5::40] *= gain
+            q[:, torch.arange(self.tokens) // BLOCK % 4 == 0] *= 4
         options: dict[str, Any] = {"thresh_type": self.thresh_type, "kv_splits": self.splits}
         options |= {
             "precision": self.precision,

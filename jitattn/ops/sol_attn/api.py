@@ -38,7 +38,7 @@ def sol_attn(
     sink_tokens, sink_start: tokens whose blocks are always exact; the last ones if `sink_start` is None.
     dense_sink_queries: query blocks that overlap the sink attend to every block exactly.
     return_density: also return the share of exact blocks, as an fp32 tensor [B, H].
-    precision: "int8" runs both products in 8 bits, on the same route. At D = 64 it warns once and uses 16.
+    precision: "int8" takes scores in 8 bits where that is safe. At D = 64 it warns once and uses 16.
     """
     auto_splits = kv_splits == "auto"
     call = Call(

@@ -59,13 +59,6 @@ def _retiled(config: Config, stages: int, shared_q_panels: int, blocks: int) -> 
     return replace(config, tiling=tiling, query_blocks_per_sm=blocks)
 
 
-def _int8_candidates(facts: Architecture) -> list[Config]:
-    if "sm90" in facts.families:
-        return [replace(_WGMMA, query_blocks_per_sm=2)]
-    # The kernel spills if it is held to three blocks an SM.
-    return [_retiled(_TMA, 3, 1, 2)] * facts.tma + [_retiled(_CP_ASYNC_2_BLOCKS, 4, 1, 2)]
-
-
 def _narrow_candidates(facts: Architecture) -> list[Config]:
     if "sm90" in facts.families:
         return [_WGMMA]
@@ -74,20 +67,18 @@ def _narrow_candidates(facts: Architecture) -> list[Config]:
 
 def candidates(key: KernelKey) -> list[Config]:
     facts = ARCHITECTURES[key.arch]
-    if is_int8(key):
-        return _int8_candidates(facts)
     if _head_dim(key) != HEAD_DIM:
         return _narrow_candidates(facts)
     if "sm90" in facts.families:
         return [_WGMMA]
+    # The INT8 kernel spills if it is held to three blocks an SM.
+    cp_async = _CP_ASYNC_2_BLOCKS if is_int8(key) else _CP_ASYNC
     if not facts.tma:
-        return [_CP_ASYNC, _CP_ASYNC_2_BLOCKS]
+        return [cp_async] if is_int8(key) else [cp_async, _CP_ASYNC_2_BLOCKS]
     # With 32 rows a warp, the kernel spills on SM100, and on SM120 if it writes partial results.
     if facts.shared_kib >= 200:
-        return [_TMA, _CP_ASYNC_2_BLOCKS, *(_TCGEN05 if "sm100" in facts.families else ())]
-    if key.splits > 1:
-        return [_TMA, _CP_ASYNC]
-    return [_TMA_32_ROWS, _TMA, _CP_ASYNC]
+        return [_TMA, _CP_ASYNC_2_BLOCKS] + _TCGEN05 * ("sm100" in facts.families and not is_int8(key))
+    return [_TMA_32_ROWS] * (key.splits == 1) + [_TMA, cp_async]
 
 
 def variants(key: KernelKey, config: Config) -> list[Variant]:

@@ -17,7 +17,7 @@ _LAUNCHERS = {  # of the router and of the attention
     "16bit": (f"{_KERNELS}.route:Router", f"{_KERNELS}.blocks:Launcher"),
     "int8": (f"{_KERNELS}.int8.route:Router", f"{_KERNELS}.int8.records:Launcher"),
 }
-_RECORD_BYTES = 2 * BLOCK * HEAD_DIM + 8 * BLOCK + 128  # see kernels/sol_attn/int8/records.py
+_RECORD_BYTES = BLOCK * HEAD_DIM + 4 * BLOCK + 128  # see kernels/sol_attn/int8/records.py
 _MAX_STAND_IN_ELEMENTS = 1 << 27  # two splits in place of one then take at most 1 GiB more
 
 
@@ -80,8 +80,8 @@ def _buffers(call: Call) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         "counters": ((1 + batch * heads,), torch.int64),  # the attention's own, then each head's exact blocks
     }
     if call.precision == "int8":
-        buffers["records"] = ((batch, heads, 2 * count + blocks(count), _RECORD_BYTES), torch.uint8)
-        buffers["channels"] = ((batch, heads, 3, 2, HEAD_DIM), torch.float32)
+        buffers["records"] = ((batch, heads, 2 * count + 1, _RECORD_BYTES), torch.uint8)
+        buffers["unrounded"] = buffers["rounded"] = buffers["route"]
     return buffers
 
 

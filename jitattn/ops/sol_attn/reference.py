@@ -44,18 +44,27 @@ def forced_blocks(blocks: int, sink_start: int, sink_stop: int, dense: bool, dev
     return ((index[:, None] - index).abs() <= 1) | sink | (sink[:, None] & dense)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, scale: float) -> Tensor:
-    """One head's fp32 output [T, D], given its route."""
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    exact: Tensor,
+    scale: float,
+    rescore: Callable[[slice, Tensor], None] = lambda rows, scores: None,
+) -> Tensor:
+    """One head's fp32 output [T, D], given its route. `rescore` may edit query blocks' scores of tokens."""
     tokens, lengths = len(q), block_lengths(q)
     # A block's mean is one more key, whose value is the block's sum and which counts once per token.
     keys = torch.cat([k.float(), block_means(k).to(k.dtype).float()])
     values = torch.cat([v.float(), _rounded_sums(v)])
     counts = torch.cat([lengths.new_ones(tokens), lengths]).float()
     step = max(1, SCORES_PER_CHUNK // (BLOCK * len(keys)))
-    chunks = []
-    for queries, route in zip(in_blocks(q).split(step), exact.split(step), strict=True):
-        visible = torch.cat([route.repeat_interleave(BLOCK, 1)[:, :tokens], ~route], 1)
-        weights = (queries @ keys.T).mul_(scale).masked_fill_(~visible[:, None], -torch.inf).softmax(-1)
+    queries, chunks = in_blocks(q), []
+    for rows in (slice(first, first + step) for first in range(0, len(exact), step)):
+        visible = torch.cat([exact[rows].repeat_interleave(BLOCK, 1)[:, :tokens], ~exact[rows]], 1)
+        scores = (queries[rows] @ keys.T).mul_(scale)
+        rescore(rows, scores[..., :tokens])
+        weights = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1)
         chunks.append(weights @ values / (weights @ counts[:, None]))
     return torch.cat(chunks).flatten(0, 1)[:tokens]
 

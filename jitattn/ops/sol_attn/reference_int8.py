@@ -1,30 +1,33 @@
 """One head of Sol-Attn with the roundings of the INT8 kernels, which `kernels/sol_attn/int8/` explains."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from jitattn.ops.sol_attn import reference
 from jitattn.ops.sol_attn.config import BLOCK, HEAD_DIM
-from jitattn.ops.sol_attn.reference import SCORES_PER_CHUNK, block_lengths, block_means, in_blocks
+from jitattn.ops.sol_attn.reference import block_lengths, in_blocks
 
-_SAMPLES, _FLOOR, _TINY, _SHARP = 256, 0.25, 1e-30, 0.007
+_SAMPLES = 128
+_ROTATED = 16  # channels in a group: 8 adjacent ones from each half
+_FLOOR = 0.25
+_TINY = 1e-30
+_LARGEST_CODE = 127
+_LARGEST_OFFSET = 2.0**12
+_LARGEST_START = 2.0**21
+_LARGEST_NOISE = 0.03 * math.log2(math.e)
 
 
-def _or_one(size: Tensor) -> Tensor:
-    return torch.where(size < _TINY, 1.0, size)
+class _Rounded(NamedTuple):
+    """Q or K, by block."""
 
-
-def _channels(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[list[Tensor], list[Tensor]]:
-    """What to subtract from the channels of each, and what to divide them by."""
-    samples = [x[:: -(-len(x) // _SAMPLES)].float() for x in (q, k, v)]
-    centres = [torch.zeros_like(samples[0][0]), samples[1].mean(0), samples[2].mean(0)]
-    spreads = [(x - centre).abs().mean(0) for x, centre in zip(samples, centres, strict=True)]
-    size = _or_one((spreads[0] * spreads[1]).sum()).sqrt()
-    of_q, of_k, of_v = (x + _or_one(x.sum()) * (_FLOOR / HEAD_DIM) for x in spreads)
-    channel = torch.arange(HEAD_DIM, device=q.device)
-    of_k = _signs(channel & channel >> 1) * size * of_k.sqrt() / of_q.sqrt()
-    return centres, [HEAD_DIM / (of_k * scale * math.log2(math.e)), of_k, of_v]
+    rows: Tensor  # the codes times the step
+    offsets: Tensor
+    step: Tensor
+    norm: Tensor  # of the longest row
+    offset: Tensor  # the largest in magnitude
 
 
 def _signs(words: Tensor) -> Tensor:
@@ -32,38 +35,48 @@ def _signs(words: Tensor) -> Tensor:
     return 1.0 - 2 * (torch.stack([words >> bit for bit in range(7)]).sum(0) & 1)
 
 
-def _in_codes(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """x in units of its scale, not yet rounded, and that scale."""
-    top = x.abs().amax(dims, keepdim=True)
-    return x * (127 / top.clamp(min=_TINY)), top / 127
+def _spreads(sample: Tensor) -> Tensor:
+    spreads = (sample - sample.mean(0)).abs().mean(0)
+    return spreads + torch.where(spreads.sum() < _TINY, 1.0, spreads.sum()) * (_FLOOR / HEAD_DIM)
+
+
+def _round(x: Tensor, offsets: Tensor) -> _Rounded:
+    channel = torch.arange(HEAD_DIM, device=x.device)
+    group, place = channel // 8 % 8, channel & 0b1000111
+    x = x @ (_signs(place[:, None] & place) * (group[:, None] == group))
+    step = x.abs().amax((1, 2), keepdim=True).clamp(min=_TINY) / _LARGEST_CODE
+    norm = x.square().sum(2).amax(1).sqrt()
+    return _Rounded((x / step).round() * step, offsets, step.flatten(), norm, offsets.abs().amax(1))
+
+
+def _quantize(q: Tensor, k: Tensor, scale: float) -> tuple[_Rounded, _Rounded]:
+    sample = (2 * torch.arange(_SAMPLES, device=q.device) + 1) * len(q) // (2 * _SAMPLES)
+    q_sample, k_sample = q[sample].float(), k[sample].float()
+    channel = torch.arange(HEAD_DIM, device=q.device)
+    of_keys = _signs(channel & channel >> 1) * _spreads(q_sample).sqrt() / _spreads(k_sample).sqrt()
+    of_queries = scale * math.log2(math.e) / _ROTATED / of_keys
+    q_centre, k_centre = q_sample.mean(0) * of_queries, k_sample.mean(0) * of_keys
+    queries, keys = in_blocks(q) * of_queries, in_blocks(k) * of_keys - k_centre
+    return _round(queries - q_centre, queries @ k_centre * _ROTATED), _round(keys, keys @ q_centre * _ROTATED)
+
+
+def rounded_pairs(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """[N, N]: the key blocks whose scores come from the codes, if they are exact."""
+    queries, keys = _quantize(q, k, scale)
+    noise = torch.hypot(queries.step[:, None] * keys.norm, queries.norm[:, None] * keys.step) / 12**0.5
+    starts = keys.offset / (queries.step[:, None] * keys.step)
+    offsets = torch.maximum(queries.offset[:, None], keys.offset)
+    whole = block_lengths(k) == BLOCK
+    return whole & (noise <= _LARGEST_NOISE) & (starts <= _LARGEST_START) & (offsets <= _LARGEST_OFFSET)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, scale: float) -> Tensor:
     """As `reference.attend`."""
-    centres, spreads = _channels(q, k, v, scale)
-    channel = torch.arange(HEAD_DIM, device=q.device)
-    hadamard = _signs(channel[:, None] & channel)
+    (queries, keys), pairs = _quantize(q, k, scale), rounded_pairs(q, k, scale)
 
-    def tiles(which: int, x: Tensor) -> Tensor:
-        parts = [x, block_means(x).to(x.dtype)] if which else [x]
-        return torch.cat([in_blocks((part.float() - centres[which]) / spreads[which]) for part in parts])
+    def rescore(rows: slice, scores: Tensor) -> None:
+        rounded = (queries.rows[rows] @ keys.rows.flatten(0, 1).T).add_(keys.offsets.flatten())
+        rounded = rounded.add_(queries.offsets[rows, :, None]).mul_(math.log(2))[..., : len(k)]
+        scores.copy_(torch.where(pairs[rows].repeat_interleave(BLOCK, 1)[:, None, : len(k)], rounded, scores))
 
-    codes, scales = _in_codes(tiles(0, q) @ hadamard, (2,))
-    sharp = scales.amax(1, keepdim=True) > _SHARP
-    queries = torch.where(sharp, (codes * 128).round() / 128, codes.round()) * scales
-    codes, scales = _in_codes(tiles(1, k) @ hadamard, (2,))
-    keys = (codes.round() * scales).flatten(0, 1)
-    codes, scales = _in_codes(tiles(2, v), (1, 2))
-    values = (codes.round() * scales).flatten(0, 1)
-
-    lengths, pad = block_lengths(q), torch.nn.functional.pad
-    exists = torch.arange(len(exact) * BLOCK, device=q.device) < len(q)
-    step, chunks = max(1, SCORES_PER_CHUNK // (BLOCK * len(keys))), []
-    for rows, route in zip(queries.split(step), exact.split(step), strict=True):
-        counts = [route.repeat_interleave(BLOCK, 1) & exists, pad(~route * lengths, (0, -len(exact) % BLOCK))]
-        scores = (rows @ keys.T).add_(torch.cat(counts, 1).log2()[:, None]).unflatten(2, (-1, BLOCK))
-        tops = scores.amax(3, keepdim=True).clamp(min=torch.finfo().min)
-        weights = scores.sub_(tops).exp2_().mul_(255).round_()
-        weights = weights.mul_((tops - tops.amax(2, keepdim=True)).exp2()).flatten(2)
-        chunks.append(weights @ values / weights.sum(2, keepdim=True))
-    return torch.cat(chunks).flatten(0, 1)[: len(q)] * spreads[2] + centres[2]
+    return reference.attend(q, k, v, exact, scale, rescore)

@@ -1,188 +1,163 @@
-"""The one pass over q, k and v: it writes their `records`, and takes their block means.
+"""The one pass over q, k and v: it takes their block means, and writes the `records` of q and k.
 
-A block of four warps takes 64 tokens of one of them. A thread holds 16 channels of four tokens, all in flight
-at once. Rows of Q and K are rotated by a Hadamard matrix, which keeps their products and spreads a large
-channel over all the others. V is transposed through 8 KiB of shared memory, and the means meet in 8 KiB more.
+A block of four warps takes 64 tokens of q or k. A thread holds 16 channels of four tokens, all in flight at
+once. It rotates them by a Hadamard matrix, which keeps the rows' products and spreads a large channel over
+the 16. The means meet in 8 KiB of shared memory. V needs only `summaries`.
 """
 
 from functools import reduce
 from operator import add
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Float32, Int32
 
-from ...common import memory, ptx
-from ...mma.sm80 import pack_bytes
+from ...common import barriers, memory, ptx
+from ...common.hardware import MMA_ROWS, VECTOR_BYTES, WARP_THREADS, WORD_BYTES, thread_index, warp_index
+from ...common.typing import Condition, GlobalAddress, Word
+from ...mma.sm80 import pack_codes
 from .. import summaries
-from ..blocks import BLOCK, HEAD_DIM, PANEL_BYTES
-from . import records
-from .channels import TINY
-from .records import CENTRE, OFFSETS, RESIDUAL_BITS, SCALES, SECOND, SPREAD, TOP, VALUE_ZERO
+from ..blocks import BLOCK, HEAD_DIM
+from . import channels, records
+from .channels import CENTRE, FACTOR
+from .records import KEYS, QUERIES
 
 THREADS = summaries.SUMMARY_THREADS
-# Every 8 rows of V's tile lie 16 bytes further on, so that a warp's stores meet in no bank.
-STORAGE = memory.SharedStorage(sums=16 * HEAD_DIM * 4, values=PANEL_BYTES + 8 * 16, tops=16)
-_LIMIT = 127.0
-_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer
-_Q, _K, _V = range(3)
+_ROW_LANES = 8  # hold a row between them
+_QUADS = THREADS // _ROW_LANES
+_HALF = HEAD_DIM // 2
+STORAGE = memory.SharedStorage(
+    sums=_QUADS * HEAD_DIM * WORD_BYTES, sizes=THREADS // WARP_THREADS * VECTOR_BYTES
+)
+_LARGEST_CODE = 127.0
+
+Row = list[Float32]  # a thread's 16 channels
+
+
+def _quad() -> Int32:
+    return thread_index() >> 3
+
+
+def _row_lane() -> Int32:
+    return thread_index() & (_ROW_LANES - 1)
 
 
 def _tokens() -> list[Int32]:
-    """This thread's four, which are adjacent in a record's order."""
-    thread = cute.arch.thread_idx()[0]
-    return [(thread >> 5) * 16 + (thread >> 2 & 6) + i for i in summaries.QUAD]
+    """This thread's four, whose offsets are adjacent in a record."""
+    return [warp_index() * MMA_ROWS + (_quad() & 3) * 2 + i for i in summaries.QUAD]
 
 
-def _load_row(at: Int64, element_bytes: int, when: Any = None) -> list[Int32]:
+def _load_row(at: GlobalAddress, element_bytes: int, when: Condition | None = None) -> list[Word]:
     """This thread's channels: eight from each half."""
-    at += (cute.arch.lane_idx() & 7) * 8 * element_bytes
-    pieces = [half * 64 * element_bytes + i for half in (0, 1) for i in range(0, 8 * element_bytes, 16)]
+    at += _row_lane() * 8 * element_bytes
+    pieces = [
+        half * element_bytes + i for half in (0, _HALF) for i in range(0, 8 * element_bytes, VECTOR_BYTES)
+    ]
     return [x for piece in pieces for x in memory.load(at + piece, 4, when=when)]
 
 
-def _normalise(tile: list[list[Int32]], channels: Int64, dtype: str, centred: bool) -> list[list[Float32]]:
-    centres, spreads = (
-        ptx.unpack(_load_row(channels + which * HEAD_DIM * 4, 4), "fp32") for which in (CENTRE, SPREAD)
+def _dot(a: Row, b: Row) -> Float32:
+    total = reduce(lambda total, pair: cute.math.fma(*pair, total), zip(a, b, strict=True), Float32(0))
+    return cute.arch.warp_reduction_sum(total, threads_in_group=_ROW_LANES)
+
+
+def _even_out(tile: list[Row], at: GlobalAddress, run: int) -> tuple[list[Row], list[Float32]]:
+    """The rows under their `channels`, and their offsets. The queries' include the centres' product."""
+    factors, centre, other = (
+        ptx.unpack(_load_row(channels.row(at, *which), WORD_BYTES), "fp32")
+        for which in ((run, FACTOR), (run, CENTRE), (KEYS if run == QUERIES else QUERIES, CENTRE))
     )
-    terms = list(zip(centres, map(cute.arch.rcp_approx, spreads), strict=True))
-    return [
-        [(x - c if centred else x) * f for x, (c, f) in zip(ptx.unpack(words, dtype), terms, strict=True)]
-        for words in tile
-    ]
+    rows = [[cute.math.fma(x, f, -c) for x, f, c in zip(row, factors, centre, strict=True)] for row in tile]
+    common = _dot(centre, other) if run == QUERIES else 0.0
+    return rows, [(_dot(row, other) + common) * channels.ROTATED for row in rows]
 
 
-def _rotate(row: list[Float32]) -> list[Float32]:
-    """The fast Walsh-Hadamard transform: four rounds within a lane, and three across a row's eight."""
+def _rotate(row: Row) -> Row:
+    """The fast Walsh-Hadamard transform."""
     for bit in (1, 2, 4, 8):
         row = [row[i ^ bit] - x if i & bit else x + row[i ^ bit] for i, x in enumerate(row)]
-    for bit in (1, 2, 4):
-        sign = ptx.select((cute.arch.lane_idx() & bit) == 0, 1.0, -1.0)
-        row = [cute.math.fma(x, sign, cute.arch.shuffle_sync_bfly(x, bit)) for x in row]
     return row
 
 
-def _to_codes(top: Float32) -> Float32:
-    return _LIMIT * cute.arch.rcp_approx(ptx.fmax(top, Float32(TINY)))
-
-
-def _store_codes(row: list[Float32], exists: Boolean, at: Int64) -> tuple[Float32, list[Int32]]:
-    """Write a row of Q or K. Returns its scale, and the codes of what its rounding left out."""
-    row = _rotate(row)
-    top = cute.arch.warp_reduction(ptx.magnitude(*row), cute.arch.fmax, threads_in_group=8)
-    factor = ptx.select(exists, _to_codes(top), 0.0)
-    memory.store(at, pack_bytes(scaled := [x * factor for x in row], "s8"))
-    codes = [ptx.pure("add.rn.f32 $0, $1, $2;", Float32, x, _ROUNDER) - _ROUNDER for x in scaled]
-    rest = [(x - code) * 2.0**RESIDUAL_BITS for x, code in zip(scaled, codes, strict=True)]
-    return ptx.select(exists, top * (1 / _LIMIT), 0.0), pack_bytes(rest, "s8")
-
-
-def _store_rows(rows: list[list[Float32]], exist: list[Boolean], record: Int64, is_query: bool) -> None:
-    """A code cannot be NaN, so the largest scale carries one to the result."""
-    thread = cute.arch.thread_idx()[0]
-    places = [record + memory.swizzled(token, thread & 7) for token in _tokens()]
-    scales, rests = zip(*map(_store_codes, rows, exist, places), strict=True)
-    top, terms, leads = _block_magnitude(list(scales)), record + (thread >> 3) * 16, (thread & 7) == 0
-    if is_query:
-        for at, rest in zip(places, rests, strict=True):
-            memory.store(at + SECOND, rest, when=top > records.SHARP)
-    else:
-        scales = tuple(x * _to_codes(top) * (records.SHARE_GAIN / _LIMIT) for x in scales)
-        memory.store(terms + OFFSETS, [records.offset_of(x) for x in scales], when=leads)
-    memory.store(terms + SCALES, scales, when=leads)
-    memory.store(record + TOP, [top, 0.0] if is_query else [top * records.TOP_GAIN], when=thread == 0)
-
-
-def _magnitude(values: list[Float32]) -> Float32:
-    """The largest absolute value, or NaN if there is one."""
-    return reduce(lambda a, b: ptx.pure("max.NaN.f32 $0, $1, $2;", Float32, a, b), map(cute.math.abs, values))
-
-
-def _block_magnitude(values: list[Float32]) -> Float32:
-    """The same for the thread block. As integers, NaN's bits are above all others."""
-    warps = cute.arch.warp_redux_sync(_magnitude(values).bitcast(Int32), "max")
+def _block_magnitudes(*groups: list[Float32]) -> list[Float32]:
+    """The largest magnitude in the thread block of each of three groups of values, or NaN if it has one."""
+    # As integers, NaN's bits are above all others.
+    bits = [reduce(cutlass.max, (cute.math.abs(x).bitcast(Int32) for x in group)) for group in groups]
+    of_warp = [cute.arch.warp_redux_sync(x, "max") for x in bits]
     memory.store(
-        STORAGE["tops"] + (cute.arch.thread_idx()[0] >> 5) * 4, [warps], when=cute.arch.lane_idx() == 0
+        STORAGE["sizes"] + warp_index() * VECTOR_BYTES, [*of_warp, 0], when=cute.arch.lane_idx() == 0
     )
     cute.arch.sync_threads()
-    return reduce(cutlass.max, memory.load(STORAGE["tops"], 4)).bitcast(Float32)
+    warps = [memory.load(STORAGE["sizes"] + i * VECTOR_BYTES, 4)[:3] for i in range(THREADS // WARP_THREADS)]
+    return [reduce(cutlass.max, column).bitcast(Float32) for column in zip(*warps, strict=True)]
 
 
-def _store_values(rows: list[list[Float32]], exist: list[Boolean], record: Int64) -> None:
-    thread = cute.arch.thread_idx()[0]
-    tops = [ptx.select(exists, _magnitude(row), 0.0) for row, exists in zip(rows, exist, strict=True)]
-    top = _block_magnitude(tops)
-    factor, mine = _to_codes(top), STORAGE["values"] + (thread & 7) * (1024 + 16) + (thread >> 1 & 12)
-    for i, channel in enumerate(zip(*rows, strict=True)):
-        word = pack_bytes([cute.math.fma(x, factor, Float32(VALUE_ZERO)) for x in channel], "u8")
-        memory.store(mine + memory.swizzled(i % 8, i // 8 * 4 + (thread >> 5)), word)
-    cute.arch.sync_threads()
-    for at in (first + thread * 16 for first in range(0, PANEL_BYTES, 16 * THREADS)):
-        memory.store(record + SECOND + at, memory.load(STORAGE["values"] + at + (at >> 10) * 16, 4))
-    memory.store(record + TOP + 4, [top * (1 / _LIMIT)], when=thread == 0)
+def _store_record(rows: list[Row], offsets: list[Float32], record: GlobalAddress) -> None:
+    """A block that is not finite gets such a norm, so that `pairs` leaves its codes unused."""
+    rows = [_rotate(row) for row in rows]
+    tops, squares = [ptx.magnitude(*row) for row in rows], [_dot(row, row) for row in rows]
+    top, square, offset = _block_magnitudes(tops, squares, offsets)
+    step = ptx.fmax(top, Float32(channels.TINY)) * (1 / _LARGEST_CODE)
+    per_step = cute.arch.rcp_approx(step)
+    for token, row in zip(_tokens(), rows, strict=True):
+        memory.store(record + memory.swizzled(token, _row_lane()), pack_codes([x * per_step for x in row]))
+    # Queries apply their offsets even if they then take no rounded step.
+    offsets = [ptx.select(offset <= records.LARGEST_OFFSET, x, 0.0) for x in offsets]
+    memory.store(record + records.OFFSETS + _quad() * VECTOR_BYTES, offsets, when=_row_lane() == 0)
+    memory.store(record + records.SIZES, [step, per_step, ptx.sqrt(square), offset], when=thread_index() == 0)
 
 
-def _share_sums(tile: list[list[Int32]], dtype: str) -> None:
-    thread, sums = cute.arch.thread_idx()[0], summaries.quad_sums(tile, dtype)
-    for half in (0, 1):
-        at = STORAGE["sums"] + ((thread >> 3) * HEAD_DIM + half * 64 + (thread & 7) * 8) * 4
-        memory.store(at, sums[8 * half :][:8])
+def _share_sums(tile: list[list[Word]], dtype: str) -> None:
+    sums, mine = summaries.quad_sums(tile, dtype), _quad() * HEAD_DIM + _row_lane() * 8
+    memory.store(STORAGE["sums"] + mine * WORD_BYTES, sums[:8])
+    memory.store(STORAGE["sums"] + (mine + _HALF) * WORD_BYTES, sums[8:])
 
 
 @cute.jit
-def _store_mean(at: Int64, count: Int32, dtype: cutlass.Constexpr) -> None:
+def _store_mean(at: GlobalAddress, count: Int32, dtype: cutlass.Constexpr) -> None:
     """Once the block has met. A thread takes two channels."""
-    thread = cute.arch.thread_idx()[0]
-    if thread < HEAD_DIM // 2:
-        quads = [memory.load(STORAGE["sums"] + i * HEAD_DIM * 4 + thread * 8, 2, Float32) for i in range(16)]
+    thread = thread_index()
+    if thread < _HALF:
+        mine = STORAGE["sums"] + thread * 2 * WORD_BYTES
+        quads = [memory.load(mine + i * HEAD_DIM * WORD_BYTES, 2, Float32) for i in range(_QUADS)]
         sums = [ptx.fsum(*[reduce(add, x[i::4]) for i in range(4)]) for x in zip(*quads, strict=True)]
         words = ptx.pack([x / Float32(count) for x in sums], dtype)
-        memory.store(at + thread * 4 * len(words), words)
+        memory.store(at + thread * WORD_BYTES * len(words), words)
 
 
 def _quantize(
-    which: int, gX: Any, gMean: Any, gRecords: Any, gChannels: Any, first: Int32, dtype: str
+    run: int, gX: cute.Tensor, gMean: cute.Tensor, gRecords: cute.Tensor, dtype: str, pdl: bool
 ) -> None:
-    """A tile of gX, whose records start at number `first`."""
     rest, head = ptx.divide(cute.arch.block_idx()[0], gX.shape[2])
-    batch, block = ptx.divide(rest, cute.ceil_div(gX.shape[1], BLOCK))
+    batch, block = ptx.divide(rest, gMean.shape[2])
     tokens = [block * BLOCK + token for token in _tokens()]
-    exist = [token < gX.shape[1] for token in tokens]
-    tile = [_load_row(memory.address(gX, batch, x, head), 2, on) for x, on in zip(tokens, exist, strict=True)]
-    rows = _normalise(tile, memory.address(gChannels, batch, head, which), dtype, centred=which != _Q)
-    if gMean is not None:
-        _share_sums(tile, dtype)
-    record = memory.address(gRecords, batch, head, first + block)
-    if which == _V:
-        _store_values(rows, exist, record)
-    else:
-        _store_rows(rows, exist, record, which == _Q)
-    if gMean is not None:
-        count = cutlass.min(gX.shape[1] - block * BLOCK, BLOCK)
-        _store_mean(memory.address(gMean, batch, head, block), count, "fp32" if which == _Q else dtype)
+    tile = [_load_row(memory.address(gX, batch, token, head), 2, token < gX.shape[1]) for token in tokens]
+    barriers.wait_for_prior_grid(pdl)
+    at = records.locate(gRecords, batch, head, records.CHANNELS)
+    _share_sums(tile, dtype)
+    rows, offsets = _even_out([ptx.unpack(words, dtype) for words in tile], at, run)
+    _store_record(rows, offsets, records.locate(gRecords, batch, head, run, block))
+    count = cutlass.min(gX.shape[1] - block * BLOCK, BLOCK)
+    _store_mean(memory.address(gMean, batch, head, block), count, "fp32" if run == QUERIES else dtype)
 
 
 @cute.kernel
-def of_tokens(
-    inputs: Any, means: Any, gRecords: Any, gChannels: Any, gCounters: Any, dtype: cutlass.Constexpr
+def quantize(
+    inputs: tuple[cute.Tensor, ...],
+    means: tuple[cute.Tensor, ...],
+    gRecords: cute.Tensor,
+    gCounters: cute.Tensor,
+    dtype: cutlass.Constexpr,
+    pdl: cutlass.Constexpr,
 ) -> None:
-    """Grid dimension y picks the tensor."""
-    which, blocks = cute.arch.block_idx()[1], means[0].shape[2]
-    if which == _Q:
-        _quantize(_Q, inputs[_Q], means[_Q], gRecords, gChannels, Int32(0), dtype)
+    """Grid dimension y picks the tensor. V is first, since it need not wait for the channels."""
+    barriers.launch_dependents(pdl)
+    (gQ, gK, gV), (gQMean, gKMean, gVMean), which = inputs, means, cute.arch.block_idx()[1]
+    if which == 0:
+        if 2 * cute.arch.block_idx()[0] < cute.arch.grid_dim()[0]:  # these take two blocks each
+            summaries.block_mean(gV, gVMean, dtype, dtype)
+    elif which == 1:
+        _quantize(QUERIES, gQ, gQMean, gRecords, dtype, pdl)
         summaries.clear(gCounters)
-    elif which == _K:
-        _quantize(_K, inputs[_K], means[_K], gRecords, gChannels, blocks, dtype)
     else:
-        _quantize(_V, inputs[_V], means[_V], gRecords, gChannels, blocks, dtype)
-
-
-@cute.kernel
-def of_means(means: Any, gRecords: Any, gChannels: Any, dtype: cutlass.Constexpr) -> None:
-    """The same for the means of K and of V."""
-    gK, gV = (cute.make_tensor(x.iterator, cute.select(x.layout, mode=[0, 2, 1, 3])) for x in means)
-    if cute.arch.block_idx()[1] == 0:
-        _quantize(_K, gK, None, gRecords, gChannels, 2 * gK.shape[1], dtype)
-    else:
-        _quantize(_V, gV, None, gRecords, gChannels, 2 * gK.shape[1], dtype)
+        _quantize(KEYS, gK, gKMean, gRecords, dtype, pdl)

@@ -1,18 +1,14 @@
-"""All that precedes the INT8 attention kernel: the channels, the records, the means and the route."""
-
-from typing import Any
+"""All that precedes the INT8 attention kernel: the channels, the records and means, the route, the pairs."""
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32
 
-from ...common import ptx
+from ...common import ptx, signature
 from .. import route as routing
-from ..blocks import BLOCK
 from ..rule import Rule
-from . import channels as statistics
-from . import quantize
-from .records import tensors
+from . import channels, pairs, quantize
+from .records import buffers
 
 
 class Router(routing.Router):
@@ -20,7 +16,8 @@ class Router(routing.Router):
     def __call__(
         self,
         records: cute.Tensor,
-        channels: cute.Tensor,
+        unrounded: cute.Tensor,
+        rounded: cute.Tensor,
         q: cute.Tensor,
         k: cute.Tensor,
         v: cute.Tensor,
@@ -38,27 +35,33 @@ class Router(routing.Router):
         dense_sink_queries: Boolean,
         stream: CUstream,
     ) -> None:
-        batches, heads, blocks, _ = route.shape
-        statistics.measure((q, k, v), channels, scale, self.dtype).launch(
+        (batches, heads, blocks, words), dtype, pdl = route.shape, self.dtype, self.pdl
+        channels.measure(q, k, records, scale, dtype, pdl).launch(
             grid=(batches * heads, 1, 1),
-            block=(statistics.THREADS, 1, 1),
-            smem=statistics.SHARED_BYTES,
+            block=(channels.THREADS, 1, 1),
+            smem=channels.SHARED_BYTES,
             min_blocks_per_mp=1,
             stream=stream,
         )
-        options = {"block": (quantize.THREADS, 1, 1), "smem": quantize.STORAGE.bytes, "stream": stream}
-        quantize.of_tokens(
-            (q, k, v), (q_mean, k_mean, v_mean), records, channels, counters, self.dtype
-        ).launch(
-            grid=(batches * heads * blocks, 3, 1), min_blocks_per_mp=4, preferred_smem_carveout=35, **options
-        )
-        quantize.of_means((k_mean, v_mean), records, channels, self.dtype).launch(
-            grid=(batches * heads * cute.ceil_div(blocks, BLOCK), 2, 1), min_blocks_per_mp=1, **options
+        quantize.quantize((q, k, v), (q_mean, k_mean, v_mean), records, counters, dtype, pdl).launch(
+            grid=(batches * heads * blocks, 3, 1),
+            block=(quantize.THREADS, 1, 1),
+            smem=quantize.STORAGE.bytes,
+            min_blocks_per_mp=4,
+            preferred_smem_carveout=35,
+            use_pdl=pdl,
+            stream=stream,
         )
         rule = Rule(scale * ptx.LOG2_E, tau, exact_threshold, sink_start, sink_stop, dense_sink_queries)
         self.launch(q_mean, k_mean, moments, route, counters, rule, stream)
+        pairs.divide(records, route, unrounded, rounded, q.shape[1], pdl).launch(
+            grid=(batches * heads * cute.ceil_div(blocks, pairs.THREADS), words, 1),
+            block=(pairs.THREADS, 1, 1),
+            use_pdl=pdl,
+            stream=stream,
+        )
 
 
-def build(dtype: str, pdl: bool) -> tuple[Router, tuple[Any, ...]]:
-    q, *others = routing.build(dtype, pdl)[1]
-    return Router(dtype, pdl), (*tensors(q.shape[0], q.shape[2]), q, *others)
+def build(dtype: str, pdl: bool) -> signature.Build:
+    _, arguments = routing.build(dtype, pdl)
+    return Router(dtype, pdl), (*buffers(route=arguments[7]), *arguments)

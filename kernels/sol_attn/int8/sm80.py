@@ -1,163 +1,157 @@
-"""INT8 Sol-Attn on mma.sync, with the route of `sol_attn.sm80` and the ring of `attention.sm80`.
+"""INT8 Sol-Attn on mma.sync: the kernels of `sol_attn.sm80` and `sol_attn.sm120`, with a second main loop.
 
-A block of four warps owns one query block, each warp 16 rows of it, and a step is 64 keys. A stage is 8 KiB
-of K or V, loaded by cp.async or by one thread's bulk copy. Q stays in registers, and its second tile in 8 KiB
-more. The keys' scales go straight from global memory to registers, during Q K^T.
+That loop fills the same ring anew. The queries' record comes in place of Q, and the keys' in place of K. It
+has barriers of its own under TMA, and needs no mask.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
-from ...attention import sm80 as core
-from ...common import barriers, memory, ptx, tma
+from ...attention.sm80 import KEYS, VALUES, Mainloop, Tiling
+from ...attention.softmax import Softmax
+from ...common import barriers, memory, signature, tma
+from ...common.hardware import PANEL_ROW_BYTES, VECTOR_BYTES, thread_index
 from ...common.pipeline import PipelineState
-from ...mma import fragments
+from ...common.typing import Condition, GlobalAddress, SharedAddress, Word
 from ...mma import sm80 as mma
-from .. import sm80
-from ..blocks import BLOCK, HEAD_DIM, PANEL_BYTES, Problem
-from . import records, softmax
-from .records import BIAS, RECORD_BYTES, RESIDUAL_BITS, SCALES, SECOND
-from .softmax import Softmax
+from .. import sm80, sm120
+from ..blocks import HEAD_DIM, Problem
+from . import records
+from .records import PRODUCT_STEPS, RECORD_BYTES, USED_BYTES, Sizes
+from .softmax import Step
 
 
-@dataclass(frozen=True)
-class Route(sm80.Route):
-    """Its `inputs` are the address of the head's records."""
+@dataclass(frozen=True, kw_only=True)
+class RoundedRoute(sm80.Route):
+    query_record: GlobalAddress
+    key_records: GlobalAddress
 
-    def query_record(self) -> Int64:
-        return self.inputs + Int64(self.block) * RECORD_BYTES
+    def groups(self) -> tuple[Int32, Int32]:
+        return Int32(0), Int32(0)
 
-    def next_record(self) -> tuple[Int64, Boolean]:
-        """That of the loads, and whether there is one. Past the last, it is the first."""
-        tile, count = self.state[sm80.LOAD], self.problem.blocks
-        index = ptx.select(tile < 0, tile - sm80.MEANS + count, ptx.select(tile < count, tile, 0))
-        return self.inputs + Int64(count + index) * RECORD_BYTES, tile < count
+    def load_queries(self, sQ: SharedAddress, full: SharedAddress) -> None:
+        self.load_record(sQ, self.query_record, full, self.block)
 
-    def load_queries(self, sQ: Int32, full: Int32) -> None:
-        self.copy(sQ, self.query_record(), 2 * PANEL_BYTES, full, Boolean(True))
+    def load(self, to: SharedAddress, values: bool, full: SharedAddress) -> None:
+        block = self.state[sm80.LOAD]
+        if values:
+            self.load_block(to, self.describe(2), block, full)
+        else:
+            self.load_record(to, self.key_records + Int64(block) * RECORD_BYTES, full, block)
 
-    def load(self, to: Int32, values: bool, full: Int32) -> None:
-        record, exists = self.next_record()
-        self.copy(to, record + values * SECOND, PANEL_BYTES, full, exists)
+    def load_record(
+        self, to: SharedAddress, record: GlobalAddress, full: SharedAddress, block: Int32
+    ) -> None:
+        mine, stride = thread_index() * VECTOR_BYTES, sm80.THREADS * VECTOR_BYTES
+        for first in range(0, USED_BYTES, stride):
+            wanted: Condition = block < self.problem.blocks
+            if first + stride > USED_BYTES:
+                wanted &= mine < USED_BYTES - first
+            memory.copy_async(to + mine + first, record + mine + first, when=wanted)
 
-    def copy(self, to: Int32, source: Int64, size: int, full: Int32, wanted: Boolean) -> None:
-        mine = cute.arch.thread_idx()[0] * 16
-        for first in range(0, size, 128 * 16):
-            memory.copy_async(to + mine + first, source + mine + first)
 
+@dataclass(frozen=True, kw_only=True)
+class RoundedTmaRoute(RoundedRoute, sm120.TmaRoute):
     @cute.jit
-    def mask_rows(self, rS: cute.Tensor, rScales: cute.Tensor) -> None:
-        tile = self.state[sm80.STEP]
-        if (tile < 0) | (tile == self.problem.blocks - 1):
-            softmax.mask(rS, rScales, *self.live_keys(tile, Int32(0), BLOCK), self.problem)
-
-
-@dataclass(frozen=True)
-class BulkRoute(Route):
-    @cute.jit
-    def copy(self, to: Int32, source: Int64, size: cutlass.Constexpr, full: Int32, wanted: Boolean) -> None:
-        if (ptx.uniform(cute.arch.thread_idx()[0] >> 5) == (full >> 3) & 3) & wanted:
+    def load_record(
+        self, to: SharedAddress, record: GlobalAddress, full: SharedAddress, block: Int32
+    ) -> None:
+        if self.issues(block, full):
             with cute.arch.elect_one():
-                barriers.expect_bytes(full, size, arrives=True)
-                tma.load_bytes(to, source, size, full)
+                barriers.expect_bytes(full, USED_BYTES, arrives=True)
+                tma.load_bytes(to, record, USED_BYTES, full)
 
 
-class ByteTiles(core.HalfTiles):
-    """A step of 32 codes has the fragments of one of 16 halves."""
+class RoundedMainloop(Mainloop):
+    def __init__(self, first: Mainloop) -> None:
+        first_barriers = (first.tiling.stages + 1) * barriers.BARRIER_BYTES * first.tma
+        super().__init__(first.dtype, HEAD_DIM, first.tiling, tma=first.tma, state_bytes=first_barriers)
+        self.register_steps = PRODUCT_STEPS
+        assert not first.tiling.shared_q_panels
 
-    element_bytes = 1
-
-
-class Mainloop(core.Mainloop):
     @cute.jit
-    def run_rows(self, route: Route, state: Softmax) -> cute.Tensor:
-        first_row, _ = self.warp_origin()
-        sQ = self.ring.tile(0) + self.q_offset + first_row * 128
-        query_scales = records.query_scales(route.query_record(), first_row)
-        sharp = records.is_sharp(route.query_record())
-        rQ = self._prologue(route, sQ)
-        rS, rScales = ptx.registers(32, Float32), ptx.registers(4, Float32)
-        rO, position = ptx.registers(HEAD_DIM // 2, Float32, 0.0), PipelineState.start()
+    def add_keys(self, source: RoundedRoute, rO: cute.Tensor, softmax: Softmax) -> None:
+        first_row, first_key = self.warp_origin()
+        queries = Sizes.of(source.query_record)
+        records.apply_query_offsets(softmax, source.query_record, first_row)
+        rQ = self._prologue(source, self.ring.tile(0) + self.q_offset + first_row * PANEL_ROW_BYTES)
+        state = PipelineState.start()
 
-        for _ in cutlass.range(route.steps(), unroll=1):
-            # S = Q K^T.
-            record, _ = route.next_record()
-            key_scales = records.load_terms(record + SCALES + fragments.lane_column() * 8)
-            top_scale, value_scale = records.top_scales(record)
-            sK, refill = self._wait(route, position, core.KEYS)
+        for _ in cutlass.range(source.steps(), unroll=1):
+            # S = ZERO + the keys' offsets + Q K^T, in steps.
+            sK, refill = self._wait(source, state, KEYS)
+            keys = Sizes.of(sK)
+            sums = self._sums(rQ, sK, first_key, queries.per_step * keys.per_step, refill)
+            sV, refill = self._wait(source, state, VALUES)
             refill()
-            if sharp:
-                ptx.write(rS, self._add_scores(self._residual_scores(sQ, sK), rQ, sK, key_scales))
-            else:
-                ptx.write(rS, self._add_scores([Int32(BIAS)] * 32, rQ, sK, key_scales))
-            sV, refill = self._wait(route, position, core.VALUES)
-            refill()
-            # P, as bytes.
-            softmax.set_scales(rScales, query_scales, top_scale)
-            route.mask_rows(rS, rScales)
-            shifts = softmax.shifts_of(rS, rScales)
-            score_shifts = softmax.of_scores(shifts, rScales)
-            state.update_max(score_shifts, rO)
-            route.advance_step()
-            route.look_ahead()
-            words = mma.pack_bytes(softmax.weights(rS, rScales, shifts), "u8")
-            factors = state.add(softmax.totals(words), score_shifts, value_scale)
-            # O += P V.
-            self._add_values(rO, words, sV, factors)
+            # P = exp2(S - row_max), and O += P V.
+            step = Step.of(softmax, sums, queries.step * keys.step)
+            if step.exceeds_max():
+                step.update_max(rO)
+            source.look_ahead()
+            softmax.add_sums(step.exponentiate())
+            values = self.tiles.values(sV + first_key * PANEL_ROW_BYTES, self.panel_bytes)
+            mma.add_values(rO, step.rS, self.rows, values, self.dtype)
         cute.arch.cp_async_wait_group(0)
-        return rO
 
-    def _residual_scores(self, sQ: Int32, sK: Int32) -> list[Int32]:
-        def queries(step: int) -> list[Int32]:
-            return mma.load_a(sQ + SECOND, 0, [step])
-
-        scores = mma.product([Int32(0)] * 32, queries, self.tiles.keys(sK, 0), 4, "s8")
-        return [(x >> RESIDUAL_BITS) + BIAS for x in scores]
-
-    def _add_scores(
-        self, start: list[Int32], rQ: list[Int32], sK: Int32, scales: list[Float32]
-    ) -> list[Float32]:
-        codes = mma.product(start, lambda step: rQ[4 * step :][:4], self.tiles.keys(sK, 0), 4, "s8")
-        return records.levels(codes, scales)
-
-    def _add_values(self, rO: cute.Tensor, words: list[Int32], sV: Int32, factors: list[Float32]) -> None:
-        def values(columns: int, step: int, _: int) -> list[Int32]:
-            return mma.load_keys(sV, 0, columns // 4 * 2 + step, columns % 4)
-
-        for n in range(HEAD_DIM // 16):
-            products = mma.product(
-                [Int32(0)] * 8, lambda step: words[4 * step :][:4], partial(values, n), 2, "u8"
-            )
-            softmax.accumulate(rO, 8 * n, products, factors)
+    def _sums(
+        self,
+        rQ: list[Word],
+        sK: SharedAddress,
+        first_key: Int32,
+        per_step: Float32,
+        refill: Callable[[], None],
+    ) -> list[Int32]:
+        first, words = (
+            records.first_sums(sK, per_step, first_key, self.tiling.warp_keys, self.rows),
+            2 * self.rows,
+        )
+        keys = self.tiles.keys(sK + first_key * PANEL_ROW_BYTES, self.panel_bytes)
+        return mma.product(
+            first, lambda step: rQ[step * words :][:words], keys, PRODUCT_STEPS, mma.CODES, refill
+        )
 
 
 class Attention(sm80.AttentionSm80):
-    mainloop: Mainloop
+    rounded_route: type[RoundedRoute] = RoundedRoute
 
-    @cute.kernel
-    def kernel(
-        self, inputs: Any, gRoute: cute.Tensor, gOut: cute.Tensor, gLse: Any, problem: Problem
+    def __init__(self, mainloop: Mainloop) -> None:
+        super().__init__(mainloop)
+        self.rounded_loop = RoundedMainloop(mainloop)
+        self.shared_bytes = self.rounded_loop.ring.storage.bytes
+
+    def add_keys(
+        self,
+        inputs: sm80.Inputs,
+        routing: tuple[cute.Tensor, ...],
+        problem: Problem,
+        rO: cute.Tensor,
+        softmax: Softmax,
     ) -> None:
-        (gRecords, gChannels), loop = inputs, self.mainloop
-        batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
-        start, bits = memory.address(gRecords, batch, head), memory.address(gRoute, batch, head, block)
-        kind = BulkRoute if cutlass.const_expr(loop.tma) else Route
-        route = kind(
-            start, problem, bits, batch, head, block, *problem.key_range(split), ptx.registers(6, Int32)
+        gRoute, gRecords, gUnrounded, gRounded = routing
+        self.mainloop.add_keys(self.route.of(inputs, problem, gRoute, gUnrounded), rO, softmax)
+        cute.arch.sync_threads()  # the ring is free
+
+        batch, head, _, block = problem.locate(cute.arch.block_idx()[0])
+        route = self.rounded_route.of(
+            inputs,
+            problem,
+            gRoute,
+            gRounded,
+            query_record=records.locate(gRecords, batch, head, records.QUERIES, block),
+            key_records=records.locate(gRecords, batch, head, records.KEYS),
         )
-        route.begin()
-        state = Softmax.start()
-        rO = loop.run_rows(route, state)
-        place = (batch, head, split, block * BLOCK + loop.warp_origin()[0])
-        state.store(rO, gChannels, gOut, gLse, place, loop.dtype)
+        self.rounded_loop.add_keys(route, rO, softmax)
 
 
-def build(dtype: str, split: bool, tma: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
-    loop = Mainloop(dtype, HEAD_DIM, core.Tiling(**tiling), tma=tma, tiles=ByteTiles())
-    assert loop.rows == 2 and loop.tiling.shared_q_panels == 1
-    return records.build(Attention(loop), dtype, split)
+class TmaAttention(Attention, sm120.AttentionSm120):
+    rounded_route = RoundedTmaRoute
+
+
+def build(dtype: str, split: bool, tma: bool, **tiling: int) -> signature.Build:
+    mainloop = Mainloop(dtype, HEAD_DIM, Tiling(**tiling), tma=tma)
+    return records.build((TmaAttention if tma else Attention)(mainloop), dtype, split)

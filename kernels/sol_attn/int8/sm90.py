@@ -1,119 +1,111 @@
-"""INT8 Sol-Attn on wgmma. Scalar work binds it, so no warp may idle while the tensor cores run.
+"""INT8 Sol-Attn on wgmma, with the roles, the ring and the mailboxes of `sol_attn.sm90`.
 
-- Warpgroups 0 and 1 (240 registers) each take query blocks of their own. A step is 64 x 64. It issues the
-  previous tile's P V before its softmax, and the next tile's Q K^T in the middle of it.
-- Two warps of warpgroup 2 are their `producer`s. Records are small, so the two share no load.
-- Shared memory, 204 KiB: for each, a ring of 5 records, Q's second tile, and a tile of 255s for the BIAS.
+After a tile's 16-bit steps, the producer sends each warpgroup its queries again, as a record, and then the
+rounded blocks: a stage holds the keys' record where K would lie, and V. The codes of Q take half of the
+registers, so a step keeps its sums, and a warp whose maximum must move repeats only its exponentials.
 """
 
-from typing import Any
+from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
-from ...common import barriers, memory, ptx
-from ...common.barriers import BARRIER_BYTES
-from ...common.pipeline import PinnedRing, PipelineState, Ring
-from ..blocks import BLOCK, PANEL_BYTES, Problem
-from ..persistent import Persistent
+from ...attention.softmax import Softmax
+from ...common import barriers, ptx, signature, tma
+from ...common.hardware import PANEL_ROW_BYTES
+from ...common.tma import TensorMap
+from ...common.typing import SharedAddress
+from ...mma import sm80 as mma
+from ...mma import sm90 as wgmma
+from ...mma.panels import along_rows
+from .. import mailbox, sm90
+from ..blocks import BLOCK, BLOCK_LOG2, TILE_BYTES, Problem
+from ..messages import QUERIES, Work
 from . import records
-from .consumer import Consumer
-from .producer import NOTE, STAGE_BYTES, Producer
-from .records import SECOND
-
-_CONSUMERS, _STAGES = 2, 5
-_OWN = memory.SharedStorage(
-    ring=_STAGES * STAGE_BYTES, residual=PANEL_BYTES, ones=PANEL_BYTES, full=256, empty=256, indices=512
-)
-_RING = Ring(_OWN, _STAGES, STAGE_BYTES)
+from .records import PRODUCT_STEPS, USED_BYTES, Sizes
+from .softmax import Step
 
 
-def _fill(tile: Int32, source: Any = None) -> None:
-    """A warpgroup copies a tile, or fills it with ones."""
-    mine = (cute.arch.thread_idx()[0] & 127) * 16
-    for at in (mine + first for first in range(0, PANEL_BYTES, 128 * 16)):
-        memory.store(tile + at, [-1] * 4 if source is None else memory.load(source + at, 4))
-    barriers.fence_async()
+@dataclass(frozen=True)
+class Records:
+    """A source of tiles, as `messages.Tensors`: the queries' records, or the keys' with V."""
 
-
-class Attention(Persistent):
-    query_blocks, threads, shared_bytes = 1, 128 * (_CONSUMERS + 1), _CONSUMERS * _OWN.bytes
-
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-
-    def describe(self, inputs: Any) -> list[Any]:
-        return list(inputs)
-
-    @cute.kernel
-    def kernel(
-        self,
-        gRecords: cute.Tensor,
-        gChannels: cute.Tensor,
-        gRoute: cute.Tensor,
-        gCounters: cute.Tensor,
-        gOut: cute.Tensor,
-        gLse: cute.Tensor | None,
-        problem: Problem,
-    ) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp = ptx.uniform(thread >> 5)
-        mine = ptx.select(warp < 4 * _CONSUMERS, warp >> 2, warp & 1)
-        ring = PinnedRing(_RING, ptx.uniform(memory.shared_base() + mine * _OWN.bytes))
-        if warp < 4 * _CONSUMERS:
-            _fill(ring["ones"])
-            stage = thread & 127
-            barriers.init(ring["full"] + stage * BARRIER_BYTES, 1, when=stage < _STAGES)
-            barriers.init(ring["empty"] + stage * BARRIER_BYTES, 128, when=stage < _STAGES)
-        barriers.publish()
-        barriers.wait_for_prior_grid()
-        if warp >= 4 * _CONSUMERS:
-            cute.arch.setmaxregister_decrease(24)
-            if warp < 5 * _CONSUMERS:
-                blocks = cute.arch.grid_dim()[0]
-                first, counter = mine * blocks + cute.arch.block_idx()[0], memory.address(gCounters)
-                Producer(ring, PipelineState.start(), problem).run(
-                    first, gRecords, gRoute, counter, _CONSUMERS * blocks
-                )
-        else:
-            cute.arch.setmaxregister_increase(240)
-            self.attend(ring, warp, gChannels, gOut, gLse, problem)
+    gRecords: cute.Tensor
+    run: cutlass.Constexpr
+    values: TensorMap | None = None
 
     @cute.jit
-    def attend(
+    def load(self, stage: tuple[SharedAddress, SharedAddress], row: Int32, batch: Int32, head: Int32) -> None:
+        (tile, full), values = stage, self.values
+        record = records.locate(self.gRecords, batch, head, self.run, row >> BLOCK_LOG2)
+        with cute.arch.elect_one():
+            barriers.expect_bytes(full, USED_BYTES + TILE_BYTES * (values is not None), arrives=True)
+            tma.load_bytes(tile, record, USED_BYTES, full)
+            if cutlass.const_expr(values is not None):
+                tma.load_tile(tile + TILE_BYTES, tma.map_address(values), full, row, 0, batch, head)
+
+
+class Attention(sm90.AttentionSm90):
+    early_neighbours = False
+
+    def send(
         self,
-        ring: PinnedRing,
-        warp: Int32,
-        gChannels: cute.Tensor,
-        gOut: cute.Tensor,
-        gLse: Any,
+        sender: mailbox.Sender,
+        maps: tuple[TensorMap, ...],
+        routing: tuple[cute.Tensor, ...],
+        index: Int32,
         problem: Problem,
     ) -> None:
-        position, rStages, first_row = PipelineState.start(), ptx.registers(4, Int32, 0), (warp & 3) * 16
-        ptx.write(rStages, ring.wait(position), 2)
-        while ptx.uniform(memory.load(rStages[2] + NOTE)[0]) >= 0:
-            record = rStages[2]
-            index, steps, masked, _ = map(ptx.uniform, memory.load(record + NOTE, 4))
-            # For want of a register, each warp keeps the index in shared memory.
-            memory.store(ring["indices"] + (warp & 3) * 4, [index], when=cute.arch.lane_idx() == 0)
-            consumer, sharp = (
-                Consumer.start(ring, position, problem, rStages, first_row),
-                records.is_sharp(record),
-            )
-            if sharp:
-                # Copy Q's second tile out of the ring, once the warpgroup has finished with the previous one.
-                barriers.sync_named(1 + (warp >> 2), 128)
-                _fill(ring["residual"], record + SECOND)
-                barriers.sync_named(1 + (warp >> 2), 128)
-            consumer.run(steps, masked, sharp)
+        (gRoute, gRecords, gUnrounded, gRounded), work = routing, Work.of(problem, index)
+        self.send_16_bits(sender, maps, gRoute, gUnrounded, work, index, problem)
+        sm90.send_queries(sender, Records(gRecords, records.QUERIES), work, index)
+        self.send_exact(sender, Records(gRecords, records.KEYS, maps[2]), gRounded, work, problem)
 
-            cute.arch.sync_warp()
-            batch, head, split, block = problem.locate(
-                ptx.uniform(memory.load(ring["indices"] + (warp & 3) * 4)[0])
-            )
-            place = (batch, head, split, block * BLOCK + first_row)
-            consumer.state.store(consumer.rO, gChannels, gOut, gLse, place, self.dtype)
+    def attend(
+        self,
+        receiver: mailbox.Receiver,
+        header: Int32,
+        first_row: Int32,
+        rO: cute.Tensor,
+        softmax: Softmax,
+        problem: Problem,
+    ) -> Int32:
+        header = super().attend(receiver, header, first_row, rO, softmax, problem)
+        return self.attend_rounded(receiver, header, first_row, rO, softmax)
+
+    @cute.jit
+    def attend_rounded(
+        self, receiver: mailbox.Receiver, header: Int32, first_row: Int32, rO: cute.Tensor, softmax: Softmax
+    ) -> Int32:
+        # Move the codes of Q to registers.
+        sQ = mailbox.wait_for(header)
+        rQ, queries = ptx.registers(4 * PRODUCT_STEPS, Int32), Sizes.of(sQ)
+        ptx.write(rQ, mma.load_a(sQ + first_row * PANEL_ROW_BYTES, 0, range(PRODUCT_STEPS)))
+        records.apply_query_offsets(softmax, sQ, first_row)
+        barriers.fence_async()
+        mailbox.release(header)
+
+        rSums, rP = ptx.registers(BLOCK // 2, Int32), ptx.registers(BLOCK // 4, Int32)
+        rTotals, header = ptx.registers(softmax.rows(), Float32), receiver.receive()
+        while header < QUERIES:
+            # S = ZERO + the keys' offsets + Q K^T, in steps.
+            sK = mailbox.wait_for(header)
+            keys = Sizes.of(sK)
+            ptx.write(rSums, records.first_sums(sK, queries.per_step * keys.per_step, 0, BLOCK))
+            wgmma.start(rSums, wgmma.in_registers(rQ), along_rows(sK, 0, PRODUCT_STEPS), mma.CODES)
+            wgmma.finish(rSums)
+            # P = exp2(S - row_max), on trust in the running maximum at first.
+            step = Step.of(softmax, ptx.read(rSums), queries.step * keys.step)
+            ptx.write(rTotals, step.exponentiate_into(rP, self.dtype))
+            if cute.arch.vote_any_sync(softmax.needed_update(ptx.read(rTotals), self.dtype)):
+                step.update_max(rO)
+                ptx.write(rTotals, step.exponentiate_into(rP, self.dtype))
+            softmax.add_sums(ptx.read(rTotals))
+            # O += P V.
+            header = self.add_values(receiver, header, sK, rP, rO)
+        return header
 
 
-def build(dtype: str, split: bool) -> tuple[Any, tuple[Any, ...]]:
+def build(dtype: str, split: bool) -> signature.Build:
     return records.build(Attention(dtype), dtype, split)
