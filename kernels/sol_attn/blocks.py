@@ -5,7 +5,7 @@ a group of 64 blocks, of which the exact ones are masked and the rest weigh as m
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -14,15 +14,21 @@ from cutlass import Float32, Int32
 from ..attention import epilogue, mask
 from ..attention.softmax import Softmax
 from ..common import memory, ptx, signature, tma
+from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, STEP_BYTES, WORD_BITS
 from ..common.ptx import Divisor
+from ..common.tma import TensorMap
+from ..common.typing import Index
 from ..mma import fragments
 
 BLOCK = 64
 BLOCK_LOG2 = 6
 HEAD_DIM = 128  # unless a builder is given 64
 SHORT_BLOCKS = 32  # up to here, latency is what a call costs
-PANEL_BYTES = BLOCK * 128
+PANEL_BYTES = BLOCK * PANEL_ROW_BYTES
 TILE_BYTES = 2 * PANEL_BYTES  # at HEAD_DIM
+VALUE_STEPS = BLOCK * 2 // STEP_BYTES  # of a product of 16-bit weights and values
+GROUP_WORDS = BLOCK // WORD_BITS  # of the route, for a group of means
+_WORD_LOG2 = 5
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Problem:
 
     @staticmethod
     def of(
-        q: cute.Tensor, out: cute.Tensor, scale: Float32, first_block: Int32, tile_blocks: Any
+        q: cute.Tensor, out: cute.Tensor, scale: Float32, first_block: Int32, tile_blocks: Index
     ) -> "Problem":
         batches, tokens, heads, _ = q.shape
         blocks = cute.ceil_div(tokens, BLOCK)
@@ -76,13 +82,28 @@ class Problem:
         return self.tokens - (self.blocks - 1) * BLOCK
 
 
+def word_of(block: Index) -> Index:
+    """The word of a route that has this key block's bit."""
+    return block >> _WORD_LOG2
+
+
+def words_of(start: Int32, stop: Int32) -> tuple[Int32, Int32]:
+    """The range of route words that holds this range of key blocks."""
+    return word_of(start), word_of(stop + WORD_BITS - 1)
+
+
+def groups_of(start: Int32, stop: Int32) -> tuple[Int32, Int32]:
+    """The same for groups of means."""
+    return start >> BLOCK_LOG2, stop + BLOCK - 1 >> BLOCK_LOG2
+
+
 def word_in_range(word: Int32, start: Int32, stop: Int32) -> Int32:
     """The bits of route word number `word` that stand for the key blocks from `start` to `stop`."""
-    return ptx.bits_between(start - word * 32, stop - word * 32)
+    return ptx.bits_between(start - word * WORD_BITS, stop - word * WORD_BITS)
 
 
 def mask_scores(
-    rS: cute.Tensor, live: list[Int32], group: Int32, problem: Problem, first_key: Any = 0, rows: int = 2
+    rS: cute.Tensor, live: list[Int32], group: Int32, problem: Problem, first_key: Index = 0, rows: int = 2
 ) -> Float32:
     """Hide the columns that are not in the words `live`, and add the log of a mean's length to its score.
 
@@ -178,14 +199,14 @@ class Launcher:
         )
 
 
-def tensor_maps(inputs: tuple[cute.Tensor, ...]) -> list[Any]:
+def tensor_maps(inputs: tuple[cute.Tensor, ...]) -> list[TensorMap]:
     """Of q, k, v and the two means, for tiles of one block."""
-    return [tma.tile_map(x, 1 if i < 3 else 2, BLOCK, x.shape[3] // 64) for i, x in enumerate(inputs)]
+    return [
+        tma.tile_map(x, 1 if i < 3 else 2, BLOCK, x.shape[3] // PANEL_COLUMNS) for i, x in enumerate(inputs)
+    ]
 
 
-def build(
-    attention: Any, dtype: str, split: bool, head_dim: int = HEAD_DIM
-) -> tuple[Launcher, tuple[Any, ...]]:
+def build(attention: Attention, dtype: str, split: bool, head_dim: int = HEAD_DIM) -> signature.Build:
     batches, tokens, heads, blocks, words, counters, splits = signature.sizes(7)
     return Launcher(attention), (
         *(signature.rows(dtype, batches, tokens, heads, head_dim) for _ in "qkv"),

@@ -1,29 +1,37 @@
 """What the producer warps of SM90 and SM100 send: a stage of tiles, with a message that says what they are.
 
-A `sender` has `acquire(readers, kind, payload)`, which announces the next stage to the query blocks in the
-bit mask `readers`. The payload of keys is their group of means or -1, and two words of the columns that are
-live.
+The payload of keys is their group of means or -1, and two words of the columns that are live.
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
 from ..common import barriers, memory, ptx, tma
+from ..common.hardware import WORD_BITS, WORD_BYTES
+from ..common.pipeline import Stage
 from ..common.tma import TensorMap
+from ..common.typing import Condition, Index
 from . import blocks
-from .blocks import BLOCK, Problem
+from .blocks import BLOCK, GROUP_WORDS, Problem
 
 # The kinds of message, in the order that loops test them. A sender has the four bits below for itself.
 KEYS, MASKED_KEYS, QUERIES, STOP = 0, 16, 32, 48
+MESSAGE_BYTES = 16
 
 
 @runtime_checkable  # the DSL checks a function's arguments against their annotations
+class Announcer(Protocol):
+    def acquire(self, readers: Index, kind: Index, payload: list[Index]) -> Stage:
+        """Wait for the next stage, and announce it to the query blocks in the bit mask `readers`."""
+
+
+@runtime_checkable
 class Source(Protocol):
-    def load(self, stage: tuple[Int32, Int32], row: Int32, batch: Int32, head: Int32) -> None:
+    def load(self, stage: Stage, row: Int32, batch: Int32, head: Int32) -> None:
         """Fill an acquired stage with the tiles from `row` on."""
 
 
@@ -35,7 +43,7 @@ class Tensors:
     tile_bytes: cutlass.Constexpr
 
     @cute.jit
-    def load(self, stage: tuple[Int32, Int32], row: Int32, batch: Int32, head: Int32) -> None:
+    def load(self, stage: Stage, row: Int32, batch: Int32, head: Int32) -> None:
         (tile, full), maps, size = stage, self.maps, self.tile_bytes
         with cute.arch.elect_one():
             barriers.expect_bytes(full, len(maps) * size, arrives=True)
@@ -62,29 +70,32 @@ class Work:
 
 
 def send_block(
-    sender: Any,
+    sender: Announcer,
     source: Source,
     work: Work,
     block: Int32,
     readers: Int32,
     problem: Problem,
-    masked: Any,
+    masked: Condition,
 ) -> None:
     length = problem.tokens - block * BLOCK
     kind = ptx.select((length < BLOCK) | masked, MASKED_KEYS, KEYS)
-    stage = sender.acquire(readers, kind, [-1, ptx.bits_below(length), ptx.bits_below(length - 32)])
+    stage = sender.acquire(readers, kind, [-1, ptx.bits_below(length), ptx.bits_below(length - WORD_BITS)])
     source.load(stage, block * BLOCK, work.batch, work.head)
 
 
 @cute.jit
-def send_means(sender: Any, source: Source, gRoute: cute.Tensor, work: Work) -> None:
+def send_means(sender: Announcer, source: Source, gRoute: cute.Tensor, work: Work) -> None:
     """Send each group of means to the consumers for which some block of it is not exact."""
     lane = cute.arch.lane_idx()
     mine = lane < work.count
     route = memory.address(gRoute, work.batch, work.head, work.block + lane)
-    for group in cutlass.range(work.start >> 6, (work.stop + BLOCK - 1) >> 6, unroll=1):
-        exact = memory.load(route + group * 8, 2, when=mine, otherwise=-1)
-        live = [~exact[i] & blocks.word_in_range(2 * group + i, work.start, work.stop) for i in (0, 1)]
+    first, stop = blocks.groups_of(work.start, work.stop)
+    for group in cutlass.range(first, stop, unroll=1):
+        exact = memory.load(route + group * (GROUP_WORDS * WORD_BYTES), GROUP_WORDS, when=mine, otherwise=-1)
+        live = [
+            ~exact[i] & blocks.word_in_range(GROUP_WORDS * group + i, work.start, work.stop) for i in (0, 1)
+        ]
         readers = ptx.ballot((live[0] | live[1]) != 0)
         if readers != 0:
             stage = sender.acquire(readers, MASKED_KEYS, [group, *live])

@@ -1,12 +1,13 @@
 """The launch of the warp-specialised kernels: one block on each SM, which may start under the router."""
 
-from typing import Any
+from collections.abc import Callable
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32
 
+from ..common.tma import TensorMap
 from . import blocks
 from .blocks import Problem
 
@@ -14,19 +15,21 @@ from .blocks import Problem
 class Persistent:
     threads: int
     shared_bytes: int
-    kernel: Any  # its first arguments are what `describe` makes of the inputs
+    kernel: Callable[
+        ..., cutlass.cutlass_dsl.KernelLauncher
+    ]  # its first arguments are what `describe` makes of the inputs
 
-    def describe(self, inputs: Any) -> list[Any]:
+    def describe(self, inputs: tuple[cute.Tensor, ...]) -> list[TensorMap]:
         return blocks.tensor_maps(inputs)
 
     @cute.jit
     def launch(
         self,
-        inputs: Any,
+        inputs: tuple[cute.Tensor, ...],
         routing: tuple[cute.Tensor, ...],
-        counters: Any,
-        out: Any,
-        lse: Any,
+        counters: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor | None,
         problem: Problem,
         sm_count: Int32,
         stream: CUstream,

@@ -9,34 +9,48 @@ The "exact" threshold needs no covariance matrix, since the mean and variance of
 the two terms of its definition. It costs one more pass over the scores.
 """
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import barriers, memory, ptx, signature
+from ..common.hardware import (
+    MMA_ROWS,
+    STEP_BYTES,
+    VECTOR_BYTES,
+    VECTOR_VALUES,
+    WARP_THREADS,
+    WORD_BITS,
+    WORD_BYTES,
+    warp_index,
+)
+from ..common.typing import GlobalAddress, Index, Word
 from ..mma import fragments
 from ..mma import sm80 as mma
 from ..mma.fragments import column_of, row_of
 from . import short_route, summaries
-from .blocks import HEAD_DIM, SHORT_BLOCKS
+from .blocks import HEAD_DIM, SHORT_BLOCKS, word_of
 from .rule import Rule, shrink
 
 _WARPS = 4
-_ROWS = 16 * _WARPS
+_ROWS = MMA_ROWS * _WARPS
 _DIAGONAL_WORDS = 4  # route words for each warp, where no warp needs all of a row's scores
 
 
-def _floats(gX: cute.Tensor, *index: Any) -> list[Float32]:
+def _floats(gX: cute.Tensor, *index: Index) -> list[Float32]:
     """This lane's quarter of an fp32 row."""
-    at = memory.address(gX, *index, (cute.arch.lane_idx() & 3) * 8)
-    pieces = range(0, gX.shape[3] * 4, 128)
-    return [x for piece in pieces for half in (0, 16) for x in memory.load(at + piece + half, 4, Float32)]
+    at = memory.address(gX, *index, (cute.arch.lane_idx() & 3) * VECTOR_VALUES)
+    pieces = range(0, gX.shape[3] * WORD_BYTES, 4 * VECTOR_VALUES * WORD_BYTES)
+    return [
+        x
+        for piece in pieces
+        for half in (0, VECTOR_BYTES)
+        for x in memory.load(at + piece + half, 4, Float32)
+    ]
 
 
-def _query_fragments(means: list[list[Float32]], dtype: str) -> list[list[Int32]]:
+def _query_fragments(means: list[list[Float32]], dtype: str) -> list[list[Word]]:
     """A fragments of the low parts, then of the high parts: a step for every 16 channels."""
     high = [ptx.pack(row, dtype) for row in means]
     low = [
@@ -46,14 +60,18 @@ def _query_fragments(means: list[list[Float32]], dtype: str) -> list[list[Int32]
     return [[a[i], b[i], a[i + 1], b[i + 1]] for a, b in (low, high) for i in range(0, len(a), 2)]
 
 
-def _scores(queries: list[list[Int32]], keys: Int64, blocks: Int32, word: Any, dtype: str) -> list[Float32]:
+def _scores(
+    queries: list[list[Word]], keys: GlobalAddress, blocks: Int32, word: Index, dtype: str
+) -> list[Float32]:
     """A 16 x 32 accumulator of scores for one route word. Columns past the end repeat the last block."""
     lane, steps = cute.arch.lane_idx(), len(queries) // 2
     words = []
     for tile in range(4):
-        block = cutlass.min(word * 32 + tile * 8 + (lane >> 2), blocks - 1)
-        at = keys + Int64(block * (16 * steps) * 2 + (lane & 3) * 16)
-        words.append([x for piece in range(steps // 2) for x in memory.load(at + piece * 64, 4)])
+        block = cutlass.min(word * WORD_BITS + tile * 8 + (lane >> 2), blocks - 1)
+        at = keys + Int64(block * (steps * STEP_BYTES) + (lane & 3) * VECTOR_BYTES)
+        words.append(
+            [x for piece in range(steps // 2) for x in memory.load(at + piece * 4 * VECTOR_BYTES, 4)]
+        )
     tiles = [[Float32(0)] * 4] * 4
     for step, a in enumerate(queries):
         first = step % steps * 2
@@ -62,7 +80,7 @@ def _scores(queries: list[list[Int32]], keys: Int64, blocks: Int32, word: Any, d
 
 
 def _diagonal_moments(
-    rMoments: cute.Tensor, means: list[list[Float32]], mean: list[Any], var: list[Any]
+    rMoments: cute.Tensor, means: list[list[Float32]], mean: list[Float32], var: list[Float32]
 ) -> None:
     for row, q in enumerate(means):
         rMoments[row] = fragments.row_sum(ptx.fsum(*(x * m for x, m in zip(q, mean, strict=True))))
@@ -71,17 +89,17 @@ def _diagonal_moments(
 
 @cute.jit
 def _score_moments(
-    rMoments: cute.Tensor, queries: list[list[Int32]], keys: Int64, blocks: Int32, dtype: str
+    rMoments: cute.Tensor, queries: list[list[Word]], keys: GlobalAddress, blocks: Int32, dtype: str
 ) -> None:
     lane = cute.arch.lane_idx()
     # Sums are taken about each row's first score, so that a common offset does not cancel the variance.
     first = _scores(queries, keys, blocks, 0, dtype)
     pivots = [ptx.shuffle(first[2 * row], lane & 28) for row in (0, 1)]
     rSums = ptx.registers(4, Float32, 0.0)
-    for word in cutlass.range((blocks + 31) >> 5, unroll=1):
+    for word in cutlass.range(word_of(blocks + WORD_BITS - 1), unroll=1):
         scores = _scores(queries, keys, blocks, word, dtype)
         for i in cutlass.range_constexpr(16):
-            inside = word * 32 + (lane & 3) * 2 + column_of(i) < blocks
+            inside = word * WORD_BITS + (lane & 3) * 2 + column_of(i) < blocks
             deviation = ptx.select(inside, scores[i] - pivots[row_of(i)], 0.0)
             rSums[row_of(i)] += deviation
             rSums[2 + row_of(i)] += deviation * deviation
@@ -148,14 +166,21 @@ class Router:
 
     @cute.jit
     def launch(
-        self, q_mean: Any, k_mean: Any, moments: Any, route: Any, counters: Any, rule: Rule, stream: CUstream
+        self,
+        q_mean: cute.Tensor,
+        k_mean: cute.Tensor,
+        moments: cute.Tensor,
+        route: cute.Tensor,
+        counters: cute.Tensor,
+        rule: Rule,
+        stream: CUstream,
     ) -> None:
         """What follows the means."""
         batches, heads, blocks, _ = route.shape
         if blocks <= SHORT_BLOCKS:
             short_route.route_short(q_mean, k_mean, route, counters, rule, self.dtype, self.pdl).launch(
                 grid=(batches * heads, cute.ceil_div(blocks, short_route.WARPS), 1),
-                block=(32 * short_route.WARPS, 1, 1),
+                block=(WARP_THREADS * short_route.WARPS, 1, 1),
                 min_blocks_per_mp=1,
                 use_pdl=self.pdl,
                 stream=stream,
@@ -165,7 +190,14 @@ class Router:
 
     @cute.jit
     def _launch_long(
-        self, q_mean: Any, k_mean: Any, moments: Any, route: Any, counters: Any, rule: Rule, stream: CUstream
+        self,
+        q_mean: cute.Tensor,
+        k_mean: cute.Tensor,
+        moments: cute.Tensor,
+        route: cute.Tensor,
+        counters: cute.Tensor,
+        rule: Rule,
+        stream: CUstream,
     ) -> None:
         batches, heads, blocks, words = route.shape
         if not rule.exact_threshold:
@@ -179,7 +211,7 @@ class Router:
         span = ptx.select(rule.exact_threshold, words, _DIAGONAL_WORDS)
         self.kernel(q_mean, k_mean, moments, route, counters, rule, span).launch(
             grid=(batches * heads * cute.ceil_div(blocks, _ROWS), (words + span - 1) // span, 1),
-            block=(32 * _WARPS, 1, 1),
+            block=(WARP_THREADS * _WARPS, 1, 1),
             use_pdl=self.pdl,
             stream=stream,
         )
@@ -198,11 +230,11 @@ class Router:
         barriers.launch_dependents(self.pdl)
         barriers.wait_for_prior_grid(self.pdl)
         _, heads, blocks, words = gRoute.shape
-        thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+        warp, lane = warp_index(), cute.arch.lane_idx()
         tile, part, _ = cute.arch.block_idx()
         sequence, tile = ptx.divide(tile, cute.ceil_div(blocks, _ROWS))
         batch, head = ptx.divide(sequence, heads)
-        rows = [tile * _ROWS + (thread >> 5) * 16 + (lane >> 2) + 8 * row for row in (0, 1)]
+        rows = [tile * _ROWS + warp * MMA_ROWS + (lane >> 2) + 8 * row for row in (0, 1)]
         means = [_floats(gQMean, batch, head, cutlass.min(block, blocks - 1)) for block in rows]
         shrunk = [shrink(fragments.row_max(ptx.magnitude(*row))) for row in means]
         means = [[x * factor for x in row] for row, factor in zip(means, shrunk, strict=True)]
@@ -224,7 +256,7 @@ class Router:
             scores = _scores(queries, keys, blocks, word, self.dtype)
             for row in cutlass.range_constexpr(2):
                 bits = _route_word(scores, row, thresholds[row], rows[row], word, rule)
-                bits &= ptx.bits_below(blocks - word * 32)
+                bits &= ptx.bits_below(blocks - word * WORD_BITS)
                 writes = (rows[row] < blocks) & ((lane & 3) == 0)
                 memory.store(memory.address(gRoute, batch, head, rows[row], word), [bits], when=writes)
                 exact += ptx.select(writes, cute.arch.popc(bits), 0)
@@ -233,7 +265,7 @@ class Router:
             cute.arch.atomic_add(gCounters.iterator + 1 + sequence, Int64(exact))
 
 
-def build(dtype: str, pdl: bool, head_dim: int = HEAD_DIM) -> tuple[Router, tuple[Any, ...]]:
+def build(dtype: str, pdl: bool, head_dim: int = HEAD_DIM) -> signature.Build:
     batches, tokens, heads, blocks, words, counters = signature.sizes(6)
     return Router(dtype, pdl), (
         *(signature.rows(dtype, batches, tokens, heads, head_dim) for _ in "qkv"),

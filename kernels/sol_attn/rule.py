@@ -1,11 +1,12 @@
 """The routing rule: which key blocks a query block attends to exactly."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from cutlass import Boolean, Float32, Int32
 
 from ..common import ptx
+from ..common.hardware import WORD_BITS
+from ..common.typing import Index
 
 _VARIANCE_FLOOR = 1e-6
 
@@ -26,9 +27,9 @@ class Rule:
         floor = _VARIANCE_FLOOR * shrunk * shrunk
         return self.scale * mean + self.tau * ptx.sqrt(self.scale * self.scale * variance + floor)
 
-    def forced(self, block: Int32, word: Any) -> Int32:
+    def forced(self, block: Int32, word: Index) -> Int32:
         """The bits of a route word that are set whatever the scores: neighbours and sinks."""
-        first = word * 32
+        first = word * WORD_BITS
         bits = ptx.bits_between(block - 1 - first, block + 2 - first)
         bits |= ptx.bits_between(self.sink_start - first, self.sink_stop - first)
         return ptx.select(

@@ -3,13 +3,13 @@
 A warp takes a query block, two or four channels a lane, and works in fp32. Lane j keeps key block j's score.
 """
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from ..common import barriers, memory, ptx
+from ..common.hardware import WARP_THREADS, warp_index
+from ..common.typing import Condition, GlobalAddress
 from .rule import Rule, shrink
 
 WARPS = 8  # few thread blocks, which leave the other SMs to the attention kernel
@@ -33,16 +33,16 @@ def _scatter_sums(values: list[Float32]) -> Float32:
 
 def _add_keys(
     rSums: cute.Tensor,
-    q: list[Any],
-    pivot: list[Any],
-    keys: Int64,
+    q: list[Float32],
+    pivot: list[Float32],
+    keys: GlobalAddress,
     first: Int32,
     blocks: Int32,
-    live: Any,
+    live: Condition,
     dtype: str,
 ) -> None:
     """rSums is this lane's score, then its channels' sums and sums of squares, all taken about `pivot`."""
-    head_dim = 32 * len(q)
+    head_dim = WARP_THREADS * len(q)
     rows = [
         memory.load(
             keys + ptx.select(first + i < blocks, first + i, 0) * head_dim * 2, len(q) // 2, when=live
@@ -71,10 +71,10 @@ def route_short(
 ) -> None:
     barriers.launch_dependents(pdl)
     (_, heads, blocks, _), lane = gRoute.shape, cute.arch.lane_idx()
-    channels = gQMean.shape[3] // 32
+    channels = gQMean.shape[3] // WARP_THREADS
     sequence, tile, _ = cute.arch.block_idx()
     batch, head = ptx.divide(sequence, heads)
-    block = tile * WARPS + (cute.arch.thread_idx()[0] >> 5)
+    block = tile * WARPS + warp_index()
     # Under PDL, a first pass that touches no memory brings the code into the cache while the means are made.
     for real in cutlass.range(1 - pdl, 2, unroll=1):
         if real != 0:

@@ -12,7 +12,6 @@ are zeros.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -21,46 +20,52 @@ from cutlass import GridConstant, Int32
 from ..attention import sm100 as steps
 from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
-from ..common import barriers, memory, ptx, tma
+from ..common import barriers, memory, ptx, signature, tma
 from ..common.barriers import BARRIER_BYTES
-from ..common.pipeline import PipelineState, Ring
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_ROW_BYTES,
+    STEP_BYTES,
+    WARP_THREADS,
+    WORD_BITS,
+    WORD_BYTES,
+    place_in_warpgroup,
+    thread_index,
+    warp_index,
+    warpgroup_of,
+)
+from ..common.pipeline import PipelineState, Ring, Stage
 from ..common.tma import TensorMap
+from ..common.typing import Index, SharedAddress
 from ..mma import sm80 as mma
 from ..mma.panels import along_rows
 from . import blocks
 from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, TILE_BYTES, Problem
-from .messages import MASKED_KEYS, QUERIES, STOP, Tensors, Work, send_block, send_means
+from .messages import MASKED_KEYS, MESSAGE_BYTES, QUERIES, STOP, Tensors, Work, send_block, send_means
 from .persistent import Persistent
 
 _PRODUCER, _ISSUER = 8, 9
-_STAGES = 7
-_MESSAGE_BYTES = 16
 _MOST_BLOCKS = 4
-_STAGE_MESSAGES = _MOST_BLOCKS * _MESSAGE_BYTES
-_STORAGE = memory.SharedStorage(
-    ring=_STAGES * 2 * TILE_BYTES,
-    messages=_STAGES * _STAGE_MESSAGES,
-    steps=steps.STEP_BYTES,
-    full=_STAGES * BARRIER_BYTES,
-    empty=_STAGES * BARRIER_BYTES,
-)
-_RING = Ring(_STORAGE, _STAGES, 2 * TILE_BYTES)
+_READERS = (1 << _MOST_BLOCKS) - 1  # in a message's first word
+_PAIR = 0b11  # the readers that are one tile of rows
+_QUERY_STEPS = HEAD_DIM * 2 // STEP_BYTES
 
 
-def _message(stage: Int32, block: Any) -> Int32:
-    return _STORAGE["messages"] + stage * _STAGE_MESSAGES + block * _MESSAGE_BYTES
+def _message(ring: Ring, stage: Int32, block: Index) -> SharedAddress:
+    return ring.storage["messages"] + stage * (_MOST_BLOCKS * MESSAGE_BYTES) + block * MESSAGE_BYTES
 
 
 @dataclass(frozen=True)
 class Sender:
     """Lane c writes the message for query block c. Its first word is kind | readers."""
 
+    ring: cutlass.Constexpr[Ring]
     state: PipelineState
 
-    def acquire(self, readers: Any, kind: Any, payload: list[Any]) -> tuple[Int32, Int32]:
+    def acquire(self, readers: Index, kind: Index, payload: list[Index]) -> Stage:
         lane = cute.arch.lane_idx()
-        at = _message(self.state.stage(), lane)
-        stage = _RING.acquire(self.state)
+        at = _message(self.ring, self.state.stage(), lane)
+        stage = self.ring.acquire(self.state)
         memory.store(at, [kind | readers, *payload], when=lane < _MOST_BLOCKS)
         cute.arch.sync_warp()
         return stage
@@ -71,23 +76,31 @@ def _send_exact(sender: Sender, source: Tensors, gRoute: cute.Tensor, work: Work
     """Lane c reads the route of query block c, a word ahead."""
     lane, start, stop = cute.arch.lane_idx(), work.start, work.stop
     route, reads = memory.address(gRoute, work.batch, work.head, work.block + lane), lane < work.count
-    following = memory.load(route + (start >> 5) * 4, when=reads & (start < stop))[0]
-    for word in cutlass.range(start >> 5, (stop + 31) >> 5, unroll=1):
+    following = memory.load(route + blocks.word_of(start) * WORD_BYTES, when=reads & (start < stop))[0]
+    first_word, stop_word = blocks.words_of(start, stop)
+    for word in cutlass.range(first_word, stop_word, unroll=1):
         mine = following & blocks.word_in_range(word, start, stop)
-        following = memory.load(route + word * 4 + 4, when=reads & (word * 32 + 32 < stop))[0]
+        following = memory.load(
+            route + word * WORD_BYTES + WORD_BYTES, when=reads & (word * WORD_BITS + WORD_BITS < stop)
+        )[0]
         wanted = cute.arch.warp_redux_sync(mine, "or")
         while wanted != 0:
             bit = ptx.lowest_bit(wanted)
             wanted &= wanted - 1
             readers = ptx.ballot(((mine >> bit) & 1) != 0)
-            send_block(sender, source, work, word * 32 + bit, readers, problem, problem.scale < 0.0)
+            send_block(sender, source, work, word * WORD_BITS + bit, readers, problem, problem.scale < 0.0)
 
 
 @cute.jit
 def _produce(
-    maps: tuple[TensorMap, ...], gRoute: cute.Tensor, gCounters: cute.Tensor, problem: Problem, row_tiles: int
+    ring: cutlass.Constexpr[Ring],
+    maps: tuple[TensorMap, ...],
+    gRoute: cute.Tensor,
+    gCounters: cute.Tensor,
+    problem: Problem,
+    row_tiles: int,
 ) -> None:
-    sender, index = Sender(PipelineState.start()), cute.arch.block_idx()[0]
+    sender, index = Sender(ring, PipelineState.start()), cute.arch.block_idx()[0]
     while index < problem.total_tiles:
         work = Work.of(problem, index)
         for tile in cutlass.range_constexpr(row_tiles):
@@ -100,22 +113,30 @@ def _produce(
     barriers.arrive(sender.acquire(0, STOP, [0, 0, 0])[1], cute.arch.lane_idx() == 0)
 
 
-def _receive(state: PipelineState) -> tuple[Int32, Int32]:
+def _receive(ring: Ring, state: PipelineState) -> tuple[Int32, Int32]:
     """Wait for the next stage. Returns it, and the first word of its messages."""
     stage = state.stage()
-    _RING.wait(state)
-    return stage, ptx.uniform(memory.load(_message(stage, 0))[0])
+    ring.wait(state)
+    return stage, ptx.uniform(memory.load(_message(ring, stage, 0))[0])
 
 
 class AttentionSm100(Persistent):
-    threads = 32 * (_ISSUER + 1)
+    threads = WARP_THREADS * (_ISSUER + 1)
 
-    def __init__(self, dtype: str, row_tiles: int, polynomial: bool) -> None:
-        self.plan = Plan(dtype, 2 * BLOCK, BLOCK, HEAD_DIM, row_tiles, HEAD_DIM // 16)
+    def __init__(self, dtype: str, row_tiles: int, stages: int, polynomial: bool) -> None:
+        self.plan = Plan(dtype, 2 * BLOCK, BLOCK, HEAD_DIM, row_tiles, _QUERY_STEPS)
         self.query_blocks, self.polynomial = 2 * row_tiles, polynomial
-        self.shared_bytes, self.tmem_columns = _STORAGE.bytes, self.plan.used_columns
+        self.storage = memory.SharedStorage(
+            ring=stages * 2 * TILE_BYTES,
+            messages=stages * _MOST_BLOCKS * MESSAGE_BYTES,
+            steps=steps.STEP_BYTES,
+            full=stages * BARRIER_BYTES,
+            empty=stages * BARRIER_BYTES,
+        )
+        self.ring = Ring(self.storage, stages, 2 * TILE_BYTES)
+        self.shared_bytes, self.tmem_columns = self.storage.bytes, self.plan.used_columns
 
-    def describe(self, inputs: Any) -> list[Any]:
+    def describe(self, inputs: tuple[cute.Tensor, ...]) -> list[TensorMap]:
         """Q comes two blocks at a time."""
         return [tma.tile_map(inputs[0], 1, 2 * BLOCK, 2), *blocks.tensor_maps(inputs)[1:]]
 
@@ -133,77 +154,85 @@ class AttentionSm100(Persistent):
         gLse: cute.Tensor | None,
         problem: Problem,
     ) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp = ptx.uniform(thread >> 5)
-        _RING.init(thread, full=1, empty=1)
-        base = steps.set_up(self.plan, _STORAGE["steps"], warp == _ISSUER)
+        thread = thread_index()
+        warp = ptx.uniform(warp_index(thread))
+        self.ring.init(thread, full=1, empty=1)
+        base = steps.set_up(self.plan, self.storage["steps"], warp == _ISSUER)
         if warp == _PRODUCER:
-            _produce((mQ, mK, mV, mKMean, mVMean), routing[0], gCounters, problem, self.plan.row_tiles)
+            _produce(
+                self.ring, (mQ, mK, mV, mKMean, mVMean), routing[0], gCounters, problem, self.plan.row_tiles
+            )
         elif warp == _ISSUER:
-            self.issue(Issuer.start(self.plan, _STORAGE["steps"], base))
+            self.issue(Issuer.start(self.plan, self.storage["steps"], base))
         else:
             self.attend(
-                SoftmaxWarp.start(self.plan, _STORAGE["steps"], base, warp), warp, gOut, gLse, problem
+                SoftmaxWarp.start(self.plan, self.storage["steps"], base, warp), warp, gOut, gLse, problem
             )
 
     @cute.jit
     def issue(self, issuer: Issuer) -> None:
         state = PipelineState.start()
-        stage, header = _receive(state)
+        stage, header = _receive(self.ring, state)
         while header < STOP:
             for _ in cutlass.range_constexpr(self.plan.row_tiles):
-                issuer.take_queries(_RING.barrier("empty", stage))
-                stage, header = _receive(state)
+                issuer.take_queries(self.ring.barrier("empty", stage))
+                stage, header = _receive(self.ring, state)
             # The open step: its tile of rows or -1, its stage, and whether it is that stage's last.
             open_tile, open_stage, open_frees = Int32(-1), Int32(0), Int32(0)
             while header < QUERIES:
                 for tile in cutlass.range_constexpr(self.plan.row_tiles):
-                    if ((header >> 2 * tile) & 3) != 0:
-                        keys = along_rows(_RING.tile(stage), PANEL_BYTES, HEAD_DIM // 16)
+                    if ((header >> 2 * tile) & _PAIR) != 0:
+                        keys = along_rows(self.ring.tile(stage), PANEL_BYTES, _QUERY_STEPS)
                         issuer.score(issuer.queries(tile), keys)
                         issuer.post_scores()
                         self._add_values(issuer, open_tile, open_stage, open_frees)
                         open_tile, open_stage = Int32(tile), stage
-                        open_frees = Int32(((header & 15) >> 2 * tile + 2) == 0)
-                stage, header = _receive(state)
+                        open_frees = Int32(((header & _READERS) >> 2 * tile + 2) == 0)
+                stage, header = _receive(self.ring, state)
             self._add_values(issuer, open_tile, open_stage, open_frees)
         issuer.finish()
 
     @cute.jit
     def _add_values(self, issuer: Issuer, tile: Int32, stage: Int32, frees: Int32) -> None:
         if tile >= 0:
-            issuer.add_values(tile, [(_RING.tile(stage) + TILE_BYTES, _RING.barrier("empty", stage), frees)])
+            issuer.add_values(
+                tile, [(self.ring.tile(stage) + TILE_BYTES, self.ring.barrier("empty", stage), frees)]
+            )
 
     @cute.jit
     def attend(
         self, mine: SoftmaxWarp, warp: Int32, gOut: cute.Tensor, gLse: cute.Tensor | None, problem: Problem
     ) -> None:
-        state, side, first_row = PipelineState.start(), warp >> 2, (warp & 3) * 16
-        stage, header = _receive(state)
+        state, side, first_row = (
+            PipelineState.start(),
+            warpgroup_of(warp),
+            place_in_warpgroup(warp) * MMA_ROWS,
+        )
+        stage, header = _receive(self.ring, state)
         while header < STOP:
             # New query blocks: move Q to tensor memory.
-            index = ptx.uniform(memory.load(_message(stage, 0), 2)[1])
+            index = ptx.uniform(memory.load(_message(self.ring, stage, 0), 2)[1])
             for tile in cutlass.range_constexpr(self.plan.row_tiles):
-                sQ = _RING.tile(stage) + (side * BLOCK + first_row) * 128
-                words = mma.load_a(sQ, 2 * PANEL_BYTES, range(HEAD_DIM // 16))
+                sQ = self.ring.tile(stage) + (side * BLOCK + first_row) * PANEL_ROW_BYTES
+                words = mma.load_a(sQ, 2 * PANEL_BYTES, range(_QUERY_STEPS))
                 barriers.fence_async()
                 mine.store_queries(words, tile)
-                stage, header = _receive(state)
+                stage, header = _receive(self.ring, state)
 
             # A stage's steps. Its messages are read before the last of them ends, which may free it.
             softmaxes = [PairedSoftmax.of(self.polynomial) for _ in range(self.plan.row_tiles)]
             while header < QUERIES:
                 for tile in cutlass.range_constexpr(self.plan.row_tiles):
-                    readers = (header >> 2 * tile) & 3
+                    readers = (header >> 2 * tile) & _PAIR
                     if ((readers >> side) & 1) != 0:
                         rS, scale = mine.scores(), problem.scale
                         if header >= MASKED_KEYS:
-                            _, group, *live = memory.load(_message(stage, 2 * tile + side), 4)
+                            _, group, *live = memory.load(_message(self.ring, stage, 2 * tile + side), 4)
                             scale = blocks.mask_scores(rS, live, group, problem)
                         mine.weigh(softmaxes[tile], rS, scale, tile)
                     elif readers != 0:
                         mine.skip()
-                stage, header = _receive(state)
+                stage, header = _receive(self.ring, state)
 
             batch, head, split, first = problem.locate(index)
             for tile in cutlass.range_constexpr(self.plan.row_tiles):
@@ -214,5 +243,5 @@ class AttentionSm100(Persistent):
         mine.finish()
 
 
-def build(dtype: str, split: bool, row_tiles: int, polynomial: bool) -> tuple[Any, tuple[Any, ...]]:
-    return blocks.build(AttentionSm100(dtype, row_tiles, polynomial), dtype, split)
+def build(dtype: str, split: bool, row_tiles: int, stages: int, polynomial: bool) -> signature.Build:
+    return blocks.build(AttentionSm100(dtype, row_tiles, stages, polynomial), dtype, split)

@@ -7,7 +7,7 @@ The steps take the tiles of means first, and then the exact blocks.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -16,16 +16,29 @@ from cutlass import Float32, Int32, Int64
 
 from ..attention.sm80 import Mainloop, Tiling
 from ..attention.softmax import Softmax
-from ..common import memory, ptx
+from ..common import memory, ptx, signature
+from ..common.hardware import (
+    PANEL_ROW_BYTES,
+    VECTOR_BYTES,
+    VECTOR_VALUES,
+    WARP_THREADS,
+    WORD_BITS,
+    WORD_BYTES,
+    thread_index,
+)
+from ..common.typing import GlobalAddress, Register, SharedAddress
 from . import blocks
-from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, Problem
+from .blocks import BLOCK, GROUP_WORDS, HEAD_DIM, PANEL_BYTES, Problem, word_of
 
-THREADS = 128
-Inputs = Sequence[cute.Tensor | Int64]  # q, k, v and the two means, or the addresses of their tensor maps
+THREADS = 4 * WARP_THREADS
+Inputs: TypeAlias = Sequence[
+    cute.Tensor | GlobalAddress
+]  # q, k, v and the two means, or the addresses of their tensor maps
 
 # A tile is an exact block's index, or MEANS plus the index of a group of means, or _DONE.
 MEANS, _DONE = -(2**20), 2**20
-STEP, LOAD, _NEXT, _CHUNK, _BITS, _LANES = range(6)
+_STATE_WORDS = 6
+STEP, LOAD, _NEXT, _CHUNK, _BITS, _LANES = range(_STATE_WORDS)
 
 
 @dataclass(frozen=True)
@@ -34,8 +47,8 @@ class Route:
 
     inputs: Inputs
     problem: Problem
-    route: Int64
-    exact: Int64  # the bits of the blocks to take, of those that the route makes exact
+    route: GlobalAddress
+    exact: GlobalAddress  # the bits of the blocks to take, of those that the route makes exact
     batch: Int32
     head: Int32
     block: Int32
@@ -52,38 +65,40 @@ class Route:
     ) -> "Route":
         """That of this thread block."""
         batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
-        bits = [memory.address(gX, batch, head, block) for gX in (gRoute, gExact)]
-        state = ptx.registers(6, Int32)
-        route = cls(inputs, problem, *bits, batch, head, block, *problem.key_range(split), state, **more)
+        bits, exact = [memory.address(gX, batch, head, block) for gX in (gRoute, gExact)]
+        (start, stop), state = problem.key_range(split), ptx.registers(_STATE_WORDS, Int32)
+        route = cls(inputs, problem, bits, exact, batch, head, block, start, stop, state, **more)
         first = MEANS + route.groups()[0]
-        ptx.write(state, [first, first - 1, _DONE, route.start >> 5])
+        ptx.write(state, [first, first - 1, _DONE, word_of(start)])
         route._read_chunk()
         return route
 
     def groups(self) -> tuple[Int32, Int32]:
         """The first group of means to take, and the one after the last."""
-        return self.start >> 6, self.stop + BLOCK - 1 >> 6
+        return blocks.groups_of(self.start, self.stop)
 
     def _word(self, word: Int32) -> Int32:
         """The split's exact blocks in a word of the route."""
         allowed = blocks.word_in_range(word, self.start, self.stop)
-        return memory.load(self.exact + word * 4, when=allowed != 0)[0] & allowed
+        return memory.load(self.exact + word * WORD_BYTES, when=allowed != 0)[0] & allowed
 
     def _read_chunk(self) -> None:
         self.state[_BITS] = self._word(self.state[_CHUNK] + cute.arch.lane_idx())
         self.state[_LANES] = ptx.ballot(self.state[_BITS] != 0)
 
-    def prepare_queries(self, sQ: Int32) -> None:
+    def prepare_queries(self, sQ: SharedAddress) -> None:
         """They serve as they are."""
 
     @cute.jit
     def look_ahead(self) -> None:
-        while (self.state[_LANES] == 0) & ((self.state[_CHUNK] + 32) * 32 < self.stop):
-            self.state[_CHUNK] += 32
+        while (self.state[_LANES] == 0) & ((self.state[_CHUNK] + WARP_THREADS) * WORD_BITS < self.stop):
+            self.state[_CHUNK] += WARP_THREADS
             self._read_chunk()
         _, tile, _, chunk, bits, lanes = ptx.read(self.state)
         more_means, owner = tile + 1 < MEANS + self.groups()[1], ptx.lowest_bit(lanes)
-        exact = ptx.select(lanes == 0, _DONE, (chunk + owner) * 32 + ptx.shuffle(ptx.lowest_bit(bits), owner))
+        exact = ptx.select(
+            lanes == 0, _DONE, (chunk + owner) * WORD_BITS + ptx.shuffle(ptx.lowest_bit(bits), owner)
+        )
         bits = ptx.select(cute.arch.lane_idx() == ptx.select(more_means, -1, owner), bits & (bits - 1), bits)
         ptx.write(
             self.state, [ptx.select(more_means, tile + 1, exact), chunk, bits, ptx.ballot(bits != 0)], _NEXT
@@ -92,10 +107,10 @@ class Route:
     def advance_loads(self) -> None:
         self.state[LOAD] = self.state[_NEXT]
 
-    def load_queries(self, sQ: Int32, full: Int32) -> None:
+    def load_queries(self, sQ: SharedAddress, full: SharedAddress) -> None:
         self.load_block(sQ, self.describe(0), self.block, full)
 
-    def load(self, to: Int32, values: bool, full: Int32) -> None:
+    def load(self, to: SharedAddress, values: bool, full: SharedAddress) -> None:
         tile = self.state[LOAD]
         pairs = zip(self.describe(3 + values), self.describe(1 + values), strict=True)
         self.load_block(
@@ -105,30 +120,30 @@ class Route:
             full,
         )
 
-    def describe(self, which: int) -> list[Any]:
+    def describe(self, which: int) -> list[Register]:
         """Of input number `which`: where this head starts, the bytes between its rows, and their count."""
         gX, row_dim = self.inputs[which], 1 if which < 3 else 2
         index = (self.batch, 0, self.head) if which < 3 else (self.batch, self.head)
         return [memory.address(gX, *index), memory.stride_bytes(gX, row_dim), Int32(gX.shape[row_dim])]
 
-    def load_block(self, to: Int32, tensor: list[Any], block: Int32, full: Int32) -> None:
+    def load_block(
+        self, to: SharedAddress, tensor: list[Register], block: Int32, full: SharedAddress
+    ) -> None:
         """Start copying 64 rows; zeros stand in past the last."""
-        (start, step, rows), thread = tensor, cute.arch.thread_idx()[0]
-        chunks = self.head_dim // 8
-        shift, together = chunks.bit_length() - 1, 128 // chunks
+        (start, step, rows), thread = tensor, thread_index()
+        chunks = self.head_dim // VECTOR_VALUES
+        shift, together = chunks.bit_length() - 1, THREADS // chunks
         row, chunk = block * BLOCK + (thread >> shift), thread & chunks - 1
         to += (chunk >> 3) * PANEL_BYTES + memory.swizzled(thread >> shift, chunk & 7)
-        at = start + Int64(row) * step + chunk * 16
+        at = start + Int64(row) * step + chunk * VECTOR_BYTES
         for i in range(0, BLOCK, together):
-            memory.copy_async(to + i * 128, at, when=i < rows - row)
+            memory.copy_async(to + i * PANEL_ROW_BYTES, at, when=i < rows - row)
             at = memory.advance(at, together * step)
 
     @cute.jit
     def steps(self) -> Int32:
-        exact = Int32(0)
-        for word in cutlass.range(
-            (self.start >> 5) + cute.arch.lane_idx(), self.stop + 31 >> 5, 32, unroll=1
-        ):
+        exact, (first_word, stop_word) = Int32(0), blocks.words_of(self.start, self.stop)
+        for word in cutlass.range(first_word + cute.arch.lane_idx(), stop_word, WARP_THREADS, unroll=1):
             exact += cute.arch.popc(self._word(word))
         first, stop = self.groups()
         return stop - first + cute.arch.warp_redux_sync(exact, "add")
@@ -143,9 +158,9 @@ class Route:
     def _mask(self, rS: cute.Tensor, tile: Int32, first_key: Int32, rows: int) -> Float32:
         count = 4 * cute.size(rS) // rows
         group, live = ptx.select(tile < 0, tile - MEANS, -1), []
-        for key in range(0, count, 32):
-            word = 2 * group + (first_key + key >> 5)
-            (exact,) = memory.load(self.route + word * 4, when=tile < 0)
+        for key in range(0, count, WORD_BITS):
+            word = GROUP_WORDS * group + word_of(first_key + key)
+            (exact,) = memory.load(self.route + word * WORD_BYTES, when=tile < 0)
             means = ~exact & blocks.word_in_range(word, self.start, self.stop)
             tokens = ptx.bits_below(self.problem.tokens - tile * BLOCK - first_key - key)
             live.append(ptx.select(tile < 0, means, tokens))
@@ -168,11 +183,11 @@ class AttentionSm80:
     @cute.jit
     def launch(
         self,
-        inputs: Any,
+        inputs: tuple[cute.Tensor, ...],
         routing: tuple[cute.Tensor, ...],
-        counters: Any,
-        out: Any,
-        lse: Any,
+        counters: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor | None,
         problem: Problem,
         sm_count: Int32,
         stream: CUstream,
@@ -182,12 +197,17 @@ class AttentionSm80:
             grid=(problem.total_tiles, 1, 1), stream=stream, **options
         )
 
-    def describe(self, inputs: Any) -> list[Any]:
+    def describe(self, inputs: tuple[cute.Tensor, ...]) -> list[object]:
         return [inputs]
 
     @cute.kernel
     def kernel(
-        self, inputs: Any, routing: tuple[cute.Tensor, ...], gOut: cute.Tensor, gLse: Any, problem: Problem
+        self,
+        inputs: Inputs,
+        routing: tuple[cute.Tensor, ...],
+        gOut: cute.Tensor,
+        gLse: cute.Tensor | None,
+        problem: Problem,
     ) -> None:
         self.attend(inputs, routing, gOut, gLse, problem)
 
@@ -204,7 +224,12 @@ class AttentionSm80:
 
     @cute.jit
     def attend(
-        self, inputs: Any, routing: tuple[cute.Tensor, ...], gOut: cute.Tensor, gLse: Any, problem: Problem
+        self,
+        inputs: Inputs,
+        routing: tuple[cute.Tensor, ...],
+        gOut: cute.Tensor,
+        gLse: cute.Tensor | None,
+        problem: Problem,
     ) -> None:
         batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
         rO, softmax = self.mainloop.start()
@@ -216,5 +241,5 @@ class AttentionSm80:
             blocks.store_result(rO, softmax, gOut, gLse, place, self.mainloop.dtype)
 
 
-def build(dtype: str, split: bool, head_dim: int = HEAD_DIM, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
+def build(dtype: str, split: bool, head_dim: int = HEAD_DIM, **tiling: int) -> signature.Build:
     return blocks.build(AttentionSm80(Mainloop(dtype, head_dim, Tiling(**tiling))), dtype, split, head_dim)

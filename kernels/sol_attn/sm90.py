@@ -1,7 +1,7 @@
 """Sol-Attn on SM90: wgmma, TMA and warp specialisation.
 
 One persistent block of 512 threads runs on each SM and takes tiles of three adjacent query blocks from
-a global counter.
+a global counter. The numbers here are those of the operator's `Tiling`.
 
 - Warpgroups 0 to 2 (160 registers) each own one query block, with Q and the output in registers.
   A step is 64 x 64: scores, softmax, values. The three overlap each other's softmax with their wgmma.
@@ -12,26 +12,51 @@ a global counter.
   At head dimension 64, the tiles fill half of each stage.
 """
 
-from typing import Any
+from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, GridConstant, Int32
 
 from ..attention.softmax import Softmax
-from ..common import barriers, memory, ptx, tma
+from ..common import barriers, memory, ptx, signature, tma
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_ROW_BYTES,
+    STEP_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    WORD_BITS,
+    place_in_warpgroup,
+    warp_index,
+    warpgroup_of,
+)
 from ..common.tma import TensorMap
-from ..common.typing import Condition
+from ..common.typing import Condition, SharedAddress
 from ..mma import sm80 as mma
 from ..mma import sm90 as wgmma
 from ..mma.panels import along_rows, down_columns
 from . import blocks, mailbox
-from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, SHORT_BLOCKS, Problem
-from .mailbox import CONSUMERS
+from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, SHORT_BLOCKS, VALUE_STEPS, Problem
 from .messages import MASKED_KEYS, QUERIES, STOP, Source, Tensors, Work, send_block, send_means
 from .persistent import Persistent
 
-_CHUNK = 32 * 32  # key blocks whose route bits the producer warp holds at once
+_CHUNK = WARP_THREADS * WORD_BITS  # key blocks whose route bits the producer warp holds at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    consumers: int
+    stages: int
+    consumer_registers: int
+    producer_registers: int
+
+
+class Barrier(barriers.NamedBarriers):
+    """Where each consumer's warps agree to take a step again."""
+
+    RETRY_0, RETRY_1, RETRY_2 = 1, 2, 3
 
 
 @cute.jit
@@ -46,15 +71,15 @@ def _send_neighbours(sender: mailbox.Sender, source: Source, work: Work, problem
 
 def _take_block(rWanted: cute.Tensor, consumer: int) -> tuple[Int32, Int32]:
     """Remove `consumer`'s first block from all routes; return its place in the chunk and its readers."""
-    lane, mine = cute.arch.lane_idx(), rWanted[consumer]
+    lane, mine, consumers = cute.arch.lane_idx(), rWanted[consumer], cute.size(rWanted)
     owner = ptx.lowest_bit(ptx.ballot(mine != 0))
     bit = ptx.select(lane == owner, mine & -mine, 0)
-    found = ptx.lowest_bit(mine) << CONSUMERS
-    for other in range(CONSUMERS):
+    found = ptx.lowest_bit(mine) << consumers
+    for other in range(consumers):
         found |= Int32((rWanted[other] & bit) != 0) << other
         rWanted[other] &= ~bit
     found = ptx.shuffle(found, owner)
-    return owner * 32 + (found >> CONSUMERS), found & ((1 << CONSUMERS) - 1)
+    return owner * WORD_BITS + (found >> consumers), found & ((1 << consumers) - 1)
 
 
 @cute.jit
@@ -71,10 +96,10 @@ def _send_chunk(
 
     In plain key order, a run of blocks for one consumer would fill the ring and starve the others.
     """
-    word = (chunk >> 5) + cute.arch.lane_idx()
+    word, consumers = blocks.word_of(chunk) + cute.arch.lane_idx(), sender.boxes.consumers
     allowed = blocks.word_in_range(word, work.start, work.stop)
-    rWanted = ptx.registers(CONSUMERS, Int32)
-    for c in cutlass.range_constexpr(CONSUMERS):
+    rWanted = ptx.registers(consumers, Int32)
+    for c in cutlass.range_constexpr(consumers):
         at = memory.address(gRoute, work.batch, work.head, work.block + c, word)
         rWanted[c] = memory.load(at, when=(allowed != 0) & (c < work.count))[0] & allowed
         if neighbours_sent:
@@ -83,13 +108,13 @@ def _send_chunk(
     rounds = cutlass.max(*counts)
 
     # A consumer earns its count each round and pays `rounds` for a block, so it is never owed two.
-    rCredit = ptx.registers(CONSUMERS, Int32, 0)
+    rCredit = ptx.registers(consumers, Int32, 0)
     for _ in cutlass.range(rounds, unroll=1):
-        for c in cutlass.range_constexpr(CONSUMERS):
+        for c in cutlass.range_constexpr(consumers):
             rCredit[c] += counts[c]
             if rCredit[c] > 0:
                 place, readers = _take_block(rWanted, c)
-                for other in cutlass.range_constexpr(CONSUMERS):
+                for other in cutlass.range_constexpr(consumers):
                     rCredit[other] -= ((readers >> other) & 1) * rounds
                 send_block(sender, source, work, chunk + place, readers, problem, problem.scale < 0.0)
 
@@ -102,12 +127,16 @@ def send_queries(sender: mailbox.Sender, source: Source, work: Work, index: Int3
 
 
 class AttentionSm90(Persistent):
-    query_blocks, threads = CONSUMERS, 128 * (CONSUMERS + 1)
     early_neighbours = True  # whether a short sequence starts on them before its route is known
 
-    def __init__(self, dtype: str, head_dim: int = HEAD_DIM) -> None:
-        self.dtype, self.head_dim, self.tile_bytes = dtype, head_dim, BLOCK * head_dim * 2
-        self.shared_bytes = mailbox.STORAGE.bytes
+    def __init__(self, dtype: str, head_dim: int, tiling: Tiling) -> None:
+        assert tiling.consumers <= len(Barrier)
+        self.dtype, self.head_dim, self.tiling = dtype, head_dim, tiling
+        self.tile_bytes = BLOCK * head_dim * signature.element_bytes(dtype)
+        self.query_steps = self.tile_bytes // BLOCK // STEP_BYTES
+        self.boxes = mailbox.Mailboxes(tiling.consumers, tiling.stages)
+        self.query_blocks, self.threads = tiling.consumers, WARPGROUP_THREADS * (tiling.consumers + 1)
+        self.shared_bytes = self.boxes.storage.bytes
 
     @cute.kernel
     def kernel(
@@ -123,14 +152,14 @@ class AttentionSm90(Persistent):
         gLse: cute.Tensor | None,
         problem: Problem,
     ) -> None:
-        warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
-        mailbox.initialise()
-        if warp >= 4 * CONSUMERS:
-            cute.arch.setmaxregister_decrease(32)
-            if warp == 4 * CONSUMERS:
+        warp, producer = ptx.uniform(warp_index()), WARPGROUP_WARPS * self.tiling.consumers
+        self.boxes.initialise()
+        if warp >= producer:
+            cute.arch.setmaxregister_decrease(self.tiling.producer_registers)
+            if warp == producer:
                 self.produce((mQ, mK, mV, mKMean, mVMean), routing, gCounters, problem)
         else:
-            cute.arch.setmaxregister_increase(160)
+            cute.arch.setmaxregister_increase(self.tiling.consumer_registers)
             self.consume(warp, gOut, gLse, problem)
 
     @cute.jit
@@ -143,12 +172,12 @@ class AttentionSm90(Persistent):
     ) -> None:
         for i in cutlass.range_constexpr(len(maps)):
             tma.prefetch_map(maps[i])
-        sender = mailbox.Sender.start()
+        sender = mailbox.Sender.start(self.boxes)
         index = cute.arch.block_idx()[0]
         while index < problem.total_tiles:
             self.send(sender, maps, routing, index, problem)
             index = cute.arch.grid_dim()[0] + memory.take_ticket(memory.address(gCounters))
-        sender.post((1 << CONSUMERS) - 1, [STOP])
+        sender.post(self.boxes.everyone, [STOP])
 
     def send(
         self,
@@ -189,19 +218,19 @@ class AttentionSm90(Persistent):
     def send_exact(
         self, sender: mailbox.Sender, source: Source, gExact: cute.Tensor, work: Work, problem: Problem
     ) -> None:
-        for chunk in cutlass.range(work.start & -32, work.stop, _CHUNK, unroll=1):
+        for chunk in cutlass.range(work.start & -WORD_BITS, work.stop, _CHUNK, unroll=1):
             _send_chunk(sender, source, gExact, work, chunk, self.starts_early(problem), problem)
 
     @cute.jit
     def consume(self, warp: Int32, gOut: cute.Tensor, gLse: cute.Tensor | None, problem: Problem) -> None:
-        receiver = mailbox.Receiver.start(warp >> 2)
+        receiver = mailbox.Receiver.start(self.boxes, warpgroup_of(warp))
         header = receiver.receive()
         while header < STOP:
             index = ptx.uniform(receiver.payload()[0])
             rO, softmax = ptx.registers(self.head_dim // 2, Float32, 0.0), Softmax.start()
-            header = self.attend(receiver, header, (warp & 3) * 16, rO, softmax, problem)
+            header = self.attend(receiver, header, place_in_warpgroup(warp) * MMA_ROWS, rO, softmax, problem)
             batch, head, split, block = problem.locate(index)
-            place = (batch, head, split, block * BLOCK + warp * 16)
+            place = (batch, head, split, block * BLOCK + warp * MMA_ROWS)
             blocks.store_result(rO, softmax, gOut, gLse, place, self.dtype)
 
     @cute.jit
@@ -218,16 +247,16 @@ class AttentionSm90(Persistent):
         rQ, rP = ptx.registers(self.head_dim // 4, Int32), ptx.registers(BLOCK // 4, Int32)
         rS = ptx.registers(BLOCK // 2, Float32)
         # Move Q to registers.
-        sQ = mailbox.wait_for(header) + first_row * 128
-        ptx.write(rQ, mma.load_a(sQ, PANEL_BYTES, range(self.head_dim // 16)))
+        sQ = receiver.wait_for(header) + first_row * PANEL_ROW_BYTES
+        ptx.write(rQ, mma.load_a(sQ, PANEL_BYTES, range(self.query_steps)))
         barriers.fence_async()
-        mailbox.release(header)
+        receiver.release(header)
 
         header, again = receiver.receive(), Boolean(False)
         while header < QUERIES:
             # S = Q K^T.
-            sK = mailbox.wait_for(header)
-            keys = along_rows(sK, PANEL_BYTES, self.head_dim // 16)
+            sK = receiver.wait_for(header)
+            keys = along_rows(sK, PANEL_BYTES, self.query_steps)
             wgmma.start(rS, wgmma.in_registers(rQ), keys, self.dtype, fresh=True)
             wgmma.finish(rS)
             # Only a masked step, or a second try, looks for a new maximum.
@@ -238,7 +267,9 @@ class AttentionSm90(Persistent):
                     scale = blocks.mask_scores(rS, live, group, problem)
                 scale = softmax.update_max(rS, scale, rO)
             sums = softmax.exponentiate(rS, scale)
-            failed = barriers.any_in_warpgroup(1 + receiver.consumer, softmax.needed_update(sums, self.dtype))
+            failed = barriers.any_in_warpgroup(
+                Barrier.RETRY_0 + receiver.consumer, softmax.needed_update(sums, self.dtype)
+            )
             again = cute.arch.vote_any_sync(failed > Int32(again))
             if not again:
                 # O += P V.
@@ -248,16 +279,21 @@ class AttentionSm90(Persistent):
         return header
 
     def add_values(
-        self, receiver: mailbox.Receiver, header: Int32, stage: Int32, rP: cute.Tensor, rO: cute.Tensor
+        self,
+        receiver: mailbox.Receiver,
+        header: Int32,
+        stage: SharedAddress,
+        rP: cute.Tensor,
+        rO: cute.Tensor,
     ) -> Int32:
         """End a step, while looking for the next message. Returns that."""
-        values = down_columns(stage + self.tile_bytes, PANEL_BYTES, BLOCK // 16)
+        values = down_columns(stage + self.tile_bytes, PANEL_BYTES, VALUE_STEPS)
         wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
         peeked = receiver.peek()  # waiting here could deadlock, as a stage is still held
         wgmma.finish(rO)
-        mailbox.release(header)
+        receiver.release(header)
         return receiver.receive(peeked)
 
 
-def build(dtype: str, split: bool, head_dim: int = HEAD_DIM) -> tuple[Any, tuple[Any, ...]]:
-    return blocks.build(AttentionSm90(dtype, head_dim), dtype, split, head_dim)
+def build(dtype: str, split: bool, head_dim: int = HEAD_DIM, **tiling: int) -> signature.Build:
+    return blocks.build(AttentionSm90(dtype, head_dim, Tiling(**tiling)), dtype, split, head_dim)

@@ -10,13 +10,14 @@ the block's length to its score, which weighs numerator and denominator at once 
 
 from functools import reduce
 from operator import add
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from ..common import barriers, memory, ptx
+from ..common.hardware import VECTOR_VALUES, WARP_THREADS, WORD_BYTES, thread_index
+from ..common.typing import Index, SharedAddress, Word
 from .blocks import BLOCK
 
 SUMMARY_THREADS, WIDE_THREADS = 128, 512
@@ -24,11 +25,16 @@ SUMMARY_THREADS, WIDE_THREADS = 128, 512
 # tree. The INT8 quantiser keeps that order, and so gets the same bits.
 QUAD = (0, 1, 8, 9)
 MOMENT_THREADS = 512
-MOMENT_SHARED_BYTES = MOMENT_THREADS * 16 * 4  # two sums of each of a thread's 8 channels
+MOMENT_SHARED_BYTES = (
+    MOMENT_THREADS * 2 * VECTOR_VALUES * WORD_BYTES
+)  # two sums of each of a thread's 8 channels
+Dimensions = tuple[Index, int, int]
 
 
 @cute.jit
-def grid_and_block(blocks: Int32, head_dim: cutlass.Constexpr, pdl: cutlass.Constexpr) -> tuple[Any, Any]:
+def grid_and_block(
+    blocks: Int32, head_dim: cutlass.Constexpr, pdl: cutlass.Constexpr
+) -> tuple[Dimensions, Dimensions]:
     """Of `summarize`, for this many blocks of each tensor.
 
     Under PDL, the attention kernel starts early on any SM that is free. So a small call takes wide thread
@@ -45,17 +51,17 @@ def _add(rSum: cute.Tensor, values: list[Float32]) -> None:
     ptx.write(rSum, [so_far + value for so_far, value in zip(ptx.read(rSum), values, strict=True)])
 
 
-def quad_sums(rows: list[list[Int32]], dtype: str) -> list[Float32]:
+def quad_sums(rows: list[list[Word]], dtype: str) -> list[Float32]:
     return [ptx.fsum(*column) for column in zip(*(ptx.unpack(row, dtype) for row in rows), strict=True)]
 
 
 def block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
-    (batches, tokens, heads, head_dim), thread = gX.shape, cute.arch.thread_idx()[0]
+    (batches, tokens, heads, head_dim), thread = gX.shape, thread_index()
     shift = head_dim.bit_length() - 2  # a block has a thread for every two channels
     index = cute.arch.block_idx()[0] * (cute.arch.block_dim()[0] >> shift) + (thread >> shift)
     rest, head = ptx.divide(index, heads)
     batch, block = ptx.divide(rest, gMean.shape[2])
-    first, column = (thread >> 2) & 6, (thread & head_dim // 2 - 32) * 2 + (thread & 7) * 8
+    first, column = (thread >> 2) & 6, (thread & head_dim // 2 - WARP_THREADS) * 2 + (thread & 7) * 8
     count = ptx.select(batch < batches, cutlass.min(tokens - block * BLOCK, BLOCK), 0)
     at, step = memory.address(gX, batch, block * BLOCK + first, head, column), memory.stride_bytes(gX, 1)
     quads = [
@@ -72,7 +78,7 @@ def block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str)
 @cute.jit
 def clear(gCounters: cute.Tensor) -> None:
     """The counters that later kernels add to."""
-    counter = cute.arch.block_idx()[0] * cute.arch.block_dim()[0] + cute.arch.thread_idx()[0]
+    counter = cute.arch.block_idx()[0] * cute.arch.block_dim()[0] + thread_index()
     if counter < gCounters.shape[0]:
         gCounters[counter] = Int64(0)
 
@@ -101,7 +107,7 @@ def summarize(
         clear(gCounters)
 
 
-def _add_deviations(rSum: cute.Tensor, words: list[Int32], pivot: list[Any], dtype: str) -> None:
+def _add_deviations(rSum: cute.Tensor, words: list[Word], pivot: list[Float32], dtype: str) -> None:
     deviations = [value - origin for value, origin in zip(ptx.unpack(words, dtype), pivot, strict=True)]
     _add(rSum, deviations + [value * value for value in deviations])
 
@@ -114,30 +120,33 @@ def key_moments(
     barriers.launch_dependents(pdl)
     barriers.wait_for_prior_grid(pdl)
     _, heads, blocks, head_dim = gKMean.shape
-    rows, row_bytes = MOMENT_THREADS // (head_dim // 8), 2 * head_dim * 4
-    thread = cute.arch.thread_idx()[0]
+    rows, row_bytes = MOMENT_THREADS // (head_dim // VECTOR_VALUES), 2 * head_dim * WORD_BYTES
+    thread = thread_index()
     batch, head = ptx.divide(cute.arch.block_idx()[0], heads)
-    first, chunk = ptx.divide(thread, head_dim // 8)
+    first, chunk = ptx.divide(thread, head_dim // VECTOR_VALUES)
     sSums = memory.shared_base()
 
     # Sums are taken about the first block, or a large common offset would cancel the variance away.
-    pivot = ptx.unpack(memory.load(memory.address(gKMean, batch, head, 0, chunk * 8), 4), dtype)
-    rSum = ptx.registers(16, Float32, 0.0)
+    pivot = ptx.unpack(memory.load(memory.address(gKMean, batch, head, 0, chunk * VECTOR_VALUES), 4), dtype)
+    rSum = ptx.registers(2 * VECTOR_VALUES, Float32, 0.0)
     for block in cutlass.range(first, blocks, rows, unroll=4):
         _add_deviations(
-            rSum, memory.load(memory.address(gKMean, batch, head, block, chunk * 8), 4), pivot, dtype
+            rSum,
+            memory.load(memory.address(gKMean, batch, head, block, chunk * VECTOR_VALUES), 4),
+            pivot,
+            dtype,
         )
-    sRow = sSums + first * row_bytes + chunk * 32
-    memory.store(sRow, ptx.read(rSum)[:8])
-    memory.store(sRow + head_dim * 4, ptx.read(rSum)[8:])
+    sRow = sSums + first * row_bytes + chunk * (VECTOR_VALUES * WORD_BYTES)
+    memory.store(sRow, ptx.read(rSum)[:VECTOR_VALUES])
+    memory.store(sRow + head_dim * WORD_BYTES, ptx.read(rSum)[VECTOR_VALUES:])
     cute.arch.sync_threads()
 
     if thread < head_dim:
-        shift = _column_sum(sSums + thread * 4, row_bytes) / Float32(blocks)
-        square = _column_sum(sSums + (head_dim + thread) * 4, row_bytes) / Float32(blocks)
+        shift = _column_sum(sSums + thread * WORD_BYTES, row_bytes) / Float32(blocks)
+        square = _column_sum(sSums + (head_dim + thread) * WORD_BYTES, row_bytes) / Float32(blocks)
         gMoments[batch, head, 0, thread] = Float32(gKMean[batch, head, 0, thread]) + shift
         gMoments[batch, head, 1, thread] = ptx.fmax(square - shift * shift, Float32(0))
 
 
-def _column_sum(at: Int32, row_bytes: int) -> Float32:
+def _column_sum(at: SharedAddress, row_bytes: int) -> Float32:
     return ptx.fsum(*(memory.load(at + x, kind=Float32)[0] for x in range(0, MOMENT_SHARED_BYTES, row_bytes)))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jitattn.core.arch import ARCHITECTURES, Architecture
+from jitattn.core.arch import ARCHITECTURES
 from jitattn.core.fields import ALL, Choice, Size, band
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
@@ -23,25 +24,71 @@ THRESHOLDS = ("diag", "exact")
 _TOKEN_EDGES = (2049, 16385)
 
 
-@dataclass(frozen=True)
+class WarpgroupTiling(NamedTuple):
+    """Of the wgmma kernel."""
+
+    consumers: int  # warpgroups, with a query block each
+    stages: int  # each holds a block's keys and values
+    consumer_registers: int
+    producer_registers: int
+
+
+class TensorTiling(NamedTuple):
+    """Of the tcgen05 kernel."""
+
+    row_tiles: int  # of two query blocks
+    stages: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config(NamedConfig):
     """`kv_splits="auto"` follows the config of the call with one split."""
 
-    tiling: Tiling | None = None  # None for the wgmma and tcgen05 kernels
+    tiling: Tiling | WarpgroupTiling | TensorTiling
     tma: bool = False  # in place of cp.async, in the mma.sync kernel
-    query_blocks_per_sm: int = 3  # in flight at once
     min_split_tokens: int = 2048  # "auto" makes no shorter split
 
+    @property
+    def query_blocks_per_sm(self) -> int:
+        """In flight at once."""
+        if isinstance(self.tiling, Tiling):
+            return self.tiling.blocks_per_sm
+        return (
+            self.tiling.consumers if isinstance(self.tiling, WarpgroupTiling) else 2 * self.tiling.row_tiles
+        )
 
+
+def _mma(*, warp_rows: int, stages: int, blocks_per_sm: int) -> Tiling:
+    """Four warps share a block's rows, and then its keys."""
+    row_warps = BLOCK // warp_rows
+    key_warps = 4 // row_warps
+    return Tiling(
+        warp_rows=warp_rows,
+        row_warps=row_warps,
+        warp_keys=BLOCK // key_warps,
+        key_warps=key_warps,
+        stages=stages,
+        shared_q_panels=0,
+        blocks_per_sm=blocks_per_sm,
+    )
+
+
+_WGMMA = Config(
+    "wgmma",
+    "sm90",
+    tiling=WarpgroupTiling(consumers=3, stages=7, consumer_registers=160, producer_registers=32),
+)
 # A name gives a warp's rows and keys.
-_WGMMA = Config("wgmma", "sm90")
-_TMA_32_ROWS = Config("mma-32x32-tma", "sm80", Tiling(32, 2, 32, 2, 3, 0, 2), tma=True, query_blocks_per_sm=2)
-_TMA = Config("mma-16x64-tma", "sm80", Tiling(16, 4, 64, 1, 3, 0, 2), tma=True, query_blocks_per_sm=2)
-_CP_ASYNC = Config("mma-16x64", "sm80", Tiling(16, 4, 64, 1, 2, 0, 3))
-_CP_ASYNC_2_BLOCKS = Config("mma-16x64-2blocks", "sm80", Tiling(16, 4, 64, 1, 3, 0, 2), query_blocks_per_sm=2)
+_TMA_32_ROWS = Config("mma-32x32-tma", "sm80", tiling=_mma(warp_rows=32, stages=3, blocks_per_sm=2), tma=True)
+_TMA = Config("mma-16x64-tma", "sm80", tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2), tma=True)
+_CP_ASYNC = Config("mma-16x64", "sm80", tiling=_mma(warp_rows=16, stages=2, blocks_per_sm=3))
+_CP_ASYNC_2_BLOCKS = Config("mma-16x64-2blocks", "sm80", tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2))
+# At a head dimension of 64, a stage is half as large.
+_NARROW_TMA = replace(_TMA, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=3))
+_NARROW_CP_ASYNC = replace(_CP_ASYNC, tiling=_mma(warp_rows=16, stages=4, blocks_per_sm=3))
 _TCGEN05 = [
-    Config("tcgen05-4blocks", "sm100", query_blocks_per_sm=4),
-    Config("tcgen05-2blocks", "sm100", query_blocks_per_sm=2),
+    Config("tcgen05-4blocks", "sm100", tiling=TensorTiling(row_tiles=2, stages=7)),
+    Config("tcgen05-2blocks", "sm100", tiling=TensorTiling(row_tiles=1, stages=7)),
 ]
 
 
@@ -53,24 +100,12 @@ def is_int8(key: KernelKey) -> bool:
     return key.fields.get("precision") == "int8" and _head_dim(key) == HEAD_DIM
 
 
-def _retiled(config: Config, stages: int, shared_q_panels: int, blocks: int) -> Config:
-    """For stages of 8 KiB."""
-    tiling = Tiling(16, 4, 64, 1, stages, shared_q_panels, blocks)
-    return replace(config, tiling=tiling, query_blocks_per_sm=blocks)
-
-
-def _narrow_candidates(facts: Architecture) -> list[Config]:
-    if "sm90" in facts.families:
-        return [_WGMMA]
-    return [_retiled(_TMA, 3, 0, 3)] * facts.tma + [_retiled(_CP_ASYNC, 4, 0, 3)]
-
-
 def candidates(key: KernelKey) -> list[Config]:
     facts = ARCHITECTURES[key.arch]
-    if _head_dim(key) != HEAD_DIM:
-        return _narrow_candidates(facts)
     if "sm90" in facts.families:
         return [_WGMMA]
+    if _head_dim(key) != HEAD_DIM:
+        return [_NARROW_TMA] * facts.tma + [_NARROW_CP_ASYNC]
     # The INT8 kernel spills if it is held to three blocks an SM.
     cp_async = _CP_ASYNC_2_BLOCKS if is_int8(key) else _CP_ASYNC
     if not facts.tma:
@@ -87,18 +122,12 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
     width = {} if _head_dim(key) == HEAD_DIM else {"head_dim": _head_dim(key)}
     router = "int8.route" if is_int8(key) else "route"
     result = [Variant(f"{folder}.{router}:build", dtype=dtype, pdl=ARCHITECTURES[key.arch].pdl, **width)]
-    module, settings = (
-        "sm120" if config.tma else config.family,
-        config.tiling._asdict() if config.tiling else {},
-    )
+    module, settings = "sm120" if config.tma else config.family, config.tiling._asdict()
     if config.family == "sm100":
-        settings = {
-            "row_tiles": config.query_blocks_per_sm // 2,
-            "polynomial": ARCHITECTURES[key.arch].slow_exp,
-        }
+        settings["polynomial"] = ARCHITECTURES[key.arch].slow_exp
     if is_int8(key):
         module = f"int8.{config.family}"
-        settings |= {"tma": config.tma} if config.tiling else {}
+        settings |= {"tma": config.tma} if config.family == "sm80" else {}
     result.append(Variant(f"{folder}.{module}:build", dtype=dtype, split=split, **width, **settings))
     return [*result, combine_variant(key, "fp32", dtype)] if split else result
 

@@ -14,13 +14,13 @@ from cutlass import Float32, Int32
 from ...attention.softmax import Softmax
 from ...common import barriers, ptx, signature, tma
 from ...common.hardware import PANEL_ROW_BYTES
+from ...common.pipeline import Stage
 from ...common.tma import TensorMap
-from ...common.typing import SharedAddress
 from ...mma import sm80 as mma
 from ...mma import sm90 as wgmma
 from ...mma.panels import along_rows
 from .. import mailbox, sm90
-from ..blocks import BLOCK, BLOCK_LOG2, TILE_BYTES, Problem
+from ..blocks import BLOCK, BLOCK_LOG2, HEAD_DIM, TILE_BYTES, Problem
 from ..messages import QUERIES, Work
 from . import records
 from .records import PRODUCT_STEPS, USED_BYTES, Sizes
@@ -36,7 +36,7 @@ class Records:
     values: TensorMap | None = None
 
     @cute.jit
-    def load(self, stage: tuple[SharedAddress, SharedAddress], row: Int32, batch: Int32, head: Int32) -> None:
+    def load(self, stage: Stage, row: Int32, batch: Int32, head: Int32) -> None:
         (tile, full), values = stage, self.values
         record = records.locate(self.gRecords, batch, head, self.run, row >> BLOCK_LOG2)
         with cute.arch.elect_one():
@@ -79,18 +79,18 @@ class Attention(sm90.AttentionSm90):
         self, receiver: mailbox.Receiver, header: Int32, first_row: Int32, rO: cute.Tensor, softmax: Softmax
     ) -> Int32:
         # Move the codes of Q to registers.
-        sQ = mailbox.wait_for(header)
+        sQ = receiver.wait_for(header)
         rQ, queries = ptx.registers(4 * PRODUCT_STEPS, Int32), Sizes.of(sQ)
         ptx.write(rQ, mma.load_a(sQ + first_row * PANEL_ROW_BYTES, 0, range(PRODUCT_STEPS)))
         records.apply_query_offsets(softmax, sQ, first_row)
         barriers.fence_async()
-        mailbox.release(header)
+        receiver.release(header)
 
         rSums, rP = ptx.registers(BLOCK // 2, Int32), ptx.registers(BLOCK // 4, Int32)
         rTotals, header = ptx.registers(softmax.rows(), Float32), receiver.receive()
         while header < QUERIES:
             # S = ZERO + the keys' offsets + Q K^T, in steps.
-            sK = mailbox.wait_for(header)
+            sK = receiver.wait_for(header)
             keys = Sizes.of(sK)
             ptx.write(rSums, records.first_sums(sK, queries.per_step * keys.per_step, 0, BLOCK))
             wgmma.start(rSums, wgmma.in_registers(rQ), along_rows(sK, 0, PRODUCT_STEPS), mma.CODES)
@@ -107,5 +107,5 @@ class Attention(sm90.AttentionSm90):
         return header
 
 
-def build(dtype: str, split: bool) -> signature.Build:
-    return records.build(Attention(dtype), dtype, split)
+def build(dtype: str, split: bool, **tiling: int) -> signature.Build:
+    return records.build(Attention(dtype, HEAD_DIM, sm90.Tiling(**tiling)), dtype, split)
