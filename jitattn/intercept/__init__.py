@@ -2,7 +2,7 @@
 
 boot/        starts it in a program that knows nothing of jitattn
 dsl.py       all that touches the DSL's private names
-quick_ast.py quicker tree walks for the DSL's preprocessor
+syntax.py    quicker reading of source, for the DSL's preprocessor
 identity.py  the inputs that name an entry, and the options that may be cached
 serve.py     one compile: look up, build, count and record
 api.py       `jitattn.compile`, and the switch for a whole process

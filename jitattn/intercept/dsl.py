@@ -10,7 +10,7 @@ builds its own result, and a patch of the DSL acts as it would with no cache.
 | `Compiler.compile` | lends the compiler a pass manager that asks the cache first |
 | `_aot_support.export_module_to_bytes` | the host object |
 | `Compiler.jit` | spares DSL 4.8 an engine that it would compile and then throw away |
-| `ast_preprocessor.ast` | gives the preprocessor quicker walks of a function's tree |
+| `ast_preprocessor.ast` and `.inspect` | lends the preprocessor quicker ones |
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from __future__ import annotations
 import ast
 import copy
 import functools
+import inspect
 import io
 import os
 import re
@@ -28,7 +29,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from jitattn.core.toolchain import DSL_VERSIONS
-from jitattn.intercept import quick_ast
+from jitattn.intercept import syntax
 from jitattn.intercept.identity import UncacheableError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -171,8 +172,8 @@ def install(scope: Callable[[object], AbstractContextManager[Listener | None]]) 
     CompileCallable._compile = functools.update_wrapper(_compile, compile_function)
     Compiler.compile = functools.update_wrapper(compile, compile_module)
     _aot_support.export_module_to_bytes = functools.update_wrapper(export_module_to_bytes, export)
-    if ast_preprocessor.ast is ast:
-        ast_preprocessor.ast = quick_ast.module()
+    if ast_preprocessor.ast is ast and ast_preprocessor.inspect is inspect:
+        ast_preprocessor.ast, ast_preprocessor.inspect = syntax.quick_ast(), syntax.QuickInspect()
     if version == "4.8.0":
         Compiler.jit = functools.update_wrapper(jit, make_engine)
 
@@ -196,11 +197,11 @@ def canonical_trace(module: Module, locations: bool) -> bytes:
 def needs_own_cpu(module: Module) -> bool:
     """Whether the base CPU may lack an instruction. Its stand-ins for 16-bit floats would not link."""
     host_code = module.operation.get_asm(binary=True, print_generic_op_form=True, assume_verified=True)
-    special = rb'^\s*(?:%\w+ = )?"llvm\.(?!mlir\.global|getelementptr|alloca)[^\n]*[ (<]b?f16\b'
+    special = rb'\s*(?:%\w+ = )?"llvm\.(?!mlir\.global|getelementptr|alloca)[^\n]*[ (<]b?f16\b'
     return bool(
         b'"llvm.inline_asm"' in host_code
         or b'"llvm.call_intrinsic"' in host_code
-        or re.search(special, host_code, re.MULTILINE)
+        or any(re.match(special, line) for line in host_code.splitlines() if b"f16" in line)
     )
 
 

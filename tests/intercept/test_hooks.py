@@ -26,11 +26,11 @@ def test_a_hit_runs_no_pass_and_compiles_no_host_code(shown):
     assert shown(code) == ([["stored lowering"], False, "BinaryExecutionEngine"], 1, 0)
 
 
-def test_the_preprocessor_makes_the_same_trees_with_the_quick_walks(shown):
+def test_the_preprocessor_makes_the_same_trees_with_the_stand_ins(shown):
     code = """
         import ast
         from cutlass.base_dsl import ast_preprocessor
-        from jitattn.intercept import quick_ast
+        from jitattn.intercept import syntax
 
         used = set()
         def spy(name, original):
@@ -38,9 +38,9 @@ def test_the_preprocessor_makes_the_same_trees_with_the_quick_walks(shown):
                 return used.add(name) or original(*args)
             twin.__name__ = name
             return twin
-        for name in ("increment_lineno", "fix_missing_locations", "walk"):
-            setattr(quick_ast, name, spy(name, getattr(quick_ast, name)))
-        quick_ast.NodeVisitor.generic_visit = spy("visit", quick_ast.NodeVisitor.generic_visit)
+        for name in ("increment_lineno", "fix_missing_locations", "walk", "_by_indentation"):
+            setattr(syntax, name, spy(name, getattr(syntax, name)))
+        syntax.NodeVisitor.generic_visit = spy("visit", syntax.NodeVisitor.generic_visit)
 
         class Loops:
             @cute.jit
@@ -62,10 +62,10 @@ def test_the_preprocessor_makes_the_same_trees_with_the_quick_walks(shown):
             trees.append(ast.dump(tree := transform(*args), include_attributes=True))
             return tree
         ast_preprocessor.DSLPreprocessor.transform = keep
-        show([result_of(Loops()), trees, len(used)])"""
+        show([result_of(Loops()), trees, len(used) - len(syntax._parsed)])"""
     plain, cached = shown(code, PLAIN=1)[0], shown(code)[0]
     assert plain[0] == 5 and len(plain[1]) == 1
-    assert (plain[2], cached) == (0, [*plain[:2], 4])
+    assert (plain[2], cached) == (0, [*plain[:2], 5])
 
 
 def test_the_garbage_collector_runs_seldom_in_a_trace_and_keeps_its_settings(shown):
