@@ -80,8 +80,10 @@ class NodeVisitor(ast.NodeVisitor):
 
 
 def parse(source: Any, filename: Any = "<unknown>", *args: Any, **kwargs: Any) -> Any:
-    ready = isinstance(source, str) and not args and not kwargs and _parsed.pop((source, filename), None)
-    return ready or ast.parse(source, filename, *args, **kwargs)
+    if isinstance(source, str) and not args and not kwargs:
+        with suppress(KeyError):
+            return _parsed.pop((source, filename))
+    return ast.parse(source, filename, *args, **kwargs)
 
 
 def _by_indentation(lines: list[str]) -> list[str]:
