@@ -46,8 +46,6 @@ def flash_mla_with_kvcache(
     enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Decode, as `jitattn.mla.flash_mla_with_kvcache`. An FP8 q goes to `flash_mla_with_kvcache_fp8`."""
-    if enable_batch_invariant:
-        raise ValueError("enable_batch_invariant cannot be served: the kernels divide the keys by the batch")
     if isinstance(q, Tensor) and q.element_size() == 1:
         raise TypeError(f"q has dtype {q.dtype}: dense FP8 decode is flash_mla_with_kvcache_fp8")
     return api.flash_mla_with_kvcache(
@@ -68,6 +66,7 @@ def flash_mla_with_kvcache(
         topk_length=topk_length,
         extra_topk_length=extra_topk_length,
         out=out,
+        batch_invariant=enable_batch_invariant,
     )
 
 
@@ -80,8 +79,19 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
     out: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: `(out [s_q, h_q, 512], max_logits, lse)`, the last two [s_q, h_q] in natural units."""
     return api.flash_mla_sparse_fwd(
-        q, kv, indices, sm_scale, d_v, attn_sink, topk_length, use_legacy=False, out=out
+        q,
+        kv,
+        indices,
+        sm_scale,
+        d_v,
+        attn_sink,
+        topk_length,
+        use_legacy=False,
+        out=out,
+        batch_invariant=batch_invariant,
     )

@@ -40,9 +40,12 @@ class StagedToken:
     trailer: Int32
     valid: None = None
 
+    def head_address(self, offset: int, mine: Int32) -> Int32:
+        """Neighbouring tokens swap the halves of their lines, against bank conflicts."""
+        return self.head + (offset + mine ^ self.head >> 3 & 64)
+
     def address(self, offset: int, mine: Int32) -> Int32:
-        # Neighbouring tokens swap the halves of their lines, against bank conflicts.
-        in_head = self.head + (offset + mine ^ self.head >> 3 & 64)
+        in_head = self.head_address(offset, mine)
         return ptx.select(offset + mine < 512, in_head, self.tail + mine + (offset - 512))
 
     def load(self, offset: int, mine: Int32, words: int) -> list[Int32]:
@@ -72,6 +75,23 @@ def _nan_mask(words: list[Int32]) -> Int32:
     """All ones, which are NaN, if a byte is the NaN code. Only that code flips its sign when one is added."""
     flips = reduce(or_, ((word + 0x01010101) ^ word for word in words))
     return ptx.select((flips & -0x7F7F7F80) != 0, -1, 0)
+
+
+def any_large(scales: list[Int32]) -> Boolean:
+    """Whether a scale would overflow if it took the factor that `_spread` leaves out."""
+    return ptx.magnitude(*[scale.bitcast(Float32) for scale in scales]) >= 256.0
+
+
+def widen_scaled(words: list[Int32], scale: Int32, *, large: bool) -> list[Int32]:
+    """Words of e4m3 as pairs of bf16 times `scale`. One NaN code spoils them all."""
+    scale |= _nan_mask(words)
+    factors = [_BF16_TWO_TO_120, scale] if large else [_times(scale, _BF16_TWO_TO_120)]
+    return [reduce(_times, factors, _spread([word], pair)) for word in words for pair in _PAIRS]
+
+
+def e8m0_to_bf16(code: Int32) -> Int32:
+    """The same bf16 twice. Code 0 is the subnormal 2^-127 and 255 is NaN: both set the top mantissa bit."""
+    return code * 0x00800080 + ptx.select(((code + 1) & 254) == 0, 0x00400040, 0)
 
 
 def to_fp16(word: Int32) -> list[Int32]:
@@ -203,9 +223,7 @@ class Fp8With512(Fp8):
 
     def expand(self, words: list[Int32], panels: list[Int32], row: Int32, scales: Any = None) -> None:
         exponents = [(words[18 + i // 4] >> 8 * (i % 4)) & 255 for i in range(7)]
-        # Code 0 is the subnormal 2^-127 and code 255 is NaN: both set bf16's top mantissa bit.
-        scales = [x * 0x00800080 + ptx.select(((x + 1) & 254) == 0, 0x00400040, 0) for x in exponents]
-        super().expand(words, panels, row, scales)
+        super().expand(words, panels, row, [e8m0_to_bf16(x) for x in exponents])
 
 
 SPARSE_FORMATS = {576: Fp8With576, 512: Fp8With512}

@@ -2,12 +2,12 @@
 
 Every cut between two parts brings one thread block for each 16 rows to the request that crosses it.
 A request in n splits thus has n - 1 times the blocks for n times the bytes, however skewed the batch,
-and the whole grid is resident at once.
+and the whole grid is resident at once. A request in fixed splits has one cut, and grid dimension z repeats it.
 """
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from ..combine import merge
 from ..common import barriers, memory, ptx
@@ -35,16 +35,17 @@ def _merge_rows(
 ) -> None:
     row_threads = ROW_BYTES // 16 // vectors
     needed = (results.rows * row_threads - 1) // (merge.THREADS >> ways_log2) + 1
-    for block in cutlass.range(first, needed, (split.parts - 1) * cute.arch.grid_dim()[0], unroll=1):
+    helpers = ptx.select(results.division.even, split.count - 1, cute.arch.grid_dim()[2])
+    for block in cutlass.range(first, needed, helpers * cute.arch.grid_dim()[0], unroll=1):
         item, way = merge.locate(block, ways_log2)
         row, group, offset = _locate(queries, results, split.request, item, vectors)
-        partial = results.partial_row(split.partial_index(split.first_part), row)
+        partial = results.partial_row(split.first_slot, row)
         splits = merge.Splits(
             results.row_address(partial, whole=False) + offset,
             Int64(results.rows) * ROW_BYTES,
             results.partial_lse(partial),
             Int64(results.rows) * 4,
-            ptx.select(row.inside, split.parts, 0),
+            ptx.select(row.inside, split.count, 0),
             results.gain(partial, group),
         )
         values, lse = merge.merge(splits, way, ways_log2, "fp16", vectors)
@@ -59,15 +60,34 @@ def _merge_rows(
             memory.store(at + v * merge.VECTOR_STEP, words, when=row.inside & (way == 0))
 
 
+@cute.jit
+def _merge_max_logits(queries: Queries, results: Results, split: Split) -> None:
+    """Of this block's rows, whose threads share their splits."""
+    ways = merge.THREADS // ROWS_PER_CUT
+    index, way = ptx.divide(cute.arch.thread_idx()[0], ways)
+    row = queries.row(split.request, Int32(0), cute.arch.block_idx()[0] * ROWS_PER_CUT + index)
+    top = Float32(-ptx.INF)
+    for first in cutlass.range(way, split.count, ways * merge.BATCH, unroll=1):
+        for i in cutlass.range_constexpr(0, ways * merge.BATCH, ways):
+            partial = results.partial_row(split.first_slot + first + i, row)
+            at, live = results.partial_max_logit(partial), row.inside & (first + i < split.count)
+            top = ptx.fmax(top, *memory.load(at, kind=Float32, when=live, otherwise=-ptx.INF))
+    top = cute.arch.warp_reduction(top, cute.arch.fmax, threads_in_group=ways)
+    memory.store(results.max_logit(row), [top], when=row.inside & (way == 0))
+
+
 @cute.kernel
 def combine_splits(
     queries: Queries, results: Results, dtype: cutlass.Constexpr, pdl: cutlass.Constexpr
 ) -> None:
     barriers.wait_for_prior_grid(pdl)
-    block, cut, _ = cute.arch.block_idx()
-    request, first_part, parts, _ = memory.load(results.cuts + Int64(cut * CUT_BYTES), 4)
-    split = Split(request, Int32(0), Int32(0), first_part, parts)
-    block += (cut - first_part) * cute.arch.grid_dim()[0]
+    block, cut, repeat = cute.arch.block_idx()
+    request, place, parts, first_slot = memory.load(results.cuts + Int64(cut * CUT_BYTES), 4)
+    split = Split(request, Int32(0), Int32(0), place, parts, first_slot)
+    block += (place + repeat) * cute.arch.grid_dim()[0]
+    if cutlass.const_expr(results.gMaxLogits is not None):  # noqa: SIM102
+        if place == parts - 2:  # the request's last cut has the least else to do
+            _merge_max_logits(queries, results, split)
     if parts > 4:
         ways_log2 = Int32(0)
         for step in cutlass.range_constexpr(merge.MAX_WAYS_LOG2):

@@ -38,9 +38,9 @@ class PagedProducer(Producer):
         rows = cutlass.min(page_size, BLOCK)
         offset = ptx.uniform((cute.arch.thread_idx()[0] >> 5) & 3) * rows
         # Keys stream by once, unless other blocks are about to read them too.
-        policy = memory.l2_policy(streams=cute.arch.grid_dim()[0] == 1)
+        policy = memory.l2_policy(streams=(cute.arch.grid_dim()[0] | queries.per_batch.value) == 1)
         entry = keys.entry(split.first * BLOCK, offset < BLOCK, offset)
-        self.send_queries(position, queries, split.request)
+        self.send_queries(position, queries, split)
         for block in cutlass.range(split.first, split.stop, unroll=1):
             first = block * BLOCK + offset
             page = ptx.uniform(entry)
@@ -85,7 +85,7 @@ def _visible_bits(keys: PagedKeys, first: Int32, queries: Queries, first_row: In
     gap_start, gap = count & -page_size, -count & (page_size - 1)  # the zeros before the last page's keys
 
     def word(row: Int32, at: int) -> Int32:
-        place = queries.row(keys.request, queries.kv_head, row)
+        place = queries.row(Int32(0), queries.kv_head, row)
         before, after = (keys.visible_bits(place, first + at - shift) for shift in (0, gap))
         return before & ptx.bits_below(gap_start - at) | after & ~ptx.bits_below(gap_start + gap - at)
 

@@ -2,10 +2,14 @@
 
 `parts` is how many thread blocks share the keys of one tile of query rows. Optional vectors arrive as
 an address, or 0, and a step in bytes, so that their presence makes no variant.
+
+The workspace has `slots` partial results. An even division takes two for each part, and sparse requests stay
+whole if there are none. A batch-invariant dense call goes in launches of as many tokens as it has slots for.
 """
 
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
@@ -16,11 +20,14 @@ from ..combine import merge
 from ..common import memory, ptx, signature
 from ..common.memory import Vector
 from .combine import ROWS_PER_CUT, combine_splits
-from .rows import VALUE_DIM, Queries, Results
+from .rows import VALUE_DIM, Array, Queries, Results
+from .scheduler import FIXED_SPLITS_LOG2, Division
 from .sources import Paged, Pool, Quantised, Selected
 
 _DENSE_DIM = 576
-_VECTOR = (Int64(0), Int64(0))
+_LONGEST = 2**30  # keys, so that positions well past a request's end still fit a word
+_MERGING_BLOCKS = 512  # about as many as a GPU holds at once
+_MOST_REPEATS = 8  # of a cut, with which no thread of the merge has a second turn
 
 
 class Decode:
@@ -32,11 +39,17 @@ class Decode:
         self.pdl = pdl
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
-        self.attention.launch(source, queries, results, parts, stream)
-        if parts > 1:
+    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
+        self.attention.launch(source, queries, results, stream)
+        tiles, cuts, repeats = cute.ceil_div(results.rows, ROWS_PER_CUT), results.cuts_between_parts, Int32(1)
+        if cutlass.const_expr(source.dense):
+            division = results.division
+            cuts = ptx.select(division.even, cuts, division.stop - division.first)
+            wanted = cute.ceil_div(_MERGING_BLOCKS, tiles * cutlass.max(cuts, 1))
+            repeats = ptx.select(division.even, 1, cutlass.min(wanted, _MOST_REPEATS))
+        if cuts > 0:
             combine_splits(queries, results, self.out_dtype, self.pdl).launch(
-                grid=(cute.ceil_div(results.rows, ROWS_PER_CUT), parts - 1, 1),
+                grid=(tiles, cuts, repeats),
                 block=(merge.THREADS, 1, 1),
                 smem=merge.SHARED_BYTES,
                 min_blocks_per_mp=4,
@@ -56,10 +69,13 @@ class DenseDecode(Decode):
         cache_seqlens: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor,
-        workspace: cute.Tensor,
+        workspace: Int64,
+        slots: Int32,
         parts: Int32,
         scale: Float32,
         causal: Boolean,
+        batch_invariant: Boolean,
+        row_entries: Int32,
         descale_q: Int64,
         descale_q_step: Int64,
         descale_k: Int64,
@@ -69,9 +85,29 @@ class DenseDecode(Decode):
         descales = Vector(descale_q, descale_q_step), Vector(descale_k, descale_k_step)
         steps = [memory.stride_bytes(block_table, dim) for dim in (0, 1)]
         table = PageTable(memory.address(block_table), steps[0], steps[1], ptx.Divisor.of(k_cache.shape[1]))
-        source = Paged(k_cache, table, cache_seqlens, causal, q.shape[1], scale, *descales)
-        queries = Queries.of(q, k_cache.shape[2], by_token=False)
-        self.launch(source, queries, Results.of(out, lse, None, 0, workspace, queries, parts), parts, stream)
+        queries = Queries.of(q, k_cache.shape[2], by_token=batch_invariant)
+        tokens = ptx.select(batch_invariant, 1, Int32(q.shape[1]))
+        longest = Int32(cutlass.min(Int64(row_entries) * Int64(k_cache.shape[1]), _LONGEST))
+        lengths = Vector(memory.address(cache_seqlens), memory.stride_bytes(cache_seqlens, 0))
+        source = Paged(
+            k_cache,
+            Array.of(k_cache),
+            table,
+            lengths,
+            causal,
+            tokens,
+            queries.per_batch,
+            longest,
+            scale * ptx.LOG2_E,
+            *descales,
+        )
+        at_once = ptx.select(batch_invariant, slots >> FIXED_SPLITS_LOG2, queries.requests)
+        for first in cutlass.range(0, queries.requests, at_once, unroll=1):
+            stop = cutlass.min(first + at_once, queries.requests)
+            division = Division(first, stop, ptx.Divisor.of(parts), Int32(batch_invariant) == 0)
+            self.launch(
+                source, queries, Results.of(out, lse, None, 0, workspace, slots, queries, division), stream
+            )
 
 
 class SparseDecode(Decode):
@@ -85,7 +121,8 @@ class SparseDecode(Decode):
         extra_indices: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor,
-        workspace: cute.Tensor,
+        workspace: Int64,
+        slots: Int32,
         parts: Int32,
         scale: Float32,
         extra_topk: Int32,
@@ -99,18 +136,16 @@ class SparseDecode(Decode):
         main = Pool.of(k_cache, indices, indices.shape[2], Vector(lengths, length_step))
         extra = Pool.of(extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step))
         token_bytes = SPARSE_FORMATS[q.shape[3]].token_bytes
-        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), Int32(token_bytes), scale)
+        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), Int32(token_bytes), scale * ptx.LOG2_E)
         queries = Queries.of(q, 1, by_token=True)
+        division = Division(Int32(0), queries.requests, ptx.Divisor.of(parts), slots > 0)
         self.launch(
-            source, queries, Results.of(out, lse, None, sinks, workspace, queries, parts), parts, stream
+            source, queries, Results.of(out, lse, None, sinks, workspace, slots, queries, division), stream
         )
 
 
-class SparsePrefill:
+class SparsePrefill(Decode):
     """Its tensors are those of a decode whose batch is the query tokens."""
-
-    def __init__(self, attention: Any) -> None:
-        self.attention = attention
 
     @cute.jit
     def __call__(
@@ -121,6 +156,8 @@ class SparsePrefill:
         out: cute.Tensor,
         lse: cute.Tensor,
         max_logits: cute.Tensor,
+        workspace: Int64,
+        slots: Int32,
         parts: Int32,
         scale: Float32,
         sinks: Int64,
@@ -128,10 +165,13 @@ class SparsePrefill:
         length_step: Int64,
         stream: CUstream,
     ) -> None:
-        source = Selected(Pool.of(kv, indices, indices.shape[2], Vector(lengths, length_step)), scale)
+        source = Selected(
+            Pool.of(kv, indices, indices.shape[2], Vector(lengths, length_step)), scale * ptx.LOG2_E
+        )
         queries = Queries.of(q, 1, by_token=True)
-        results = Results.of(out, lse, max_logits, sinks, None, queries, parts)
-        self.attention.launch(source, queries, results, parts, stream)
+        division = Division(Int32(0), queries.requests, ptx.Divisor.of(parts), slots > 0)
+        results = Results.of(out, lse, max_logits, sinks, workspace, slots, queries, division)
+        self.launch(source, queries, results, stream)
 
 
 def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]:
@@ -148,8 +188,7 @@ def decode(attention: Any, dtype: str, pdl: bool) -> tuple[Any, tuple[Any, ...]]
         signature.strided("int32", batch, *signature.sizes(1)),
         signature.strided("int32", batch),
         *_results(out_dtype, batch, tokens, heads),
-        signature.compact("fp32", cute.sym_int64()),
-        *(Int32(0), Float32(0), Boolean(False), *_VECTOR, *_VECTOR),
+        *signature.scalars(DenseDecode.__call__),
         signature.stream(),
     )
 
@@ -166,20 +205,19 @@ def sparse_decode(attention: Any, head_dim: int, pdl: bool) -> tuple[Any, tuple[
         *pool(),
         *pool(),
         *_results("bf16", batch, tokens, heads),
-        signature.compact("fp32", cute.sym_int64()),
-        *(Int32(0), Float32(0), Int32(0), Int64(0), *_VECTOR, *_VECTOR),
+        *signature.scalars(SparseDecode.__call__),
         signature.stream(),
     )
 
 
-def sparse_prefill(attention: Any, head_dim: int) -> tuple[Any, tuple[Any, ...]]:
+def sparse_prefill(attention: Any, head_dim: int, pdl: bool) -> tuple[Any, tuple[Any, ...]]:
     tokens, heads = signature.sizes(2)
-    return SparsePrefill(attention), (
+    return SparsePrefill(attention, "bf16", pdl), (
         signature.rows("bf16", tokens, 1, heads, head_dim),
         signature.rows("bf16", *signature.sizes(1), 1, head_dim),
         signature.strided("int32", tokens, 1, *signature.sizes(1)),
         *_results("bf16", tokens, 1, heads),
         signature.strided("fp32", tokens, heads, 1),
-        *(Int32(0), Float32(0), Int64(0), *_VECTOR),
+        *signature.scalars(SparsePrefill.__call__),
         signature.stream(),
     )

@@ -51,6 +51,17 @@ class Producer(ABC):
         """The tensor map, if there is one."""
         return None
 
+    def narrow(self, keys: Any, split: Split) -> tuple[Any, Split]:
+        """The keys and the blocks that are worth sending."""
+        return keys, split
+
+    def announce(self, split: Split) -> None:
+        """Tell the other roles what `narrow` has left, along with Q."""
+
+    def announced(self, split: Split) -> Split:
+        """The split as they are to take it. They ask while they hold its Q's stage."""
+        return split
+
     @abstractmethod
     def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
         """Load a split's Q and all its blocks."""
@@ -60,7 +71,8 @@ class Producer(ABC):
         position = Position.start()
         while scheduler.has_more():
             split = scheduler.take(source)
-            self.send(position, panels, source.keys(split.request, queries.kv_head), split, queries)
+            keys, split = self.narrow(source.keys(split.request, queries.kv_head), split)
+            self.send(position, panels, keys, split, queries)
         barriers.launch_dependents()  # the merge; any sooner, its launch slows this kernel
 
     def first_row(self, queries: Queries) -> Int32:
@@ -84,16 +96,17 @@ class Producer(ABC):
         """Mask a block's scores. Returns the scale, not negative, that they still need."""
 
     @cute.jit
-    def send_queries(self, position: Position, queries: Queries, request: Int32) -> None:
+    def send_queries(self, position: Position, queries: Queries, split: Split) -> None:
         passing = self.smem.passing_panels * 128
         rows, count = self.smem.rows, self.smem.passing_rows
         for first in cutlass.range_constexpr(0, rows, count):
             stage, full = self.smem.ring.acquire(position.stage)
             if cutlass.const_expr(first == 0):
                 barriers.wait(self.smem["queries_empty"], position.stage.next_query_phase() ^ 1)
+                self.announce(split)
             for step in cutlass.range(PASSES * count // ROWS, unroll=1):
                 index = warp_row() // (ROWS // count) + row_in_warp(step)
-                row = queries.row(request, queries.kv_head, self.first_row(queries) + first + index)
+                row = queries.row(split.request, queries.kv_head, self.first_row(queries) + first + index)
                 at, staying = queries.address(row), self.smem["queries"] + first * 128
                 memory.copy_row(stage, index, count * 128, at, row.inside, passing)
                 memory.copy_row(

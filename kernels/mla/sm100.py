@@ -33,26 +33,26 @@ from . import launch
 from .dense_producer import PagedProducer
 from .producer import Producer
 from .rows import GROUP, VALUE_DIM, Queries, Results
-from .scheduler import BLOCK, Balanced, RoundRobin, Split
+from .scheduler import BLOCK, Scheduler, Split
 from .sparse_producers import GatherProducer, QuantisedProducer
 from .storage import PANEL_BYTES, ROWS, Position, Storage
 
 
 class AttentionSm100:
-    def __init__(self, producer: Producer, scheduler: Any, overlaps: bool) -> None:
+    def __init__(self, producer: Producer, overlaps: bool) -> None:
         """If it `overlaps`, a block's scores run under the softmax of the one before.
 
         That holds two blocks in a ring of two and a half, so it pays only where the producer is quick.
         """
-        self.producer, self.scheduler, self.overlaps = producer, scheduler, overlaps
+        self.producer, self.overlaps = producer, overlaps
         self.smem, self.sharers = producer.smem, producer.smem.rows // ROWS
         columns, query_steps = VALUE_DIM // self.sharers, 4 * self.smem.passing_panels
         self.plan = Plan(producer.dtype, self.smem.rows, BLOCK, columns, query_steps=query_steps)
         self.shared_bytes, self.tmem_columns = self.smem.bytes, self.plan.used_columns
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
-        tiles, *others = queries.grid(self.plan.rows, parts)
+    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
+        tiles, *others = queries.grid(self.plan.rows, results.division.parts.value)
         self.kernel(self.producer.describe(source), source, queries, results).launch(
             grid=(tiles * self.sharers, *others),
             block=(32 * self.plan.softmax_warps + 256, 1, 1),
@@ -68,7 +68,7 @@ class AttentionSm100:
         warp, issuer = ptx.uniform(cute.arch.thread_idx()[0] >> 5), self.plan.softmax_warps + 4
         if warp == issuer - 4:
             self.smem.initialise()
-        schedule = partial(self.scheduler.start, source, queries.requests, results.parts)  # for each role
+        schedule = partial(Scheduler.start, source, results.division)
         base = steps.set_up(self.plan, self.smem["steps"], warp == issuer)
         if warp >= issuer:
             if cutlass.const_expr(self.sharers == 1):
@@ -90,15 +90,17 @@ class AttentionSm100:
     def _wait_for_queries(self, position: Position) -> list[tuple[Int32, Int32]]:
         return [self.smem.ring.wait(position.stage) for _ in range(0, self.plan.rows, self.smem.passing_rows)]
 
-    def _take_queries(self, mine: SoftmaxWarp, position: Position, queries: Queries) -> None:
-        """Move the first panels of this warp's rows to tensor memory."""
+    def _take_queries(self, mine: SoftmaxWarp, position: Position, queries: Queries, split: Split) -> Split:
+        """Move the first panels of this warp's rows to tensor memory. Returns the split as it is sent."""
         row, count = self.producer.scorer_row(queries) & (self.plan.rows - 1), self.smem.passing_rows
         sQ = Int32(0)
         for i, (stage, _) in enumerate(self._wait_for_queries(position)):
             sQ = ptx.select(row >= i * count, stage + (row - i * count) * 128, sQ)
+        split = self.producer.announced(split)
         words = mma.load_a(sQ, count * 128, range(self.plan.query_steps))
         barriers.fence_async()
         mine.store_queries(words)
+        return split
 
     def _score(self, issuer: Issuer, position: Position) -> None:
         """S = Q K^T, a stage at a time. The last panel is in the block's buffer."""
@@ -128,7 +130,9 @@ class AttentionSm100:
         position, lag = Position.start(), int(self.overlaps)
         while scheduler.has_more():
             split = scheduler.take(source)
-            issuer.take_queries(*[empty for _, empty in self._wait_for_queries(position)])
+            empties = [empty for _, empty in self._wait_for_queries(position)]
+            split = self.producer.announced(split)
+            issuer.take_queries(*empties)
             values = position.stage.copy()
             for block in cutlass.range(split.first, split.stop + lag, unroll=1):
                 if block < split.stop:
@@ -143,13 +147,13 @@ class AttentionSm100:
         self, mine: SoftmaxWarp, scheduler: Any, source: Any, queries: Queries, results: Results
     ) -> None:
         position = Position.start()
-        results.record_cut(None)
+        results.record_cut(None, source.dense)
         while scheduler.has_more():
             split = scheduler.take(source)
-            results.record_cut(split)
+            results.record_cut(split, source.dense)
             keys = self.producer.for_masks(source.keys(split.request, queries.kv_head))
             scale, out_scale = source.scales(split.request)
-            self._take_queries(mine, position, queries)
+            split = self._take_queries(mine, position, queries, split)
 
             softmax, rTop = PairedSoftmax.of(polynomial=False), ptx.registers(2, Float32, -ptx.INF)
             for block in cutlass.range(split.first, split.stop, unroll=1):
@@ -192,14 +196,14 @@ def _storage(dtype: str, rows: int = ROWS) -> Storage:
 
 def decode(dtype: str, overlaps: bool, rows: int = ROWS) -> tuple[Any, tuple[Any, ...]]:
     producer = PagedProducer(dtype, _storage(dtype, rows))
-    return launch.decode(AttentionSm100(producer, Balanced, overlaps), dtype, pdl=True)
+    return launch.decode(AttentionSm100(producer, overlaps), dtype, pdl=True)
 
 
 def sparse_decode(head_dim: int, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
     producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), _storage("bf16"))
-    return launch.sparse_decode(AttentionSm100(producer, Balanced, overlaps), head_dim, pdl=True)
+    return launch.sparse_decode(AttentionSm100(producer, overlaps), head_dim, pdl=True)
 
 
 def sparse_prefill(head_dim: int, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
     producer = GatherProducer(head_dim, _storage("bf16"))
-    return launch.sparse_prefill(AttentionSm100(producer, RoundRobin, overlaps), head_dim)
+    return launch.sparse_prefill(AttentionSm100(producer, overlaps), head_dim, pdl=True)

@@ -10,14 +10,14 @@ a ring as raw bytes, from which each warp widens the tokens that it loaded into 
 16 rows share them, that costs more than it saves: dense FP8 is then widened in registers, by `Fp8Tiles`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import epilogue, mask
 from ..attention.formats import SPARSE_FORMATS, Fp8, StagedToken, to_fp16
@@ -27,11 +27,9 @@ from ..common import barriers, memory, ptx
 from ..mma import fragments
 from ..mma import sm80 as mma
 from . import launch
-from .rows import GROUP, VALUE_DIM, Queries, Results
-from .scheduler import BLOCK, Balanced, RoundRobin, Split
-
-_STAGES = 2
-_VALID_TILES = 4  # whose keys' validity is kept, a byte each
+from .rows import GROUP, VALUE_DIM, Queries, Results, spoil
+from .scheduler import BLOCK, Scheduler, Split, pin
+from .skipping import Surveyors
 
 
 @dataclass(frozen=True)
@@ -41,20 +39,23 @@ class Tiling:
     tile_keys: int
     shared_q_words: int  # an even number, that each thread keeps in shared memory to spare registers
     blocks_per_sm: int
+    stages: int = 2
 
 
 class AttentionSm80:
     def __init__(
-        self, dtype: str, head_dim: int, fp8: Fp8 | None, scheduler: Any, tiling: Tiling, pdl: bool
+        self,
+        dtype: str,
+        head_dim: int,
+        fp8: Fp8 | None,
+        tiling: Tiling,
+        pdl: bool,
+        *,
+        widens_tiles: bool = True,
     ) -> None:
         """`dtype` is Q's."""
-        self.fp8, self.fp8_queries, self.scheduler, self.tiling, self.pdl = (
-            fp8,
-            dtype == "fp8",
-            scheduler,
-            tiling,
-            pdl,
-        )
+
+        self.fp8, self.fp8_queries, self.tiling, self.pdl = fp8, dtype == "fp8", tiling, pdl
         self.dtype, self.out_dtype = fp8.dtype if fp8 else dtype, "bf16" if fp8 else dtype
         self.direct = dtype == "fp8" and self.dtype == "fp16" and tiling.row_warps == 1
         if self.direct:
@@ -64,25 +65,26 @@ class AttentionSm80:
         self.panels, self.keys, self.panel_bytes = head_dim // 64, tiling.tile_keys, tiling.tile_keys * 128
         self.tile_rows, self.threads = 16 * tiling.row_warps, 32 * tiling.row_warps * tiling.column_warps
         self.passes = 8 * self.keys // self.threads  # in which the block loads a tile
-        self.tiles_ahead = _STAGES - (fp8 is None)
+        self.tiles_ahead = tiling.stages - (fp8 is None)
+        self.valid_tiles = 2 * tiling.stages  # whose keys' validity is kept, a byte each
         self.stage_bytes = self.keys * (
             fp8.token_bytes + fp8.trailer_bytes if fp8 else -(-self.row_bytes // 128) * 128
         )
         self.smem = memory.SharedStorage(
-            widened=self.panels * self.panel_bytes if fp8 else 0,
-            ring=_STAGES * self.stage_bytes,
+            widened=self.panels * self.panel_bytes if fp8 and widens_tiles else 0,
+            ring=tiling.stages * self.stage_bytes,
             scores=self.threads * self.keys * 2,
             queries=self.threads * 4 * tiling.shared_q_words,
             parked=48,
-            valid=_VALID_TILES * self.keys,
+            valid=self.valid_tiles * self.keys,
         )
         self.shared_bytes = self.smem.bytes
-        assert self.passes and BLOCK % (_STAGES * self.keys) == 0
+        assert self.passes and BLOCK % (tiling.stages * self.keys) == 0
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
+    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
         self.kernel(source, queries, results).launch(
-            grid=queries.grid(self.tile_rows, parts),
+            grid=queries.grid(self.tile_rows, results.division.parts.value),
             block=(self.threads, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=self.tiling.blocks_per_sm,
@@ -92,21 +94,25 @@ class AttentionSm80:
 
     @cute.kernel
     def kernel(self, source: Any, queries: Queries, results: Results) -> None:
-        scheduler = self.scheduler.start(source, queries.requests, results.parts)
-        results.record_cut(None)
+        scheduler = Scheduler.start(source, results.division)
+        results.record_cut(None, source.dense)
         while scheduler.has_more():
             split = scheduler.take(source)
-            results.record_cut(split)
+            results.record_cut(split, source.dense)
             # What the main loop has no use for waits in shared memory, since registers are short.
             words = [*vars(split).values(), *ptx.read(scheduler.state), *[Int32(0)] * 6]
             memory.store(self.smem["parked"], words[:12], when=cute.arch.thread_idx()[0] == 0)
             cute.arch.sync_threads()
+            split = Split(*(ptx.uniform(x) for x in self._parked()[:6]))
             result = self.attend(split, source, queries, results)
-            words = [x for i in (0, 16, 32) for x in memory.load(self.smem["parked"] + i, 4)]
-            ptx.write(scheduler.state, words[5 : 5 + cute.size(scheduler.state)])
-            self._store(*result, Split(*words[:5]), source, queries, results)
+            words = self._parked()
+            ptx.write(scheduler.state, words[6 : 6 + cute.size(scheduler.state)])
+            self._store(*result, Split(*words[:6]), source, queries, results)
             cute.arch.sync_threads()
         barriers.launch_dependents(self.pdl)
+
+    def _parked(self) -> list[Int32]:
+        return [x for i in (0, 16, 32) for x in memory.load(self.smem["parked"] + i, 4)]
 
     def _warp(self) -> tuple[Int32, Int32]:
         """Which 16 rows this warp has, and which share of their columns."""
@@ -123,7 +129,12 @@ class AttentionSm80:
     ) -> tuple[cute.Tensor, Softmax, cute.Tensor]:
         """A split's output, its softmax and its largest scores."""
         keys = source.keys(split.request, queries.kv_head)
-        start, stop = split.first * BLOCK, cutlass.min(split.stop * BLOCK, keys.length)
+        if cutlass.const_expr(not source.dense):
+            warps = self.threads // 32
+            keys, split = Surveyors(warps, 32 // warps, 0, self.smem["scores"]).skip_empty(keys, split)
+        start, stop = pin(split.first * BLOCK), pin(cutlass.min(split.stop * BLOCK, keys.length))
+        if cutlass.const_expr(source.dense):  # one register then bounds both the loop and its look-ups
+            keys = replace(keys.pinned(), length=stop)
 
         # Prologue: `tiles_ahead` tiles are on their way at any time, and the next one has been looked up.
         ahead = self.tiles_ahead * self.keys
@@ -137,26 +148,28 @@ class AttentionSm80:
         rS = ptx.registers(self.keys // 2, Float32)
         rO = ptx.registers(VALUE_DIM // 2 // self.tiling.column_warps, Float32, 0.0)
 
-        for position in cutlass.range(start, stop, self.keys, unroll=1):
+        for counter in cutlass.range(start, stop, self.keys, unroll=1):
+            # Hidden from the compiler, which would keep each sum with the position as a counter of its own.
+            position = ptx.pure("mov.b32 $0, $1;", Int32, counter)
             # S = Q K^T, summed over the warps that share these rows. Another tile's loads start meanwhile.
-            tile, free = self._next_tile(Int32((position & self.keys) != 0))
+            tile, free = self._next_tile((position >> self.keys.bit_length() - 1) & (self.tiling.stages - 1))
             self._scores(
                 rS, q, tile, row_warp, share, partial(self._load, free, keys, position + ahead, following)
             )
             following = self._look_up(keys, position + ahead + self.keys, stop)
-            pending = self._mask(rS, scale, keys, position, queries, split.request)
+            pending = self._mask(rS, scale, keys, position, source, queries)
             results.track_max_logit(rTop, rS, pending)
 
             # P = exp2(S - row_max), and O += P V for this warp's columns.
             softmax.step(rS, pending, rO)
-            values = tile + share * (self.row_bytes // 128 // self.tiling.column_warps * self.panel_bytes)
-            mma.add_values(rO, rS, 2, self._values(values), self.dtype)
+            mma.add_values(rO, rS, 2, self._values(tile, share), self.dtype)
         cute.arch.cp_async_wait_group(0)
         if cutlass.const_expr(self.direct):
             Fp8Tiles.put_in_order(rO)
         return rO, softmax, rTop
 
-    def _values(self, tile: Int32) -> Any:
+    def _values(self, tile: Int32, share: Int32) -> Any:
+        tile += share * (self.row_bytes // 128 // self.tiling.column_warps * self.panel_bytes)
         if self.direct:
             return Fp8Tiles(native=True).values(tile, self.panel_bytes)
         return partial(mma.load_values, tile, self.panel_bytes)
@@ -176,7 +189,7 @@ class AttentionSm80:
         )
 
     def _validity(self, position: Int32) -> Int32:
-        return self.smem["valid"] + (position & (_VALID_TILES * self.keys - 1))
+        return self.smem["valid"] + (position & (self.valid_tiles * self.keys - 1))
 
     def _load(self, stage: Any, keys: Any, position: Int32, entries: list[Int32]) -> None:
         for row, entry in zip(self._tile_rows(), entries, strict=True):
@@ -253,7 +266,12 @@ class AttentionSm80:
             return mma.load_keys(tile, self.panel_bytes, steps[i], n, share * (4 // count))
 
         acc = mma.product([Float32(0)] * cute.size(rS), queries, keys, len(steps), self.dtype, refill)
-        lane = cute.arch.thread_idx()[0] & 31
+        self._sum_scores(rS, acc, row_warp, share)
+
+    def _sum_scores(
+        self, rS: cute.Tensor, acc: list[Float32], row_warp: Int32, share: Int32, once_met: Any = lambda: None
+    ) -> None:
+        lane, count = cute.arch.thread_idx()[0] & 31, self.tiling.column_warps
         at, size = self.smem["scores"] + row_warp * count * len(acc) * 128 + lane * 16, len(acc) * 128
         for i in range(0, len(acc), 4):
             memory.store(at + share * size + i * 128, acc[i : i + 4])
@@ -263,6 +281,7 @@ class AttentionSm80:
             others = [memory.load(at + (share ^ x) * size + i * 128, 4, Float32) for x in range(1, count)]
             terms = [acc[i : i + 4], *others]
             ptx.write(rS, [ptx.fsum(*column) for column in zip(*terms, strict=True)], i)
+        once_met()
 
     @cute.jit
     def _mask(
@@ -271,15 +290,22 @@ class AttentionSm80:
         scale: Float32,
         keys: Any,
         position: Int32,
+        source: Any,
         queries: Queries,
-        request: Int32,
     ) -> Float32:
         key = cute.arch.thread_idx()[0] & (self.keys - 1)
         valid = ptx.ballot(memory.load(self._validity(position) + (key & -4))[0] >> (key & 3) * 8 & 1 != 0)
         if (valid != -1) | keys.hides_any(position, position + self.keys) | (scale < 0.0):
-            live = [[valid & keys.visible_bits(row, position)] for row in self._rows(queries, request)]
-            scale = mask.apply(rS, scale, mask.in_bits(live))
+            scale = mask.apply(rS, scale, mask.in_bits(self._live_bits(valid, position, source, queries)))
         return scale
+
+    def _live_bits(self, valid: Int32, position: Int32, source: Any, queries: Queries) -> list[list[Int32]]:
+        """Of this thread's two rows. The request is looked up afresh, which spares the main loop its registers."""
+        if not source.dense:
+            return [[valid], [valid]]
+        (request,) = memory.load(self.smem["parked"])
+        keys = source.keys(request, queries.kv_head)
+        return [[valid & keys.visible_bits(row, position)] for row in self._rows(queries, request)]
 
     @cute.jit
     def _store(
@@ -294,6 +320,7 @@ class AttentionSm80:
     ) -> None:
         rows, share, lses = self._rows(queries, split.request), self._warp()[1], softmax.finish(rO)
         writes, out_scale = (share == 0) & (fragments.lane_column() == 0), source.scales(split.request)[1]
+        lses = spoil(lses, out_scale)
         factors = [out_scale * results.store_lse(rows[i], lses[i], split, writes=writes) for i in (0, 1)]
         targets = [results.target(row, split) for row in rows]
         groups = 2 * cute.size(rO) // GROUP
@@ -307,21 +334,24 @@ class AttentionSm80:
                 at = results.row_address(targets[half], split.is_whole()) + Int64(
                     (share * groups + i) * GROUP * 2
                 )
-                epilogue.store_packed(ptx.read(rOut)[half::2], at, when=rows[half].inside)
+                self._store_group(ptx.read(rOut)[half::2], at, rows[half].inside)
         if share == 0:
-            results.store_max_logit(rows, rTop)
+            results.store_max_logit(rows, rTop, split)
+
+    def _store_group(self, words: list[Int32], at: Int64, inside: Boolean) -> None:
+        epilogue.store_packed(words, at, when=inside)
 
 
 def decode(dtype: str, pdl: bool, native_fp8: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
     fp8 = Fp8(native=native_fp8) if dtype == "fp8" else None
-    return launch.decode(AttentionSm80(dtype, 576, fp8, Balanced, Tiling(**tiling), pdl), dtype, pdl)
+    return launch.decode(AttentionSm80(dtype, 576, fp8, Tiling(**tiling), pdl), dtype, pdl)
 
 
 def sparse_decode(head_dim: int, pdl: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
-    attention = AttentionSm80("bf16", head_dim, SPARSE_FORMATS[head_dim](), Balanced, Tiling(**tiling), pdl)
+    attention = AttentionSm80("bf16", head_dim, SPARSE_FORMATS[head_dim](), Tiling(**tiling), pdl)
     return launch.sparse_decode(attention, head_dim, pdl)
 
 
-def sparse_prefill(head_dim: int, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
-    attention = AttentionSm80("bf16", head_dim, None, RoundRobin, Tiling(**tiling), pdl=False)
-    return launch.sparse_prefill(attention, head_dim)
+def sparse_prefill(head_dim: int, pdl: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
+    attention = AttentionSm80("bf16", head_dim, None, Tiling(**tiling), pdl)
+    return launch.sparse_prefill(attention, head_dim, pdl)

@@ -30,7 +30,7 @@ from .accumulators import Direct, Handover, Transposed
 from .dense_producer import PagedProducer
 from .producer import Producer
 from .rows import Queries, Results
-from .scheduler import BLOCK, Balanced, RoundRobin, Split
+from .scheduler import BLOCK, Scheduler, Split
 from .sparse_producers import GatherProducer, QuantisedProducer
 from .storage import ENDS_SPLIT, IS_WHOLE, MORE_SPLITS, PANEL_BYTES, ROWS, Position, Storage
 
@@ -50,22 +50,21 @@ class AttentionSm90:
     def __init__(
         self,
         producer: Producer,
-        scheduler: Any,
         register_steps: int,
         registers: tuple[int, ...],
         *,
         staggers: bool,
     ) -> None:
         """The scorer keeps `register_steps` of Q. `registers` has a count for each of the three roles."""
-        self.producer, self.scheduler, self.staggers = producer, scheduler, staggers
+        self.producer, self.staggers = producer, staggers
         self.register_steps, self.registers = register_steps, registers
         self.smem, self.shared_bytes = producer.smem, producer.smem.bytes
         self.accumulator: Any = Transposed() if producer.dtype == "fp8" else Direct(producer.dtype)
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, parts: Int32, stream: CUstream) -> None:
+    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
         self.kernel(self.producer.describe(source), source, queries, results).launch(
-            grid=queries.grid(ROWS, parts),
+            grid=queries.grid(ROWS, results.division.parts.value),
             block=(512, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
@@ -93,7 +92,7 @@ class AttentionSm90:
     @cute.jit
     def lead(self, panels: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
         """The two roles that follow the scheduler."""
-        scheduler = self.scheduler.start(source, queries.requests, results.parts)
+        scheduler = Scheduler.start(source, results.division)
         if warp == 0:
             leads = cute.arch.lane_idx() == 0
             memory.store(self.smem["has_work"], [Int32(scheduler.has_more())], when=leads)
@@ -106,16 +105,17 @@ class AttentionSm90:
             _set_registers(self.registers[2])
             self.producer.run(scheduler, panels, source, queries)
 
-    def _take_queries(self, position: Position, warp: Int32) -> list[Any]:
-        """Wait for a split's Q, and return it as an operand."""
+    def _take_queries(self, position: Position, split: Split, warp: Int32) -> tuple[list[Any], Split]:
+        """Wait for a split's Q. Returns it as an operand, and the split as the producer sends it."""
         passing, kept = 4 * self.smem.passing_panels, self.register_steps
         tile, empty = self.smem.ring.wait(position.stage)
+        split = self.producer.announced(split)
         words = mma.load_a(tile + warp * 16 * 128, PANEL_BYTES, range(passing))
         words += mma.load_a(self.smem["queries"] + warp * 16 * 128, PANEL_BYTES, range(kept - passing))
         barriers.fence_async()
         barriers.arrive(empty)
         staying = along_rows(self.smem["queries"], PANEL_BYTES, self.producer.row_bytes // 32 - passing)
-        return wgmma.in_registers(words) + staying[kept - passing :]
+        return wgmma.in_registers(words) + staying[kept - passing :], split
 
     def _start_scores(self, rS: cute.Tensor, q: list[Any], position: Position) -> None:
         steps = 4 * self.smem.stage_panels
@@ -131,16 +131,16 @@ class AttentionSm90:
     def score(self, scheduler: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
         position = Position.start()
         rS = ptx.registers(BLOCK // 2, Float32)
-        results.record_cut(None)
+        results.record_cut(None, source.dense)
         while scheduler.has_more():
             split = scheduler.take(source)
-            results.record_cut(split)
+            results.record_cut(split, source.dense)
             ending = (
                 ENDS_SPLIT | Int32(split.is_whole()) * IS_WHOLE | Int32(scheduler.has_more()) * MORE_SPLITS
             )
             keys = self.producer.for_masks(source.keys(split.request, queries.kv_head))
             scale = ptx.uniform(source.scales(split.request)[0])
-            q = self._take_queries(position, warp)
+            q, split = self._take_queries(position, split, warp)
             softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
 
             buffer = Int32(0)
@@ -252,25 +252,21 @@ class AttentionSm90:
 
 def decode(dtype: str) -> tuple[Any, tuple[Any, ...]]:
     if dtype == "fp8":  # the accumulators are what binds, so neither waits
-        attention = AttentionSm90(
-            PagedProducer(dtype, Storage(9, 2, 2)), Balanced, 18, (136, 176, 24), staggers=False
-        )
+        attention = AttentionSm90(PagedProducer(dtype, Storage(9, 2, 2)), 18, (136, 176, 24), staggers=False)
     else:
-        attention = AttentionSm90(
-            PagedProducer(dtype, Storage(5, 4, 4)), Balanced, 24, (168, 160, 24), staggers=True
-        )
+        attention = AttentionSm90(PagedProducer(dtype, Storage(5, 4, 4)), 24, (168, 160, 24), staggers=True)
     return launch.decode(attention, dtype, pdl=True)
 
 
 def sparse_decode(head_dim: int) -> tuple[Any, tuple[Any, ...]]:
     """The producer takes the scorer's registers."""
     producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), Storage(4, 4, 0))
-    attention = AttentionSm90(producer, Balanced, 0, (72, 160, 120), staggers=False)
+    attention = AttentionSm90(producer, 0, (72, 160, 120), staggers=False)
     return launch.sparse_decode(attention, head_dim, pdl=True)
 
 
 def sparse_prefill(head_dim: int) -> tuple[Any, tuple[Any, ...]]:
     producer = GatherProducer(head_dim, Storage(5, 4, 4))
     return launch.sparse_prefill(
-        AttentionSm90(producer, RoundRobin, 20, (152, 160, 40), staggers=True), head_dim
+        AttentionSm90(producer, 20, (152, 160, 40), staggers=True), head_dim, pdl=True
     )

@@ -5,6 +5,7 @@ loops can run the first well ahead: `entry` reads the table or the index, and `t
 address. Both take a tile's `position`, which is uniform, and a `row` in it.
 """
 
+import math
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -19,8 +20,8 @@ from ..attention.paging import PageTable, is_below, read_index
 from ..common import memory, ptx
 from ..common.memory import Vector
 from ..common.ptx import Divisor
-from .rows import Row
-from .scheduler import BLOCK
+from .rows import Array, Row
+from .scheduler import BLOCK, pin
 
 
 class Unmasked:
@@ -37,51 +38,67 @@ class Unmasked:
 class Paged:
     """Dense attention over a paged cache [page, row, KV head, column]."""
 
+    dense = True
+
     gCache: cute.Tensor
+    cache: Array
     table: PageTable
-    gLengths: cute.Tensor
+    lengths: Vector
     causal: Boolean
-    tokens: Int32  # s_q
-    scale: Float32
+    tokens: Int32  # of a request: s_q, or 1
+    per_batch: Divisor  # requests
+    longest: Int32  # the keys that a row of the table has pages for
+    scale: Float32  # in base 2
     descale_q: Vector
     descale_k: Vector
 
+    def _cached(self, batch: Int32, when: Any) -> Int32:
+        return cutlass.max(read_index(self.lengths.at, self.lengths.step, batch, when, 0), 0)
+
     def length(self, request: Int32, when: Any) -> Int32:
-        return cutlass.max(memory.load(memory.address(self.gLengths, request), when=when)[0], 0)
+        """A request that runs off its row of the table gets no keys, and an output scale of NaN."""
+        batch, token = self.per_batch.divide(request)
+        cached, hidden = (
+            self._cached(batch, when),
+            ptx.select(self.causal, self.per_batch.value - 1 - token, 0),
+        )
+        return ptx.select(cached > self.longest, 0, cutlass.max(cached - hidden, 0))
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
         """What multiplies the scores, in base 2, and the output."""
-        if self.gCache.element_type.width == 16:
-            return self.scale * ptx.LOG2_E, Float32(1)
-        q, k = (descale.get(request, Float32(1)) for descale in (self.descale_q, self.descale_k))
-        return self.scale * ptx.LOG2_E * q * k, k
+        batch, scale, k = self.per_batch.divide(request)[0], self.scale, Float32(1)
+        if self.gCache.element_type.width == 8:
+            q, k = (descale.get(batch, Float32(1)) for descale in (self.descale_q, self.descale_k))
+            scale = scale * q * k
+        return scale, ptx.select(self._cached(batch, True) > self.longest, math.nan, k)
 
     def overhead(self) -> int:
         """The blocks of keys that take about as long as loading Q and storing a result."""
         return 4 if self.gCache.element_type.width == 8 else 2
 
     def keys(self, request: Int32, kv_head: Int32) -> "PagedKeys":
-        return PagedKeys(self, ptx.uniform(self.length(request, True)), request, kv_head)
+        length, batch = self.length(request, True), self.per_batch.divide(request)[0]
+        return PagedKeys(self, pin(length), pin(batch), kv_head)
 
 
 @dataclass(frozen=True)
 class PagedKeys:
     source: Paged
     length: Int32
-    request: Int32
+    batch: Int32
     kv_head: Int32
     common_stop: Any = None
 
     def pinned(self) -> "PagedKeys":
         """With a register for the bound of `hides_any`, which the assembler would work out in each step."""
-        return replace(self, common_stop=ptx.uniform(self._visible(0)[1]))
+        return replace(self, common_stop=pin(self._visible(0)[1]))
 
     def entry(self, position: Int32, when: Any = True, row: Any = 0) -> Int32:
-        return self.source.table.page(self.request, position + row, (position + row < self.length) & when)
+        return self.source.table.page(self.batch, position + row, (position + row < self.length) & when)
 
     def token(self, position: Int32, entry: Int32, row: Any = 0) -> Token:
         cache = self.source.gCache
-        at = memory.address(cache, entry, (position + row) & (cache.shape[1] - 1), self.kv_head)
+        at = self.source.cache.address(entry, (position + row) & (cache.shape[1] - 1), self.kv_head)
         return Token(is_below(entry, cache.shape[0]), at, at)
 
     def _visible(self, token: Any) -> tuple[Int32, Int32]:
@@ -94,7 +111,7 @@ class PagedKeys:
 
     def visible_bits(self, row: Row, first: Int32) -> Int32:
         """Which of the 32 keys from `first` the row sees."""
-        start, stop = self._visible(row.token)
+        start, stop = self._visible(row.token_in_request)
         return ptx.bits_between(start - first, stop - first)
 
 
@@ -140,6 +157,8 @@ class Pool:
 class Selected:
     """Sparse prefill: each request picks rows of one 16-bit matrix."""
 
+    dense = False
+
     pool: Pool
     scale: Float32
 
@@ -147,7 +166,10 @@ class Selected:
         return self.pool.length(request, when)
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
-        return self.scale * ptx.LOG2_E, Float32(1)
+        return self.scale, Float32(1)
+
+    def overhead(self) -> int:
+        return 2
 
     def keys(self, request: Int32, kv_head: Int32) -> "SelectedKeys":
         return SelectedKeys(
@@ -175,6 +197,8 @@ class SelectedKeys(Unmasked):
 class Quantised:
     """Sparse decode: two FP8 pools in one softmax. The extra pool's keys start at a whole block."""
 
+    dense = False
+
     main: Pool
     extra: Pool
     tokens: Divisor  # s_q
@@ -191,7 +215,7 @@ class Quantised:
         return self._lengths(self.tokens.divide(request)[0], when)[2]
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
-        return self.scale * ptx.LOG2_E, Float32(1)
+        return self.scale, Float32(1)
 
     def overhead(self) -> int:
         return 2

@@ -13,7 +13,10 @@ from ..common import barriers, memory, ptx
 from .producer import PASSES, Producer, lane_index, row_in_warp, warp_row
 from .rows import Queries
 from .scheduler import BLOCK, Split
+from .skipping import Surveyors
 from .storage import Position, Storage
+
+_SURVEY_BARRIER = 6
 
 
 class SparseProducer(Producer):
@@ -21,6 +24,17 @@ class SparseProducer(Producer):
 
     dtype = "bf16"
     notes_validity = True
+
+    def narrow(self, keys: Any, split: Split) -> tuple[Any, Split]:
+        return Surveyors(4, 8, _SURVEY_BARRIER, self.smem["survey"]).skip_empty(keys, split)
+
+    def announce(self, split: Split) -> None:
+        memory.store(
+            self.smem["blocks"], [split.stop - split.first], when=(cute.arch.thread_idx()[0] & 127) == 0
+        )
+
+    def announced(self, split: Split) -> Split:
+        return replace(split, first=Int32(0), stop=ptx.uniform(memory.load(self.smem["blocks"])[0]))
 
     def entry(self, keys: Any, block: Int32, split: Split) -> Int32:
         return keys.entry(block * BLOCK, block < split.stop, warp_row() + (lane_index() & 15))
@@ -49,7 +63,7 @@ class GatherProducer(SparseProducer):
     @cute.jit
     def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
         following = self.entry(keys, split.first, split)
-        self.send_queries(position, queries, split.request)
+        self.send_queries(position, queries, split)
         for block in cutlass.range(split.first, split.stop, unroll=1):
             valid = keys.token(block * BLOCK, following).valid
             tokens = [
@@ -108,7 +122,7 @@ class QuantisedProducer(SparseProducer):
     @cute.jit
     def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
         entries = [self.entry(keys, split.first + i, split) for i in range(3)]
-        self.send_queries(position, queries, split.request)
+        self.send_queries(position, queries, split)
         rFound = ptx.registers(4, Int64)  # for this block and the next
         ptx.write(rFound, [x for i in (0, 1) for x in self._find(keys, split.first + i, entries[i])])
         rWords = ptx.registers(2 * self.fp8.words, Int32)

@@ -69,9 +69,11 @@ class Storage(memory.SharedStorage):
             probabilities=self.buffers * PANEL_BYTES,
             queries=(2 * stage_panels + 1 - passing_panels) * rows * 128,
             **{name: self.buffers * size for name, size in _NOTES.items()},
+            survey=16,
             **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
             **regions,
             has_work=4,
+            blocks=4,
         )
         self.ring = Ring(self, stages, stage_panels * PANEL_BYTES)
 

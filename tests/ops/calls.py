@@ -80,7 +80,12 @@ def _decode(*arguments, **options):
     return partial(mla.flash_mla_with_kvcache, *arguments, 512, *plan, softmax_scale=0.25, **options)
 
 
-_DECODED = {"out": lambda r: r[0], "lse": lambda r: r[1], "scale": 0.25, "parts": MANY}
+_DIVIDED = {
+    "parts": range(SM_COUNT, 4 * SM_COUNT, SM_COUNT),
+    "slots": range(2 * SM_COUNT, 8 * SM_COUNT, 2 * SM_COUNT),
+    "workspace": range(2**20, 2**63),  # an address
+}
+_DECODED = {"out": lambda r: r[0], "lse": lambda r: r[1], "scale": 0.25, **_DIVIDED}
 
 
 def mla_decode(device):
@@ -98,6 +103,8 @@ def mla_decode(device):
                 "cache_seqlens": lengths,
                 **_DECODED,
                 "causal": dtype == FP8,
+                "batch_invariant": False,
+                "row_entries": 3,
                 **(descales if dtype == FP8 else dict.fromkeys(descales, 0)),
             },
         )
@@ -151,7 +158,7 @@ def mla_sparse_prefill(device):
                 "out": lambda r: r[0],
                 "max_logits": lambda r: r[1],
                 "lse": lambda r: r[2],
-                "parts": 3,
+                **_DIVIDED,
                 "scale": 0.25,
             },
         )

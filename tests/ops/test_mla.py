@@ -156,6 +156,22 @@ def test_replay_with_longer_lengths_a_narrow_table_and_a_copied_plan(gpu, captur
     check(result, reference.dense_decode(q, cache, table, lengths, 576**-0.5, True), DENSE)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize(("length", "invariant"), [(257, False), (257, True), (2**31 - 1, False)])
+@pytest.mark.operators("mla_decode")
+def test_a_length_past_its_row_of_the_table_gives_nan_for_that_request_alone(
+    device, length, invariant, dtype
+):
+    q, cache, table, lengths = paged([256, 256, 100, 256], 2, 16, device, dtype=dtype)
+    table, one = table[:, :4].contiguous(), torch.ones(1, device=device)
+    expected = judge(device).dense_decode(q, cache, table, lengths, 576**-0.5, True)
+    lengths[::3] = length
+    options = {"causal": True, "descale_q": one, "descale_k": one, "batch_invariant": invariant}
+    out, lse = decode(q, cache, table, lengths, **options)
+    assert out[::3].isnan().all() and lse[::3].isnan().all()
+    check_overall((out[1:3], lse[1:3]), [x[1:3] for x in expected])
+
+
 @pytest.mark.operators("mla_decode")
 def test_workspace_does_not_grow_with_length(gpu):
     def peak(length):
@@ -294,6 +310,101 @@ def test_sparse_prefill(device, poisoned, among_nans, head_dim, tokens, heads, t
     )
     out, top, lse = judge(device).sparse_prefill(q, kv, indices, 0.5, sink, lengths)
     check(result, (out, top / math.log(2), lse / math.log(2)), PREFILL)
+
+
+def empty_blocks(indices):
+    """In turn, rows lose a tail, a head, scattered blocks, all but one index, everything and nothing."""
+    rows, topk = indices.view(-1, indices.shape[-1]), indices.shape[-1]
+    draw, place = random.Random(topk), torch.arange(topk, device=indices.device)
+    for number, row in enumerate(rows):
+        edge, blocks = draw.randrange(topk), draw.sample(range(topk // 64 + 1), topk // 100)
+        holes = torch.isin(place // 64, ints(blocks, indices.device))
+        kinds = (place > edge, place < edge, holes, place != edge, place >= 0, place < 0)
+        row[kinds[number % 6]] = draw.choice([-1, 2**31 - 1])
+        if number % 6 == 3:
+            row[edge] = 1
+    return indices
+
+
+SKIPPING = [
+    (6, 16, 2048),
+    (41, 9, 1000),
+    (24, 70, 2200),
+    (19, 128, 4500),
+    (300, 16, 300),
+]  # tokens, heads, topk
+
+
+@pytest.mark.parametrize(("tokens", "heads", "topk"), SKIPPING)
+@pytest.mark.operators("mla_sparse_prefill")
+def test_sparse_prefill_with_empty_blocks(gpu, poisoned, tokens, heads, topk):
+    q, kv, indices = selection(tokens, heads, topk, 576, gpu)
+    call = (q, kv, empty_blocks(indices), 0.5)
+    sink, lengths = sinks(heads, gpu), ints([topk - 37 * (i % 5) for i in range(tokens)], gpu)
+    out, top, lse = reference.sparse_prefill(*call, sink, lengths)
+    result = poisoned(mla.flash_mla_sparse_fwd, *call, 512, sink, lengths)
+    check(result, (out, top / math.log(2), lse / math.log(2)), PREFILL)
+
+
+@pytest.mark.parametrize("head_dim", [576, 512])
+@pytest.mark.parametrize(("tokens", "heads", "topk"), SKIPPING)
+@pytest.mark.operators("mla_sparse_decode")
+def test_sparse_decode_with_empty_blocks_in_both_pools(gpu, poisoned, head_dim, tokens, heads, topk):
+    torch.manual_seed(0)
+    q = torch.randn(tokens, 1, heads, head_dim, device=gpu).clamp(-1, 1).bfloat16()
+    cache, indices = pool(40, 64, (tokens, 1, topk - 200), head_dim, gpu)
+    extra, extra_indices = pool(300, 3, (tokens, 1, 200), head_dim, gpu)
+    pools = [(cache, empty_blocks(indices), None), (extra, empty_blocks(extra_indices).roll(2, 0), None)]
+    options = {"extra_k_cache": extra, "extra_indices_in_kvcache": pools[1][1], "is_fp8_kvcache": True}
+    result = poisoned(decode, q, cache, indices=indices, **options)
+    check(result, reference.sparse_decode(q, pools, head_dim**-0.5, None), SPARSE)
+
+
+def same_bits(results, others):
+    return all(torch.equal(x, y) for x, y in zip(results, others, strict=True))
+
+
+@pytest.mark.parametrize(("dtype", "heads"), [(torch.bfloat16, 5), (torch.bfloat16, 72), (FP8, 16)])
+@pytest.mark.operators("mla_decode")
+def test_invariant_dense_bits_depend_on_neither_the_batch_nor_the_chunks(device, dtype, heads):
+    tokens, lengths = 11, [1030, 6, 70, *([200] if device == "cpu" else [8200, *range(300, 4000, 200)])]
+    q, cache, table, live = paged(lengths, tokens, heads, device, page_size=32, dtype=dtype)
+    descales = torch.rand(len(q), device=device) + 0.5
+    scale = 0.3 if dtype == FP8 else 30  # so that the rows' maxima keep moving
+
+    def run(rows, first, stop):
+        options = {"descale_q": descales[rows], "descale_k": descales[rows], "softmax_scale": scale}
+        call = (q[rows, first:stop], cache, table[rows], live[rows] - (tokens - stop))
+        return decode(*call, causal=True, batch_invariant=True, **options)
+
+    out, lse = run(slice(None), 0, tokens)
+    scales = (descales, descales) if dtype == FP8 else ()
+    check_overall((out, lse), reference.dense_decode(q, cache, table, live, scale, True, *scales))
+    for rows, first, stop in [(slice(1), 0, 11), (slice(1), 3, 4), (slice(3), 0, 7), (slice(1, 4), 7, 11)]:
+        assert same_bits(run(rows, first, stop), (out[rows, first:stop], lse[rows, :, first:stop]))
+
+
+@pytest.mark.parametrize("heads", [16, 72])
+@pytest.mark.operators("mla_sparse_decode", "mla_sparse_prefill")
+def test_invariant_sparse_bits_depend_on_neither_the_batch_nor_the_chunks(device, heads):
+    tokens = 12 if device == "cpu" else 300
+    q, kv, indices = selection(tokens, heads, 700, 576, device)
+    cache, sink = mla.quantize_k_cache(kv[:, None]), sinks(heads, device)
+    empty_blocks(indices)
+
+    def prefill(rows):
+        return mla.flash_mla_sparse_fwd(q[rows], kv, indices[rows], 9.0, attn_sink=sink, batch_invariant=True)
+
+    def fp8(rows):
+        options = {"indices": indices[rows], "attn_sink": sink, "is_fp8_kvcache": True, "softmax_scale": 9.0}
+        return decode(q[rows, None], cache, batch_invariant=True, **options)
+
+    out, _, lse = reference.sparse_prefill(q, kv, indices, 9.0, sink, None)
+    for run, unit in ((prefill, math.log(2)), (fp8, 1)):
+        whole = run(slice(None))
+        check_overall((whole[0].view_as(out), whole[-1].view_as(lse) * unit), (out, lse))
+        for rows in (slice(1), slice(5, 6), slice(2, 11)):
+            assert same_bits(run(rows), [x[rows] for x in whole])
 
 
 @pytest.mark.operators("mla_sparse_prefill")

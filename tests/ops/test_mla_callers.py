@@ -112,7 +112,6 @@ def byte_cache(size):
             {"extra_k_cache": byte_cache(288), "extra_indices_in_kvcache": torch.zeros(2, 1, 3).int()},
             "extra_k_cache has 288 bytes",
         ),
-        (flash_mla, {"enable_batch_invariant": True}, "enable_batch_invariant cannot be served"),
     ],
 )
 def test_what_is_not_served_is_refused_by_name(module, change, message):

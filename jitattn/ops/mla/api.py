@@ -106,11 +106,13 @@ def flash_mla_with_kvcache(
     *,
     use_legacy: bool = True,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Decode: `(out [b, s_q, h_q, 512], lse [b, h_q, s_q])` for q [b, s_q, h_q, d].
 
     Dense, over the pages that `block_table` and `cache_seqlens` give, unless `indices` [b, s_q, topk]
     selects tokens of an FP8 cache. The LSE is a natural log; a row with no keys gives 0 and +inf.
+    With `batch_invariant`, a token's bits depend neither on the batch nor on how its prompt was chunked.
     """
     checks.check_value_dim("head_dim_v", head_dim_v)
     if not use_legacy:
@@ -127,7 +129,18 @@ def flash_mla_with_kvcache(
         if block_table is None or cache_seqlens is None:
             raise ValueError("block_table and cache_seqlens are required without indices")
         out, lse = DECODE.run(
-            Decode(q, k_cache, block_table, cache_seqlens, softmax_scale, causal, descale_q, descale_k, out)
+            Decode(
+                q,
+                k_cache,
+                block_table,
+                cache_seqlens,
+                softmax_scale,
+                causal,
+                descale_q,
+                descale_k,
+                batch_invariant,
+                out,
+            )
         )
     else:
         if causal or not is_fp8_kvcache:
@@ -144,6 +157,7 @@ def flash_mla_with_kvcache(
             extra_topk_length,
             softmax_scale,
             attn_sink,
+            batch_invariant,
             out,
         )
         out, lse = SPARSE_DECODE.run(call)
@@ -188,13 +202,17 @@ def flash_mla_with_kvcache_fp8(
     causal: bool = False,
     descale_q: Tensor | None = None,
     descale_k: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """vLLM's name for dense decode with an FP8 q and cache."""
     arguments.check_tensors(q=q)
     if q.dtype != torch.float8_e4m3fn:
         raise TypeError(f"q must have dtype fp8, got {q.dtype}")
     call = (q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits)
-    return flash_mla_with_kvcache(*call, softmax_scale, causal, descale_q, descale_k)
+    return flash_mla_with_kvcache(
+        *call, softmax_scale, causal, descale_q, descale_k, batch_invariant=batch_invariant
+    )
 
 
 _SPARSE_ONLY = ("attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_length", "extra_topk_length")
@@ -226,14 +244,18 @@ def flash_mla_sparse_fwd(
     *,
     use_legacy: bool = True,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: `(out [s_q, h_q, 512], max_logits, lse)`, the last two [s_q, h_q] and in base 2.
 
     q is [s_q, h_q, d] and kv [s_kv, 1, d], in bf16. `indices` [s_q, 1, topk] outside kv are masked.
-    With `use_legacy=False`, `max_logits` and `lse` are in natural units.
+    With `use_legacy=False`, `max_logits` and `lse` are in natural units. With `batch_invariant`, a token's
+    bits do not depend on the other tokens.
     """
     checks.check_value_dim("d_v", d_v)
-    out, top, lse = SPARSE_PREFILL.run(SparsePrefill(q, kv, indices, sm_scale, attn_sink, topk_length, out))
+    out, top, lse = SPARSE_PREFILL.run(
+        SparsePrefill(q, kv, indices, sm_scale, attn_sink, topk_length, batch_invariant, out)
+    )
     return (out, top, lse) if use_legacy else (out, top.mul_(math.log(2)), lse.mul_(math.log(2)))
 
 

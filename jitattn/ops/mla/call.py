@@ -16,6 +16,7 @@ class Decode(NamedTuple):
     causal: bool
     descale_q: Tensor | None
     descale_k: Tensor | None
+    batch_invariant: bool
     out: WrittenRows | None
     lse: Written | None = None
 
@@ -30,6 +31,7 @@ class SparseDecode(NamedTuple):
     extra_topk_length: Tensor | None
     softmax_scale: float | None
     attn_sink: Tensor | None
+    batch_invariant: bool
     out: WrittenRows | None
     lse: Written | None = None
 
@@ -48,6 +50,7 @@ class SparsePrefill(NamedTuple):
     sm_scale: float
     attn_sink: Tensor | None
     topk_length: Tensor | None
+    batch_invariant: bool
     out: WrittenRows | None
     max_logits: Written | None = None
     lse: Written | None = None

@@ -58,7 +58,9 @@ def decode(call: Decode) -> Decode:
     arguments.check_shape("block_table", table, (batch, table.shape[1]), "[b, pages]")
     arguments.check_vector("cache_seqlens", call.cache_seqlens, q, "int32", batch, "b")
     _check_out(call.out, q)
-    call = call._replace(softmax_scale=_scale(call), causal=bool(call.causal))
+    call = call._replace(
+        softmax_scale=_scale(call), causal=bool(call.causal), batch_invariant=bool(call.batch_invariant)
+    )
     if dtype != "fp8":
         return call._replace(descale_q=None, descale_k=None)
     _check_descale("descale_q", call.descale_q, q)
@@ -97,7 +99,7 @@ def sparse_decode(call: SparseDecode) -> SparseDecode:
         _check_indices(names[1], indices, (batch, tokens), "[b, s_q, topk]")
         arguments.check_vector(names[2], lengths, q, "int32", batch, "b")
     _check_out(call.out, q)
-    return call._replace(softmax_scale=_scale(call))
+    return call._replace(softmax_scale=_scale(call), batch_invariant=bool(call.batch_invariant))
 
 
 def sparse_prefill(call: SparsePrefill) -> SparsePrefill:
@@ -112,7 +114,9 @@ def sparse_prefill(call: SparsePrefill) -> SparsePrefill:
     _check_indices("indices", call.indices, (tokens, 1), "[s_q, 1, topk]")
     arguments.check_vector("topk_length", call.topk_length, q, "int32", tokens, "s_q")
     _check_out(call.out, q)
-    return call._replace(sm_scale=arguments.real("sm_scale", call.sm_scale))
+    return call._replace(
+        sm_scale=arguments.real("sm_scale", call.sm_scale), batch_invariant=bool(call.batch_invariant)
+    )
 
 
 def check_kv_format(kv_format: object, q: Tensor) -> None:

@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     tile_keys: int
     shared_q_words: int
     blocks_per_sm: int
+    stages: int = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ _TCGEN05_128_ROWS = Config("tcgen05-128rows", "sm100", overlaps=True, sharers=2)
 
 def _mma_16_rows(key: KernelKey) -> Config:
     """Dense FP8 stays 8-bit in shared memory, where the card can widen it at once."""
+    if key.op == "mla_sparse_decode":
+        return Config("mma-16rows", "sm80", Tiling(1, 4, 16, 0, 2, 4))
     direct = key.dtype == "fp8" and ARCHITECTURES[key.arch].fp8
     return Config("mma-16rows", "sm80", Tiling(1, 4, 32 if direct else 16, 0, 2))
 
@@ -80,11 +83,18 @@ def _mma_configs(key: KernelKey) -> list[Config]:
 
 
 def candidates(key: KernelKey) -> list[Config]:
+    """A batch-invariant call has one kernel for every batch and count of tokens, which no tuning replaces."""
+    if key["batch_invariant"]:
+        return _for_tokens(key, 1)[:1]
+    return _for_tokens(key, key.tokens if key.op == "mla_decode" else 1)
+
+
+def _for_tokens(key: KernelKey, tokens: int) -> list[Config]:
     """On mma.sync, the default is the smallest tile that holds a request's rows."""
     if "sm90" in ARCHITECTURES[key.arch].families:
         # Small tiles spread a few short requests over more SMs.
         return [_WGMMA, _mma_16_rows(key)] if key.op == "mla_decode" else [_WGMMA]
-    configs, tokens = _mma_configs(key), key.tokens if key.op == "mla_decode" else 1
+    configs = _mma_configs(key)
     fitting = [x for x in configs if tokens * key.heads <= x.tile_rows and tokens < _TOKEN_EDGES[-1]]
     default = fitting[0] if fitting else configs[-1]
     others = [config for config in configs if config is not default]
@@ -98,15 +108,15 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
     params = {"dtype": key.dtype} if operation == "decode" else {"head_dim": key["head_dim"]}
     if config.tiling:
         params |= config.tiling._asdict()
-        if operation != "sparse_prefill":
-            params["pdl"] = facts.pdl
+        params["pdl"] = facts.pdl
         if operation == "decode":
             params["native_fp8"] = facts.fp8 and key.dtype == "fp8"
     if config.family == "sm100":
         params["overlaps"] = config.overlaps
     if config.sharers > 1:
         params["rows"] = config.tile_rows
-    return [Variant(f"jitattn.kernels.mla.{config.family}:{operation}", **params)]
+    module = "sm80_fp8" if operation == "sparse_decode" and config.tile_rows == 16 else config.family
+    return [Variant(f"jitattn.kernels.mla.{module}:{operation}", **params)]
 
 
 def shape_class(key: KernelKey) -> str:
@@ -128,6 +138,7 @@ _SPARSE_FIELDS: dict[str, Field] = {
     "topk": Size(),
     "head_dim": Choice(*HEAD_DIMS),
     "dtype": Choice("bf16"),
+    "batch_invariant": Choice(False, True),
 }
 MLA_DECODE = _operator(
     "mla_decode",
@@ -137,6 +148,7 @@ MLA_DECODE = _operator(
         "heads": Size(edges=_HEAD_EDGES),
         "dtype": Choice(*DENSE_DTYPES),
         "page_size": Choice(*PAGE_SIZES, default=ALL),
+        "batch_invariant": Choice(False, True),
     },
 )
 MLA_SPARSE_DECODE = _operator("mla_sparse_decode", {"batch": Size(edges=_BATCH_EDGES), **_SPARSE_FIELDS})

@@ -10,17 +10,32 @@ from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
 from jitattn.ops.mla.config import MLA_DECODE, MLA_SPARSE_DECODE, MLA_SPARSE_PREFILL, VALUE_DIM, Config
 
 _LAUNCHERS = "jitattn.kernels.mla.launch"
-_PARTIAL_WORDS = VALUE_DIM // 2 + 5  # a row in fp16, four gains and the LSE
+_PARTIAL_WORDS = VALUE_DIM // 2 + 6  # a row in fp16, four gains, the LSE and the largest logit
+_CUT_WORDS = 4
+_FIXED_SPLITS = 16  # the most that the kernels give a token of a batch-invariant dense call
+_INVARIANT_WORDS = 2**25  # of its workspace; tokens beyond that take further launches
+_FEW_ROUNDS = (
+    2  # Sparse prefill is split until each part has this many tokens. Beyond, it needs no workspace.
+)
 
 
 def decode(call: Decode, plan: Plan) -> None:
     (batch, tokens, heads, _), (_, page_size, kv_heads, _) = call.q.shape, call.k_cache.shape
     if not call.k_cache.numel():
         return
-    config, kernels = plan.select(MLA_DECODE, batch, tokens, heads, short_name(call.q.dtype), page_size)
+    dtype = short_name(call.q.dtype)
+    config, kernels = plan.select(MLA_DECODE, batch, tokens, heads, dtype, page_size, call.batch_invariant)
     if kernels is None:
         return
-    _divide(call, plan, config, tokens * heads, kv_heads)
+    rows = heads if call.batch_invariant else tokens * heads
+    parts = _parts(plan, config, rows, kv_heads)
+    if call.batch_invariant:
+        fitting = _INVARIANT_WORDS // (_FIXED_SPLITS * _slot_words(rows))
+        launches = -(-batch * tokens // max(1, fitting))
+        _divide(plan, parts, _FIXED_SPLITS * -(-batch * tokens // launches), rows)
+    else:
+        _divide(plan, parts, 2 * parts, rows)
+    plan.named.update(out=_out(call.out, plan), lse=plan.output("lse"))
     table = call.block_table
     plan.named["row_entries"] = table.shape[1]
     if checks.is_narrow(table):  # what lies beyond a view is no part of its layout, so each call asks
@@ -30,10 +45,13 @@ def decode(call: Decode, plan: Plan) -> None:
 
 def sparse_decode(call: SparseDecode, plan: Plan) -> None:
     (batch, tokens, heads, head_dim), topk = call.q.shape, call.indices.shape[2]
-    config, kernels = plan.select(MLA_SPARSE_DECODE, batch, tokens, heads, topk, head_dim, "bf16")
+    config, kernels = plan.select(
+        MLA_SPARSE_DECODE, batch, tokens, heads, topk, head_dim, "bf16", call.batch_invariant
+    )
     if kernels is None:
         return
-    _divide(call, plan, config, heads, 1)
+    parts = _parts(plan, config, heads, 1)
+    _divide(plan, parts, 0 if call.batch_invariant else 2 * parts, heads)
     caches = [plan.apply(Tensor.view, cache, torch.uint8) for cache, _, _ in call.pools()]
     _, extra_indices, extra_lengths = call.pools()[-1]  # the main pool stands in for an absent one
     plan.launch(
@@ -43,6 +61,8 @@ def sparse_decode(call: SparseDecode, plan: Plan) -> None:
         k_cache=caches[0],
         extra_k_cache=caches[-1],
         extra_indices=extra_indices,
+        out=_out(call.out, plan),
+        lse=plan.output("lse"),
         extra_topk=0 if call.extra_k_cache is None else extra_indices.shape[2],
         scale=call.softmax_scale,
         sinks=_sinks(call.attn_sink, plan),
@@ -54,9 +74,13 @@ def sparse_decode(call: SparseDecode, plan: Plan) -> None:
 def sparse_prefill(call: SparsePrefill, plan: Plan) -> None:
     """Its tensors take the form of a decode whose batch is the query tokens."""
     tokens, heads, head_dim = call.q.shape
-    config, kernels = plan.select(MLA_SPARSE_PREFILL, tokens, heads, call.indices.shape[2], head_dim, "bf16")
+    config, kernels = plan.select(
+        MLA_SPARSE_PREFILL, tokens, heads, call.indices.shape[2], head_dim, "bf16", call.batch_invariant
+    )
     if kernels is None:
         return
+    parts = _parts(plan, config, heads, 1)
+    _divide(plan, parts, 0 if call.batch_invariant or tokens >= _FEW_ROUNDS * parts else 2 * parts, heads)
     plan.launch(
         kernels[0],
         f"{_LAUNCHERS}:SparsePrefill",
@@ -65,7 +89,6 @@ def sparse_prefill(call: SparsePrefill, plan: Plan) -> None:
         out=plan.apply(Tensor.unsqueeze, _out(call.out, plan), 1),
         lse=plan.apply(Tensor.unsqueeze, plan.output("lse"), 2),
         max_logits=plan.apply(Tensor.unsqueeze, plan.output("max_logits"), 2),
-        parts=min(tokens, _parts(plan, config, heads, 1)),
         scale=call.sm_scale,
         sinks=_sinks(call.attn_sink, plan),
         **plan.strided(call.topk_length, "lengths", "length_step"),
@@ -78,15 +101,14 @@ def _parts(plan: Plan, config: Config, rows: int, kv_heads: int) -> int:
     return max(1, config.blocks_per_sm * plan.sm_count // (tiles * config.sharers))
 
 
-def _divide(call: Decode | SparseDecode, plan: Plan, config: Config, rows: int, kv_heads: int) -> None:
-    """Name the parts and the buffers of a decode whose requests have `rows` rows.
+def _slot_words(rows: int) -> int:
+    return rows * _PARTIAL_WORDS + _CUT_WORDS
 
-    The workspace holds two partial results a part, and a record of each cut.
-    """
-    parts = _parts(plan, config, rows, kv_heads)
-    words = parts * (2 * rows * _PARTIAL_WORDS + 4) if parts > 1 else 4
-    out, lse = _out(call.out, plan), plan.output("lse")
-    plan.named.update(out=out, lse=lse, workspace=plan.new((words,), torch.float32), parts=parts)
+
+def _divide(plan: Plan, parts: int, slots: int, rows: int) -> None:
+    """Name the parts, and a workspace with `slots` partial results of a request's `rows` rows."""
+    workspace = plan.new((slots * _slot_words(rows),), torch.float32) if slots else None
+    plan.named.update(parts=parts, slots=slots, workspace=workspace)
 
 
 def _out(given: Tensor | None, plan: Plan) -> Value:

@@ -26,7 +26,7 @@ def serve_sparse_decode(call: SparseDecode) -> tuple[Tensor, Tensor]:
 
 def serve_sparse_prefill(call: SparsePrefill) -> tuple[Tensor, Tensor, Tensor]:
     out, top, lse = sparse_prefill(
-        call.q, call.kv, call.indices, call.sm_scale, call.attn_sink, call.topk_length
+        call.q, call.kv, call.indices, call.sm_scale, call.attn_sink, call.topk_length, call.batch_invariant
     )
     return out, top * math.log2(math.e), lse * math.log2(math.e)
 
@@ -73,11 +73,14 @@ def dense_decode(
         # The table may be a narrow view of a wider one.
         pages = block_table[b].as_strided((-(-length // page_size),), block_table.stride()[1:])
         keys = k_cache[pages.long()].flatten(0, 1)[:length].float().transpose(0, 1) * descale_k[b]
-        hidden = torch.arange(tokens - 1, -1, -1, device=q.device) * causal
-        visible = torch.arange(length, device=q.device) < (length - hidden)[:, None, None, None]
         queries = q[b].float().unflatten(1, (kv_heads, -1)) * descale_q[b]
         for token in range(tokens):
-            result, total, _ = attend(queries[token], keys, visible[token], scale, None)
+            seen = length - causal * (tokens - 1 - token)
+            if seen <= 0:
+                continue
+            # Only its own keys, since the sizes of a product decide its bits.
+            visible = q.new_ones((1, seen), dtype=torch.bool)
+            result, total, _ = attend(queries[token], keys[:, :seen].contiguous(), visible, scale, None)
             out[b, token], lse[b, :, token] = result.flatten(0, 1), total.flatten()
     return out, lse
 
@@ -113,11 +116,17 @@ def sparse_decode(
 
 
 def sparse_prefill(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, sink: Tensor | None, lengths: Tensor | None
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    sink: Tensor | None,
+    lengths: Tensor | None,
+    singly: bool = False,
 ) -> tuple[Tensor, ...]:
     """The fp32 output, and the largest logits and the LSE in natural units."""
     safe, valid = _selection(indices[:, 0], len(kv), None if lengths is None else lengths[:, None])
-    step = max(1, 2**16 // indices.shape[-1])
+    step = 1 if singly else max(1, 2**16 // indices.shape[-1])
     chunks = [
         attend(queries, kv[rows, 0], visible[:, None], scale, sink)
         for queries, rows, visible in zip(q.split(step), safe.split(step), valid.split(step), strict=True)
