@@ -13,25 +13,37 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..attention.formats import to_fp16
 from ..attention.softmax import rescale
 from ..common import memory, ptx
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_ROW_BYTES,
+    STEP_BYTES,
+    VECTOR_BYTES,
+    WORD_BYTES,
+    place_in_warpgroup,
+    warpgroup_of,
+)
+from ..common.typing import SharedAddress
 from ..mma import fragments
 from ..mma import sm80 as mma
 from ..mma import sm90 as wgmma
 from ..mma.fragments import column_of
 from ..mma.panels import along_rows, down_columns
-from .rows import GROUP, ROW_BYTES, Results
+from .results import GROUP, ROW_BYTES, VALUE_BYTES, Results, place_in_row
 from .scheduler import BLOCK
-from .storage import PANEL_BYTES, ROWS
+from .storage import PANEL_BYTES, ROWS, WARP_BYTES
 
-_STEPS = BLOCK // 16
+_STEPS = BLOCK * VALUE_BYTES // STEP_BYTES
+_HALF_BYTES = ROW_BYTES // 2  # of a row, that one warpgroup has
+_ROOM_ROWS = ROWS // 2  # that a warp can pass through an FP8 stage at once
 
 
 @dataclass(frozen=True)
 class Handover:
     """What the end of a split needs: the stage, the scorer's notes, and how to give both back."""
 
-    stage: Int32
-    normalise: Int32
-    targets: Int32
+    stage: SharedAddress
+    normalise: SharedAddress
+    targets: SharedAddress
     release: Callable[[], None]
 
 
@@ -43,9 +55,9 @@ def _store_lines(
         memory.store(start + Int64(target) * ROW_BYTES, words, when=target >= 0)
 
 
-def _my_rows(note: Int32, warp: Int32, kind: type) -> list[Float32]:
-    at = note + ((warp & 3) * 16 + (cute.arch.lane_idx() >> 2)) * 4
-    return [memory.load(at + 32 * half, kind=kind)[0] for half in (0, 1)]
+def _my_rows(note: SharedAddress, warp: Int32, kind: type) -> list[Float32]:
+    at = note + (place_in_warpgroup(warp) * MMA_ROWS + (cute.arch.lane_idx() >> 2)) * WORD_BYTES
+    return [memory.load(at + half * (MMA_ROWS // 2 * WORD_BYTES), kind=kind)[0] for half in (0, 1)]
 
 
 class Direct:
@@ -60,11 +72,11 @@ class Direct:
         # Two products of 128 columns: the assembler refuses one of 256 in a block of 512 threads.
         return [ptx.registers(GROUP // 2, Float32, 0.0) for _ in range(2)]
 
-    def scale(self, acc: list[cute.Tensor], factors: Int32, warp: Int32) -> None:
+    def scale(self, acc: list[cute.Tensor], factors: SharedAddress, warp: Int32) -> None:
         """Multiply each row by its float at `factors`; nearly always they are all 1."""
         rescale(acc, _my_rows(factors, warp, Float32))
 
-    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32) -> None:
+    def add(self, acc: list[cute.Tensor], sP: SharedAddress, sV: SharedAddress, warp: Int32) -> None:
         for i, rO in enumerate(acc):
             values = down_columns(sV + 2 * i * PANEL_BYTES, PANEL_BYTES, _STEPS)
             wgmma.start(rO, along_rows(sP, PANEL_BYTES, _STEPS), values, self.dtype, follows=i > 0)
@@ -74,23 +86,24 @@ class Direct:
     def store(
         self, acc: list[cute.Tensor], results: Results, handover: Handover, whole: Boolean, warp: Int32
     ) -> None:
-        lane, rows = cute.arch.lane_idx(), handover.stage + (warp & 3) * 16 * 128
+        lane, rows = cute.arch.lane_idx(), handover.stage + place_in_warpgroup(warp) * WARP_BYTES
         self._put(acc, results, rows, handover.normalise, handover.targets, whole, warp)
         cute.arch.sync_warp()
-        targets = [x for i in range(4) for x in memory.load(handover.targets + (warp & 3) * 64 + 16 * i, 4)]
+        noted = handover.targets + place_in_warpgroup(warp) * (MMA_ROWS * WORD_BYTES)
+        targets = [x for i in range(4) for x in memory.load(noted + i * VECTOR_BYTES, 4)]
         mine = rows + (lane >> 3) * PANEL_BYTES
         lines = [(x, memory.load(mine + memory.swizzled(i, lane & 7), 4)) for i, x in enumerate(targets)]
         handover.release()
-        _store_lines(results, whole, (warp >> 2) * 512 + lane * 16, lines)
+        _store_lines(results, whole, warpgroup_of(warp) * _HALF_BYTES + lane * VECTOR_BYTES, lines)
 
     @cute.jit
     def _put(
         self,
         acc: list[cute.Tensor],
         results: Results,
-        rows: Int32,
-        normalise: Int32,
-        targets: Int32,
+        rows: SharedAddress,
+        normalise: SharedAddress,
+        targets: SharedAddress,
         whole: Boolean,
         warp: Int32,
     ) -> None:
@@ -100,11 +113,12 @@ class Direct:
         else:
             mine = _my_rows(targets, warp, Int32)
             _put_groups(
-                rows, [results.pack_partial(acc[i], factors, mine, (warp >> 2) * 2 + i) for i in (0, 1)]
+                rows,
+                [results.pack_partial(acc[i], factors, mine, warpgroup_of(warp) * 2 + i) for i in (0, 1)],
             )
 
 
-def _put_groups(rows: Int32, groups: list[list[Int32]]) -> None:
+def _put_groups(rows: SharedAddress, groups: list[list[Int32]]) -> None:
     for panel in range(4):
         mma.store_a(rows + panel * PANEL_BYTES, groups[panel // 2][panel % 2 * 16 :][:16])
 
@@ -123,18 +137,18 @@ class Transposed:
         return [ptx.registers(ROWS // 2, Float32, 0.0) for _ in range(4)]
 
     @cute.jit
-    def scale(self, acc: list[cute.Tensor], factors: Int32, warp: Int32) -> None:
-        some = memory.load(factors + cute.arch.lane_idx() * 8, 2, Float32)
+    def scale(self, acc: list[cute.Tensor], factors: SharedAddress, warp: Int32) -> None:
+        some = memory.load(factors + cute.arch.lane_idx() * (2 * WORD_BYTES), 2, Float32)
         if cute.arch.vote_any_sync((some[0] != 1.0) | (some[1] != 1.0)):
             _scale_columns(acc, factors)
 
-    def add(self, acc: list[cute.Tensor], sP: Int32, sV: Int32, warp: Int32) -> None:
+    def add(self, acc: list[cute.Tensor], sP: SharedAddress, sV: SharedAddress, warp: Int32) -> None:
         probabilities = along_rows(sP, PANEL_BYTES, _STEPS)
         order = [(half, i) for half in (0, 1) for i in range(4)]
         panel = sV + ((warp >> 1) & 1) * PANEL_BYTES
         for n, (half, i) in enumerate(order):
             at = panel + memory.swizzled(cute.arch.lane_idx(), (warp & 1) * 4 + i)
-            words = memory.load_matrices(at + half * 32 * 128, transposed=True)
+            words = memory.load_matrices(at + half * (BLOCK // 2) * PANEL_ROW_BYTES, transposed=True)
             if n >= 2:
                 wgmma.finish(acc[order[n - 2][1]], pending=1)  # there are registers for two sets of fragments
             # A word is two keys by two columns; the fragments want each column's pair of keys.
@@ -149,19 +163,23 @@ class Transposed:
         _scale_columns(acc, handover.normalise)
         rWords = ptx.registers(ROWS, Int32)
         _pack_columns(rWords, acc, whole)
-        lane, room, lines = cute.arch.lane_idx(), handover.stage + (warp & 3) * 32 * 128, []
-        for first in (0, 32):  # there is room for half of the rows
-            for i in range(32):
+        lane, room, lines = (
+            cute.arch.lane_idx(),
+            handover.stage + place_in_warpgroup(warp) * (_ROOM_ROWS * PANEL_ROW_BYTES),
+            [],
+        )
+        for first in (0, _ROOM_ROWS):
+            for i in range(_ROOM_ROWS):
                 row = i // 8 * 8 + i // 4 % 2 + (lane & 3) * 2
                 at = room + memory.swizzled(row, i % 4 * 2 + (lane >> 4)) + (lane & 12)
                 memory.store(at, [rWords[first + i]])
             cute.arch.sync_warp()
-            for row in (i + (lane >> 3) for i in range(0, 32, 4)):
-                (target,) = memory.load(handover.targets + (first + row) * 4)
+            for row in (i + (lane >> 3) for i in range(0, _ROOM_ROWS, 4)):
+                (target,) = memory.load(handover.targets + (first + row) * WORD_BYTES)
                 lines.append((target, memory.load(room + memory.swizzled(row, lane & 7), 4)))
             cute.arch.sync_warp()
         handover.release()
-        _store_lines(results, whole, warp * 128 + (lane & 7) * 16, lines)
+        _store_lines(results, whole, warp * PANEL_ROW_BYTES + (lane & 7) * VECTOR_BYTES, lines)
 
 
 @cute.jit
@@ -176,9 +194,9 @@ def _pack_columns(rWords: cute.Tensor, acc: list[cute.Tensor], whole: Boolean) -
         ptx.write(rWords, ptx.pack(values, "fp16"))
 
 
-def _scale_columns(acc: list[cute.Tensor], factors: Int32) -> None:
-    mine = factors + (cute.arch.lane_idx() & 3) * 8
+def _scale_columns(acc: list[cute.Tensor], factors: SharedAddress) -> None:
+    mine = factors + place_in_row(cute.arch.lane_idx()) * (2 * WORD_BYTES)
     for first in range(0, ROWS // 2, 4):
-        pair = memory.load(mine + column_of(first) * 4, 2, Float32)
+        pair = memory.load(mine + column_of(first) * WORD_BYTES, 2, Float32)
         for rO in acc:
             ptx.write(rO, [rO[first + i] * pair[i % 2] for i in range(4)], first)

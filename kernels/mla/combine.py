@@ -2,7 +2,7 @@
 
 Every cut between two parts brings one thread block for each 16 rows to the request that crosses it.
 A request in n splits thus has n - 1 times the blocks for n times the bytes, however skewed the batch,
-and the whole grid is resident at once. A request in fixed splits has one cut, and grid dimension z repeats it.
+and the whole grid is resident at once. A request in fixed splits has one cut, which grid dimension z repeats.
 """
 
 import cutlass
@@ -11,10 +11,15 @@ from cutlass import Float32, Int32, Int64
 
 from ..combine import merge
 from ..common import barriers, memory, ptx
-from .rows import CUT_BYTES, ROW_BYTES, Queries, Results, Row
+from ..common.hardware import VECTOR_BYTES, VECTOR_VALUES, WORD_BYTES, thread_index
+from .results import CUT_BYTES, CUT_WORDS, GROUP_BYTES, ROW_BYTES, Results
+from .rows import Queries, Row
 from .scheduler import Split
 
 ROWS_PER_CUT = 16
+_ROW_VECTORS = ROW_BYTES // VECTOR_BYTES
+_GROUP_VECTORS = GROUP_BYTES // VECTOR_BYTES
+_GROUP_VECTORS_LOG2 = _GROUP_VECTORS.bit_length() - 1
 _SPLITS_PER_WAY = 2 * merge.BATCH  # with fewer, a request would need more blocks than its cuts bring
 
 
@@ -22,18 +27,18 @@ def _locate(
     queries: Queries, results: Results, request: Int32, item: Int32, vectors: int
 ) -> tuple[Row, Int32, Int64]:
     """An item's row, its first group of columns, and its offset in the row."""
-    index, thread = ptx.divide(item, ROW_BYTES // 16 // vectors)
+    index, thread = ptx.divide(item, _ROW_VECTORS // vectors)
     kv_head, within = queries.rows.divide(index)
     row = queries.row(request, kv_head, ptx.select(index < results.rows, within, queries.rows.value))
-    group = (thread >> 4) * vectors
-    return row, group, Int64(group * merge.VECTOR_STEP + (thread & 15) * 16)
+    group = (thread >> _GROUP_VECTORS_LOG2) * vectors
+    return row, group, Int64(group * merge.VECTOR_STEP + (thread & (_GROUP_VECTORS - 1)) * VECTOR_BYTES)
 
 
 @cute.jit
 def _merge_rows(
     queries: Queries, results: Results, split: Split, first: Int32, ways_log2: Int32, vectors: int, dtype: str
 ) -> None:
-    row_threads = ROW_BYTES // 16 // vectors
+    row_threads = _ROW_VECTORS // vectors
     needed = (results.rows * row_threads - 1) // (merge.THREADS >> ways_log2) + 1
     helpers = ptx.select(results.division.even, split.count - 1, cute.arch.grid_dim()[2])
     for block in cutlass.range(first, needed, helpers * cute.arch.grid_dim()[0], unroll=1):
@@ -44,7 +49,7 @@ def _merge_rows(
             results.row_address(partial, whole=False) + offset,
             Int64(results.rows) * ROW_BYTES,
             results.partial_lse(partial),
-            Int64(results.rows) * 4,
+            Int64(results.rows) * WORD_BYTES,
             ptx.select(row.inside, split.count, 0),
             results.gain(partial, group),
         )
@@ -56,7 +61,7 @@ def _merge_rows(
         factor = results.store_lse(row, lse, None, writes=(way == 0) & (offset == 0))
         at = results.row_address(results.out_row(row), whole=True) + offset
         for v in cutlass.range_constexpr(vectors):
-            words = ptx.pack([value * factor for value in values[8 * v : 8 * v + 8]], dtype)
+            words = ptx.pack([value * factor for value in values[v * VECTOR_VALUES :][:VECTOR_VALUES]], dtype)
             memory.store(at + v * merge.VECTOR_STEP, words, when=row.inside & (way == 0))
 
 
@@ -64,7 +69,7 @@ def _merge_rows(
 def _merge_max_logits(queries: Queries, results: Results, split: Split) -> None:
     """Of this block's rows, whose threads share their splits."""
     ways = merge.THREADS // ROWS_PER_CUT
-    index, way = ptx.divide(cute.arch.thread_idx()[0], ways)
+    index, way = ptx.divide(thread_index(), ways)
     row = queries.row(split.request, Int32(0), cute.arch.block_idx()[0] * ROWS_PER_CUT + index)
     top = Float32(-ptx.INF)
     for first in cutlass.range(way, split.count, ways * merge.BATCH, unroll=1):
@@ -82,18 +87,18 @@ def combine_splits(
 ) -> None:
     barriers.wait_for_prior_grid(pdl)
     block, cut, repeat = cute.arch.block_idx()
-    request, place, parts, first_slot = memory.load(results.cuts + Int64(cut * CUT_BYTES), 4)
-    split = Split(request, Int32(0), Int32(0), place, parts, first_slot)
+    request, place, count, first_slot = memory.load(results.cuts + Int64(cut * CUT_BYTES), CUT_WORDS)
+    split = Split(request, Int32(0), Int32(0), place, count, first_slot)
     block += (place + repeat) * cute.arch.grid_dim()[0]
-    if cutlass.const_expr(results.gMaxLogits is not None):  # noqa: SIM102
-        if place == parts - 2:  # the request's last cut has the least else to do
+    if cutlass.const_expr(results.gMaxLogits is not None):
+        if place == count - 2:  # the request's last cut has the least else to do
             _merge_max_logits(queries, results, split)
-    if parts > 4:
+    if count > 4:
         ways_log2 = Int32(0)
         for step in cutlass.range_constexpr(merge.MAX_WAYS_LOG2):
-            ways_log2 += Int32(parts > _SPLITS_PER_WAY << step)
+            ways_log2 += Int32(count > _SPLITS_PER_WAY << step)
         _merge_rows(queries, results, split, block, ways_log2, 1, dtype)
-    elif parts > 2:
+    elif count > 2:
         _merge_rows(queries, results, split, block, Int32(0), 2, dtype)
-    elif parts == 2:
+    elif count == 2:
         _merge_rows(queries, results, split, block, Int32(0), 4, dtype)

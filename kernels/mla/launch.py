@@ -7,7 +7,7 @@ The workspace has `slots` partial results. An even division takes two for each p
 whole if there are none. A batch-invariant dense call goes in launches of as many tokens as it has slots for.
 """
 
-from typing import Any
+from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -19,27 +19,37 @@ from ..attention.paging import PageTable
 from ..combine import merge
 from ..common import memory, ptx, signature
 from ..common.memory import Vector
+from ..common.signature import Build, Size
+from ..common.typing import GlobalAddress
 from .combine import ROWS_PER_CUT, combine_splits
-from .rows import VALUE_DIM, Array, Queries, Results
+from .results import Results
+from .rows import DENSE_DIM, VALUE_DIM, Array, Queries
 from .scheduler import FIXED_SPLITS_LOG2, Division
-from .sources import Paged, Pool, Quantised, Selected
+from .sources import Paged, Pool, Quantised, Selected, Source
 
-_DENSE_DIM = 576
 _LONGEST = 2**30  # keys, so that positions well past a request's end still fit a word
 _MERGING_BLOCKS = 512  # about as many as a GPU holds at once
 _MOST_REPEATS = 8  # of a cut, with which no thread of the merge has a second turn
 
 
+class Attention(Protocol):
+    """A family's kernel."""
+
+    shared_bytes: int
+
+    def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None: ...
+
+
 class Decode:
     """An attention kernel over balanced parts, then the merge of what it split."""
 
-    def __init__(self, attention: Any, out_dtype: str, pdl: bool) -> None:
+    def __init__(self, attention: Attention, out_dtype: str, pdl: bool) -> None:
         self.attention = attention
         self.out_dtype = out_dtype
         self.pdl = pdl
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
+    def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None:
         self.attention.launch(source, queries, results, stream)
         tiles, cuts, repeats = cute.ceil_div(results.rows, ROWS_PER_CUT), results.cuts_between_parts, Int32(1)
         if cutlass.const_expr(source.dense):
@@ -69,16 +79,16 @@ class DenseDecode(Decode):
         cache_seqlens: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor,
-        workspace: Int64,
+        workspace: GlobalAddress,
         slots: Int32,
         parts: Int32,
         scale: Float32,
         causal: Boolean,
         batch_invariant: Boolean,
         row_entries: Int32,
-        descale_q: Int64,
+        descale_q: GlobalAddress,
         descale_q_step: Int64,
-        descale_k: Int64,
+        descale_k: GlobalAddress,
         descale_k_step: Int64,
         stream: CUstream,
     ) -> None:
@@ -121,15 +131,15 @@ class SparseDecode(Decode):
         extra_indices: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor,
-        workspace: Int64,
+        workspace: GlobalAddress,
         slots: Int32,
         parts: Int32,
         scale: Float32,
         extra_topk: Int32,
-        sinks: Int64,
-        lengths: Int64,
+        sinks: GlobalAddress,
+        lengths: GlobalAddress,
         length_step: Int64,
-        extra_lengths: Int64,
+        extra_lengths: GlobalAddress,
         extra_length_step: Int64,
         stream: CUstream,
     ) -> None:
@@ -156,12 +166,12 @@ class SparsePrefill(Decode):
         out: cute.Tensor,
         lse: cute.Tensor,
         max_logits: cute.Tensor,
-        workspace: Int64,
+        workspace: GlobalAddress,
         slots: Int32,
         parts: Int32,
         scale: Float32,
-        sinks: Int64,
-        lengths: Int64,
+        sinks: GlobalAddress,
+        lengths: GlobalAddress,
         length_step: Int64,
         stream: CUstream,
     ) -> None:
@@ -174,17 +184,17 @@ class SparsePrefill(Decode):
         self.launch(source, queries, results, stream)
 
 
-def _results(dtype: str, batch: Any, tokens: Any, heads: Any) -> tuple[Any, Any]:
+def _results(dtype: str, batch: Size, tokens: Size, heads: Size) -> tuple[cute.Tensor, cute.Tensor]:
     out = signature.compact(dtype, batch, tokens, heads, VALUE_DIM)
     return out, signature.strided("fp32", batch, heads, tokens)
 
 
-def decode(attention: Any, dtype: str, pdl: bool) -> tuple[Any, tuple[Any, ...]]:
+def decode(attention: Attention, dtype: str, pdl: bool) -> Build:
     out_dtype = "bf16" if dtype == "fp8" else dtype
     batch, tokens, heads = signature.sizes(3)
     return DenseDecode(attention, out_dtype, pdl), (
-        signature.rows(dtype, batch, tokens, heads, _DENSE_DIM),
-        signature.rows(dtype, *signature.sizes(3), _DENSE_DIM),
+        signature.rows(dtype, batch, tokens, heads, DENSE_DIM),
+        signature.rows(dtype, *signature.sizes(3), DENSE_DIM),
         signature.strided("int32", batch, *signature.sizes(1)),
         signature.strided("int32", batch),
         *_results(out_dtype, batch, tokens, heads),
@@ -193,10 +203,10 @@ def decode(attention: Any, dtype: str, pdl: bool) -> tuple[Any, tuple[Any, ...]]
     )
 
 
-def sparse_decode(attention: Any, head_dim: int, pdl: bool) -> tuple[Any, tuple[Any, ...]]:
+def sparse_decode(attention: Attention, head_dim: int, pdl: bool) -> Build:
     batch, tokens, heads = signature.sizes(3)
 
-    def pool() -> tuple[Any, Any]:
+    def pool() -> tuple[cute.Tensor, cute.Tensor]:
         cache = signature.strided("uint8", *signature.sizes(4))
         return cache, signature.strided("int32", batch, tokens, *signature.sizes(1))
 
@@ -210,7 +220,7 @@ def sparse_decode(attention: Any, head_dim: int, pdl: bool) -> tuple[Any, tuple[
     )
 
 
-def sparse_prefill(attention: Any, head_dim: int, pdl: bool) -> tuple[Any, tuple[Any, ...]]:
+def sparse_prefill(attention: Attention, head_dim: int, pdl: bool) -> Build:
     tokens, heads = signature.sizes(2)
     return SparsePrefill(attention, "bf16", pdl), (
         signature.rows("bf16", tokens, 1, heads, head_dim),

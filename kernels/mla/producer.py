@@ -4,37 +4,47 @@ Each starts a split by copying its Q, once the scorer has finished with the prev
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Generic, TypeVar, cast
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import barriers, memory
+from ..common.hardware import MMA_ROWS, PANEL_ROW_BYTES, WARP_THREADS, thread_index, warp_index
 from ..common.signature import element_bytes
+from ..common.tma import TensorMap
+from ..common.typing import Index, SharedAddress
 from ..mma import fragments
 from .rows import Queries
-from .scheduler import Split
+from .scheduler import Scheduler, Split
+from .sources import Keys, Source
 from .storage import PANEL_BYTES, ROWS, Position, Storage
 
-PASSES = 4  # in which a warp moves its 16 rows, eight lanes to a row
+_ROW_LANES_LOG2 = 3  # eight lanes move a row
+PASS_ROWS = WARP_THREADS >> _ROW_LANES_LOG2
+PASSES = MMA_ROWS // PASS_ROWS  # in which a warp moves its rows
 
 
 def lane_index() -> Int32:
     """Where registers are short, the assembler spills one each time that it reads `lane_idx` again."""
-    return cute.arch.thread_idx()[0] & 31
+    return thread_index() & (WARP_THREADS - 1)
 
 
 def warp_row() -> Int32:
-    return (cute.arch.thread_idx()[0] >> 1) & 48
+    """The first of this warp's rows, in its warpgroup's tile."""
+    return (thread_index() >> 1) & (ROWS - MMA_ROWS)
 
 
-def row_in_warp(step: Any) -> Int32:
+def row_in_warp(step: Index) -> Int32:
     """Which of its warp's rows this lane moves in a pass."""
-    return step * 4 + (lane_index() >> 3)
+    return step * PASS_ROWS + (lane_index() >> _ROW_LANES_LOG2)
 
 
-class Producer(ABC):
+KeysT = TypeVar("KeysT", bound=Keys)
+
+
+class Producer(ABC, Generic[KeysT]):
     dtype: str  # of Q and the key tiles
     head_dim: int
     smem: Storage
@@ -47,13 +57,13 @@ class Producer(ABC):
     def row_bytes(self) -> int:
         return self.head_dim * element_bytes(self.dtype)
 
-    def describe(self, source: Any) -> Any:
+    def describe(self, source: Source) -> TensorMap | None:
         """The tensor map, if there is one."""
         return None
 
-    def narrow(self, keys: Any, split: Split) -> tuple[Any, Split]:
+    def narrow(self, keys: Keys, split: Split) -> tuple[KeysT, Split]:
         """The keys and the blocks that are worth sending."""
-        return keys, split
+        return cast(KeysT, keys), split
 
     def announce(self, split: Split) -> None:
         """Tell the other roles what `narrow` has left, along with Q."""
@@ -63,11 +73,13 @@ class Producer(ABC):
         return split
 
     @abstractmethod
-    def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
+    def send(
+        self, position: Position, panels: TensorMap | None, keys: KeysT, split: Split, queries: Queries
+    ) -> None:
         """Load a split's Q and all its blocks."""
 
     @cute.jit
-    def run(self, scheduler: Any, panels: Any, source: Any, queries: Queries) -> None:
+    def run(self, scheduler: Scheduler, panels: TensorMap | None, source: Source, queries: Queries) -> None:
         position = Position.start()
         while scheduler.has_more():
             split = scheduler.take(source)
@@ -83,21 +95,21 @@ class Producer(ABC):
         """The first of a scoring warp's 16 rows."""
         if self.smem.rows == ROWS:
             return self.first_row(queries) + warp_row()
-        return self.first_row(queries) + fragments.tensor_memory_row(cute.arch.thread_idx()[0] >> 5)
+        return self.first_row(queries) + fragments.tensor_memory_row(warp_index())
 
-    def for_masks(self, keys: Any) -> Any:
+    def for_masks(self, keys: KeysT) -> KeysT:
         """A request's keys as `mask` wants them."""
         return keys
 
     @abstractmethod
     def mask(
-        self, rS: cute.Tensor, scale: Float32, buffer: Int32, keys: Any, block: Int32, queries: Queries
+        self, rS: cute.Tensor, scale: Float32, buffer: Int32, keys: KeysT, block: Int32, queries: Queries
     ) -> Float32:
         """Mask a block's scores. Returns the scale, not negative, that they still need."""
 
     @cute.jit
     def send_queries(self, position: Position, queries: Queries, split: Split) -> None:
-        passing = self.smem.passing_panels * 128
+        passing = self.smem.passing_panels * PANEL_ROW_BYTES
         rows, count = self.smem.rows, self.smem.passing_rows
         for first in cutlass.range_constexpr(0, rows, count):
             stage, full = self.smem.ring.acquire(position.stage)
@@ -107,17 +119,17 @@ class Producer(ABC):
             for step in cutlass.range(PASSES * count // ROWS, unroll=1):
                 index = warp_row() // (ROWS // count) + row_in_warp(step)
                 row = queries.row(split.request, queries.kv_head, self.first_row(queries) + first + index)
-                at, staying = queries.address(row), self.smem["queries"] + first * 128
-                memory.copy_row(stage, index, count * 128, at, row.inside, passing)
+                at, staying = queries.address(row), self.smem["queries"] + first * PANEL_ROW_BYTES
+                memory.copy_row(stage, index, count * PANEL_ROW_BYTES, at, row.inside, passing)
                 memory.copy_row(
-                    staying, index, rows * 128, at + passing, row.inside, self.row_bytes - passing
+                    staying, index, rows * PANEL_ROW_BYTES, at + passing, row.inside, self.row_bytes - passing
                 )
             barriers.arrive_after_copies(full)
 
-    def acquire_half(self, position: Position, half: int) -> tuple[dict[int, Int32], Int32]:
+    def acquire_half(self, position: Position, half: int) -> tuple[dict[int, SharedAddress], SharedAddress]:
         """Wait for a free stage. Returns where the panels of half a block go, and its `full` barrier."""
         count, (stage, full) = self.smem.stage_panels, self.smem.ring.acquire(position.stage)
         places = {half * count + i: stage + i * PANEL_BYTES for i in range(count)}
-        if half and self.row_bytes > 2 * count * 128:
+        if half and self.row_bytes > 2 * count * PANEL_ROW_BYTES:
             places[2 * count] = self.smem.probabilities(position.buffer.stage())
         return places, full

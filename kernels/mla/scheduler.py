@@ -6,23 +6,38 @@ afterwards. There is no plan to store, so none can be stale. A call that is not 
 
 - Dense requests are split where their own lengths say, so that their bits do not depend on the batch. A split
   belongs to the part in which it starts.
-- Sparse requests stay whole, and are dealt to the parts from the last one, to and fro. That is fair for a fresh
-  prompt, whose tokens have ever more keys. Tokens that run at the same time are neighbours, and share keys.
+- Sparse requests stay whole, and are dealt to the parts from the last one, to and fro. That is fair for a
+  fresh prompt, whose tokens have ever more keys. Tokens that run together are neighbours, and share keys.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from ..common import ptx
+from ..common.hardware import WARP_THREADS
+from ..common.typing import Condition, Index
 
 BLOCK_LOG2 = 6
 BLOCK = 1 << BLOCK_LOG2
 FIXED_SPLITS_LOG2 = 4  # the most that a dense request has by its own length
 _SHORTEST_FIXED_LOG2 = 3  # blocks
+_SUMMED_AT_ONCE = 4 * WARP_THREADS  # lengths
+STATE_WORDS = 5
+
+
+class Lengths(Protocol):
+    """What the scheduler needs of a source of keys."""
+
+    @property
+    def dense(self) -> bool: ...
+
+    def length(self, request: Int32, when: Condition) -> Int32: ...
+
+    def overhead(self) -> int: ...
 
 
 def pin(value: Int32) -> Int32:
@@ -40,7 +55,7 @@ def count_blocks(length: Int32) -> Int32:
 
 
 def _fixed_size_log2(blocks: Int32) -> Int32:
-    """The size and the count of fixed splits grow together: more would slow a large batch, fewer a small one."""
+    """Fixed splits grow in size as in count: more would slow a large batch, and fewer a small one."""
     bits = bit_length(blocks - 1)
     return cutlass.max(cutlass.max((bits >> 1) + 1, bits - FIXED_SPLITS_LOG2), _SHORTEST_FIXED_LOG2)
 
@@ -70,7 +85,7 @@ class Split:
         return self.count == 1
 
 
-def _cost(source: Any, request: Int32, stop: Int32, gap: Any) -> Int32:
+def _cost(source: Lengths, request: Int32, stop: Int32, gap: Index) -> Int32:
     inside = request < stop
     return ptx.select(inside, count_blocks(source.length(request, inside)) + gap, 0)
 
@@ -83,20 +98,20 @@ def _running_sum(value: Int32) -> Int32:
 
 
 @cute.jit
-def _find_part(rState: cute.Tensor, source: Any, division: Division, fixed: Boolean) -> None:
+def _find_part(rState: cute.Tensor, source: Lengths, division: Division, fixed: Boolean) -> None:
     lane, part, parts = cute.arch.lane_idx(), cute.arch.block_idx()[1], division.parts
     total = Int32(0)
-    for chunk in cutlass.range(division.first, division.stop, 128, unroll=1):
-        for i in cutlass.range_constexpr(0, 128, 32):
+    for chunk in cutlass.range(division.first, division.stop, _SUMMED_AT_ONCE, unroll=1):
+        for i in cutlass.range_constexpr(0, _SUMMED_AT_ONCE, WARP_THREADS):
             total += _cost(source, chunk + i + lane, division.stop, 0)
     total = cute.arch.warp_redux_sync(total, "add")
     # Short parts take a narrower gap: just enough that none of them starts two requests.
     gap = ptx.uniform(cutlass.min(parts.divide(total - 1)[0], source.overhead()))
     quota = parts.divide(total + (division.stop - division.first - 1) * gap + parts.value - 1)[0]
 
-    # Skip, 32 at a time, the requests whose last split starts before this part.
-    request, position, skipped, within = division.first, Int32(0), Int32(32), Int32(0)
-    while skipped == 32:
+    # Skip, one for each lane at a time, the requests whose last split starts before this part.
+    request, position, skipped, within = division.first, Int32(0), Int32(WARP_THREADS), Int32(0)
+    while skipped == WARP_THREADS:
         cost = _cost(source, request + lane, division.stop, gap)
         within = ptx.select(
             fixed, (1 << _fixed_size_log2(cost - gap)) - 1, 0
@@ -115,14 +130,14 @@ def _find_part(rState: cute.Tensor, source: Any, division: Division, fixed: Bool
 @dataclass(frozen=True)
 class Scheduler:
     division: Division
-    # The next split's request, where that starts on the line, the split's first block, a part's length, and the
-    # gap. For whole requests: how many follow the next one, -1, 0, 1, and the step to the one after.
+    # The next split's request, where that starts on the line, the split's first block, a part's length, and
+    # the gap. For whole requests: how many follow the next one, -1, 0, 1, and the step to the one after.
     state: cute.Tensor
 
     @staticmethod
     @cute.jit
-    def start(source: Any, division: Division) -> "Scheduler":
-        part, rState = cute.arch.block_idx()[1], ptx.registers(5, Int32)
+    def start(source: Lengths, division: Division) -> "Scheduler":
+        part, rState = cute.arch.block_idx()[1], ptx.registers(STATE_WORDS, Int32)
         if cutlass.const_expr(source.dense):
             _find_part(rState, source, division, Int32(division.even) == 0)
         elif division.even:
@@ -135,7 +150,7 @@ class Scheduler:
         request, position, first, quota, _ = ptx.read(self.state)
         return (request < self.division.stop) & (position + first < (cute.arch.block_idx()[1] + 1) * quota)
 
-    def take(self, source: Any) -> Split:
+    def take(self, source: Lengths) -> Split:
         number, position, first, quota, gap = ptx.read(self.state)
         part, whole = cute.arch.block_idx()[1], Boolean(False) if source.dense else position < 0
         request = ptx.select(whole, self.division.stop - 1 - number, number)

@@ -6,7 +6,6 @@ numbered afresh, and each split of the request takes its share of those. So main
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -17,7 +16,7 @@ from ..common import barriers, memory, ptx
 from ..common.hardware import WARP_THREADS, WORD_BITS, WORD_BYTES, thread_index, warp_index
 from ..common.typing import Condition, Index, SharedAddress
 from .scheduler import BLOCK, BLOCK_LOG2, Split, bit_length, count_blocks
-from .sources import Unmasked
+from .sources import Keys, Unmasked
 
 _MOST_SPLITS = 8  # each reads all of the indices, which more and shorter ones would not earn back
 _MOST_BLOCKS = 2**15  # so that the product of two counts fits a word
@@ -27,7 +26,7 @@ _MOST_BLOCKS = 2**15  # so that the product of two counts fits a word
 class LiveKeys(Unmasked):
     """A request's keys without their empty runs. Whole warps look them up."""
 
-    keys: Any
+    keys: Keys
     run_log2: Int32  # of a run's keys
     live_so_far: Int32  # lane r counts the live runs up to run r
 
@@ -58,7 +57,7 @@ class Surveyors:
     sWords: SharedAddress  # room for one from each warp
 
     @cute.jit
-    def _live_runs(self, keys: Any, blocks: Int32, run_blocks_log2: Int32) -> Int32:
+    def _live_runs(self, keys: Keys, blocks: Int32, run_blocks_log2: Int32) -> Int32:
         warp, mine = ptx.uniform(warp_index() & (self.warps - 1)), Int32(0)
         for first in cutlass.range(warp, blocks, self.warps * self.blocks_at_once, unroll=1):
             mine |= self._read(keys, first, run_blocks_log2)
@@ -70,7 +69,7 @@ class Surveyors:
         (words,) = memory.load(self.sWords + (lane & (self.warps - 1)) * WORD_BYTES)
         return cute.arch.warp_redux_sync(words, "or")
 
-    def _read(self, keys: Any, first: Int32, run_blocks_log2: Int32) -> Int32:
+    def _read(self, keys: Keys, first: Int32, run_blocks_log2: Int32) -> Int32:
         """The bits of the runs in which this lane finds a valid index."""
         lane, found = thread_index() & (WARP_THREADS - 1), Int32(0)
         blocks = [first + i * self.warps for i in range(self.blocks_at_once)]
@@ -81,7 +80,7 @@ class Surveyors:
         return found
 
     @cute.jit
-    def skip_empty(self, keys: Any, split: Split) -> tuple[LiveKeys, Split]:
+    def skip_empty(self, keys: Keys, split: Split) -> tuple[LiveKeys, Split]:
         """The live keys, and the split's share of their blocks. With no share, it gets one that is masked."""
         blocks, first, stop, live = count_blocks(keys.length), split.first, split.stop, Int32(-1)
         run_blocks_log2 = bit_length((blocks - 1) // WORD_BITS)

@@ -11,7 +11,6 @@ whose keys and values are multiplied as they are. In 16 bits, shared memory bind
 """
 
 from functools import partial
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -24,16 +23,28 @@ from ..attention.formats import SPARSE_FORMATS
 from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
 from ..common import barriers, ptx, tma
-from ..common.pipeline import PipelineState
+from ..common.hardware import (
+    PANEL_ROW_BYTES,
+    PANEL_STEPS,
+    STEP_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    warp_index,
+)
+from ..common.pipeline import PipelineState, Stage
+from ..common.signature import Build
 from ..mma import fragments
 from ..mma import sm80 as mma
 from ..mma import sm100 as tcgen05
 from ..mma.panels import along_rows
-from . import launch
+from . import launch, tilings
 from .dense_producer import PagedProducer
 from .producer import Producer
-from .rows import GROUP, VALUE_DIM, Queries, Results
+from .results import GROUP, GROUP_BYTES, Results
+from .rows import VALUE_DIM, Queries
 from .scheduler import BLOCK, Scheduler, Split
+from .sources import Source
 from .sparse_producers import GatherProducer, QuantisedProducer
 from .storage import PANEL_BYTES, ROWS, Position, Storage
 
@@ -46,16 +57,16 @@ class AttentionSm100:
         """
         self.producer, self.overlaps = producer, overlaps
         self.smem, self.sharers = producer.smem, producer.smem.rows // ROWS
-        columns, query_steps = VALUE_DIM // self.sharers, 4 * self.smem.passing_panels
+        columns, query_steps = VALUE_DIM // self.sharers, PANEL_STEPS * self.smem.passing_panels
         self.plan = Plan(producer.dtype, self.smem.rows, BLOCK, columns, query_steps=query_steps)
         self.shared_bytes, self.tmem_columns = self.smem.bytes, self.plan.used_columns
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
+    def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None:
         tiles, *others = queries.grid(self.plan.rows, results.division.parts.value)
         self.kernel(self.producer.describe(source), source, queries, results).launch(
             grid=(tiles * self.sharers, *others),
-            block=(32 * self.plan.softmax_warps + 256, 1, 1),
+            block=(WARP_THREADS * self.plan.softmax_warps + 2 * WARPGROUP_THREADS, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
             stream=stream,
@@ -63,31 +74,31 @@ class AttentionSm100:
 
     @cute.kernel
     def kernel(
-        self, panels: GridConstant[tma.TensorMap], source: Any, queries: Queries, results: Results
+        self, panels: GridConstant[tma.TensorMap], source: Source, queries: Queries, results: Results
     ) -> None:
-        warp, issuer = ptx.uniform(cute.arch.thread_idx()[0] >> 5), self.plan.softmax_warps + 4
-        if warp == issuer - 4:
+        warp, issuer = ptx.uniform(warp_index()), self.plan.softmax_warps + WARPGROUP_WARPS
+        if warp == issuer - WARPGROUP_WARPS:
             self.smem.initialise()
         schedule = partial(Scheduler.start, source, results.division)
         base = steps.set_up(self.plan, self.smem["steps"], warp == issuer)
         if warp >= issuer:
             if cutlass.const_expr(self.sharers == 1):
-                cute.arch.setmaxregister_decrease(104)
+                cute.arch.setmaxregister_decrease(tilings.TCGEN05_ISSUER_REGISTERS)
             if warp == issuer:
                 self.issue(Issuer.start(self.plan, self.smem["steps"], base), schedule(), source)
-        elif warp >= issuer - 4:
+        elif warp >= issuer - WARPGROUP_WARPS:
             if cutlass.const_expr(self.sharers == 1):
-                cute.arch.setmaxregister_increase(232)
+                cute.arch.setmaxregister_increase(tilings.TCGEN05_PRODUCER_REGISTERS)
             self.producer.run(schedule(), panels, source, queries)
         else:
             mine = SoftmaxWarp.start(self.plan, self.smem["steps"], base, warp)
             self.attend(mine, schedule(), source, queries, results)
 
-    def _first_column(self) -> Any:
+    def _first_column(self) -> Int32:
         """Of this block's values."""
         return (cute.arch.block_idx()[0] & (self.sharers - 1)) * self.plan.columns
 
-    def _wait_for_queries(self, position: Position) -> list[tuple[Int32, Int32]]:
+    def _wait_for_queries(self, position: Position) -> list[Stage]:
         return [self.smem.ring.wait(position.stage) for _ in range(0, self.plan.rows, self.smem.passing_rows)]
 
     def _take_queries(self, mine: SoftmaxWarp, position: Position, queries: Queries, split: Split) -> Split:
@@ -95,17 +106,23 @@ class AttentionSm100:
         row, count = self.producer.scorer_row(queries) & (self.plan.rows - 1), self.smem.passing_rows
         sQ = Int32(0)
         for i, (stage, _) in enumerate(self._wait_for_queries(position)):
-            sQ = ptx.select(row >= i * count, stage + (row - i * count) * 128, sQ)
+            sQ = ptx.select(row >= i * count, stage + (row - i * count) * PANEL_ROW_BYTES, sQ)
         split = self.producer.announced(split)
-        words = mma.load_a(sQ, count * 128, range(self.plan.query_steps))
+        words = mma.load_a(sQ, count * PANEL_ROW_BYTES, range(self.plan.query_steps))
         barriers.fence_async()
         mine.store_queries(words)
         return split
 
     def _score(self, issuer: Issuer, position: Position) -> None:
         """S = Q K^T, a stage at a time. The last panel is in the block's buffer."""
-        count, rest = 4 * self.smem.stage_panels, self.producer.row_bytes // 32 - self.plan.query_steps
-        q, empties = issuer.queries(0) + along_rows(self.smem["queries"], self.plan.rows * 128, rest), []
+        count, rest = (
+            PANEL_STEPS * self.smem.stage_panels,
+            self.producer.row_bytes // STEP_BYTES - self.plan.query_steps,
+        )
+        q, empties = (
+            issuer.queries(0) + along_rows(self.smem["queries"], self.plan.rows * PANEL_ROW_BYTES, rest),
+            [],
+        )
         for half in (0, 1):
             stage, empty = self.smem.ring.wait(position.stage)
             k = along_rows(stage, PANEL_BYTES, count)
@@ -126,7 +143,7 @@ class AttentionSm100:
         issuer.add_values(0, [(*half, True) for half in halves])
 
     @cute.jit
-    def issue(self, issuer: Issuer, scheduler: Any, source: Any) -> None:
+    def issue(self, issuer: Issuer, scheduler: Scheduler, source: Source) -> None:
         position, lag = Position.start(), int(self.overlaps)
         while scheduler.has_more():
             split = scheduler.take(source)
@@ -144,7 +161,7 @@ class AttentionSm100:
 
     @cute.jit
     def attend(
-        self, mine: SoftmaxWarp, scheduler: Any, source: Any, queries: Queries, results: Results
+        self, mine: SoftmaxWarp, scheduler: Scheduler, source: Source, queries: Queries, results: Results
     ) -> None:
         position = Position.start()
         results.record_cut(None, source.dense)
@@ -174,7 +191,9 @@ class AttentionSm100:
         mine.finish()
 
     @cute.jit
-    def _store(self, mine: SoftmaxWarp, results: Results, split: Split, factors: Any, targets: Any) -> None:
+    def _store(
+        self, mine: SoftmaxWarp, results: Results, split: Split, factors: list[Float32], targets: list[Int32]
+    ) -> None:
         dtype, whole = "fp16" if self.plan.dtype == "fp16" else "bf16", split.is_whole()
         for column in cutlass.range(0, self.plan.columns, GROUP, unroll=1):
             rO, rWords = mine.take_output(0, column, GROUP), ptx.registers(GROUP // 4, Int32)
@@ -184,26 +203,27 @@ class AttentionSm100:
             else:
                 ptx.write(rWords, results.pack_partial(rO, factors, targets, group))
             for row in cutlass.range_constexpr(2):
-                at = results.row_address(targets[row], whole) + group * (2 * GROUP)
+                at = results.row_address(targets[row], whole) + group * GROUP_BYTES
                 epilogue.store_packed(ptx.read(rWords)[row::2], at, when=targets[row] >= 0)
 
 
 def _storage(dtype: str, rows: int = ROWS) -> Storage:
-    """For 128 rows, all that tensor memory can hold of Q goes there."""
-    stages, panels = (9, 2) if dtype == "fp8" else (5, 4)
-    return Storage(stages, panels, 4 if rows > ROWS else panels, rows, readers=1, steps=steps.STEP_BYTES)
+    fp8 = tilings.STAGES_FP8_128_ROWS if rows > ROWS else tilings.STAGES_FP8
+    return Storage(
+        fp8 if dtype == "fp8" else tilings.STAGES_16_BITS, rows=rows, readers=1, steps=steps.STEP_BYTES
+    )
 
 
-def decode(dtype: str, overlaps: bool, rows: int = ROWS) -> tuple[Any, tuple[Any, ...]]:
+def decode(dtype: str, overlaps: bool, rows: int = ROWS) -> Build:
     producer = PagedProducer(dtype, _storage(dtype, rows))
     return launch.decode(AttentionSm100(producer, overlaps), dtype, pdl=True)
 
 
-def sparse_decode(head_dim: int, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
+def sparse_decode(head_dim: int, overlaps: bool) -> Build:
     producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), _storage("bf16"))
     return launch.sparse_decode(AttentionSm100(producer, overlaps), head_dim, pdl=True)
 
 
-def sparse_prefill(head_dim: int, overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
+def sparse_prefill(head_dim: int, overlaps: bool) -> Build:
     producer = GatherProducer(head_dim, _storage("bf16"))
     return launch.sparse_prefill(AttentionSm100(producer, overlaps), head_dim, pdl=True)

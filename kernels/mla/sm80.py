@@ -10,9 +10,10 @@ a ring as raw bytes, from which each warp widens the tokens that it loaded into 
 16 rows share them, that costs more than it saves: dense FP8 is then widened in registers, by `Fp8Tiles`.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from enum import auto
 from functools import cache, partial
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -24,22 +25,71 @@ from ..attention.formats import SPARSE_FORMATS, Fp8, StagedToken, to_fp16
 from ..attention.fp8 import Fp8Tiles
 from ..attention.softmax import Softmax
 from ..common import barriers, memory, ptx
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_COLUMNS,
+    PANEL_ROW_BYTES,
+    PANEL_STEPS,
+    VECTOR_BYTES,
+    WARP_THREADS,
+    WORD_BITS,
+    WORD_BYTES,
+    thread_index,
+    warp_index,
+)
+from ..common.signature import Build
+from ..common.typing import GlobalAddress, Index, SharedAddress, Word
 from ..mma import fragments
 from ..mma import sm80 as mma
 from . import launch
-from .rows import GROUP, VALUE_DIM, Queries, Results, spoil
-from .scheduler import BLOCK, Scheduler, Split, pin
+from .results import GROUP, GROUP_BYTES, Results, spoil
+from .rows import DENSE_DIM, VALUE_DIM, Queries, Row
+from .scheduler import BLOCK, STATE_WORDS, Scheduler, Split, pin
 from .skipping import Surveyors
+from .sources import TRAILER_BYTES, Keys, PagedKeys, Source
+
+_ROW_LANES_LOG2 = 3  # eight lanes load a key
+_HEAD_BYTES = 512  # of a `StagedToken`
+_SPLIT_WORDS = len(fields(Split))
+_PARKED_WORDS = -(-(_SPLIT_WORDS + STATE_WORDS) // 4) * 4
+_WARP_BYTES = WARP_THREADS * WORD_BYTES  # one register of every lane
+_WHOLE_BLOCK = 0  # the barrier of `sync_threads`
+
+Fragments = Callable[[int, int], list[Word]]  # of B, by step and by 16 columns
+
+
+class Barrier(barriers.NamedBarriers):
+    """The warps that share 16 rows have stored their partial scores."""
+
+    SCORES_0 = auto()
+    SCORES_1 = auto()
+    SCORES_2 = auto()
+    SCORES_3 = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    row_warps: int  # with 16 rows each
+    column_warps: int  # that share those rows
+    tile_keys: int
+    stages: int
+    shared_q_words: int  # an even number, that each thread keeps in shared memory to spare registers
+    blocks_per_sm: int
 
 
 @dataclass(frozen=True)
-class Tiling:
-    row_warps: int
-    column_warps: int
-    tile_keys: int
-    shared_q_words: int  # an even number, that each thread keeps in shared memory to spare registers
-    blocks_per_sm: int
-    stages: int = 2
+class Tile:
+    """A step's keys."""
+
+    stage: Int32
+    at: SharedAddress
+    free_stage: Int32  # where the next load may go
+    rKeys: cute.Tensor | None = None  # for a kernel that keeps them between its two products
+
+
+def _until(keys: Keys, stop: Int32) -> Keys:
+    """One register bounds both a dense request's loop and its look-ups."""
+    return replace(keys.pinned(), length=stop) if isinstance(keys, PagedKeys) else keys
 
 
 class AttentionSm80:
@@ -54,7 +104,6 @@ class AttentionSm80:
         widens_tiles: bool = True,
     ) -> None:
         """`dtype` is Q's."""
-
         self.fp8, self.fp8_queries, self.tiling, self.pdl = fp8, dtype == "fp8", tiling, pdl
         self.dtype, self.out_dtype = fp8.dtype if fp8 else dtype, "bf16" if fp8 else dtype
         self.direct = dtype == "fp8" and self.dtype == "fp16" and tiling.row_warps == 1
@@ -62,27 +111,31 @@ class AttentionSm80:
             assert (tiling.tile_keys, tiling.column_warps) == (32, 4)
             self.fp8 = fp8 = None
         self.row_bytes = head_dim * (1 if self.direct else 2)
-        self.panels, self.keys, self.panel_bytes = head_dim // 64, tiling.tile_keys, tiling.tile_keys * 128
-        self.tile_rows, self.threads = 16 * tiling.row_warps, 32 * tiling.row_warps * tiling.column_warps
-        self.passes = 8 * self.keys // self.threads  # in which the block loads a tile
+        self.panels, self.keys = head_dim // PANEL_COLUMNS, tiling.tile_keys
+        self.panel_bytes = tiling.tile_keys * PANEL_ROW_BYTES
+        self.tile_rows, self.warps = MMA_ROWS * tiling.row_warps, tiling.row_warps * tiling.column_warps
+        self.threads = self.warps * WARP_THREADS
+        self.passes = (self.keys << _ROW_LANES_LOG2) // self.threads  # in which the block loads a tile
         self.tiles_ahead = tiling.stages - (fp8 is None)
         self.valid_tiles = 2 * tiling.stages  # whose keys' validity is kept, a byte each
         self.stage_bytes = self.keys * (
-            fp8.token_bytes + fp8.trailer_bytes if fp8 else -(-self.row_bytes // 128) * 128
+            fp8.token_bytes + fp8.trailer_bytes
+            if fp8
+            else -(-self.row_bytes // PANEL_ROW_BYTES) * PANEL_ROW_BYTES
         )
         self.smem = memory.SharedStorage(
             widened=self.panels * self.panel_bytes if fp8 and widens_tiles else 0,
             ring=tiling.stages * self.stage_bytes,
-            scores=self.threads * self.keys * 2,
-            queries=self.threads * 4 * tiling.shared_q_words,
-            parked=48,
+            scores=self.warps * MMA_ROWS * self.keys * WORD_BYTES,
+            queries=self.threads * WORD_BYTES * tiling.shared_q_words,
+            parked=_PARKED_WORDS * WORD_BYTES,
             valid=self.valid_tiles * self.keys,
         )
         self.shared_bytes = self.smem.bytes
         assert self.passes and BLOCK % (tiling.stages * self.keys) == 0
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
+    def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None:
         self.kernel(source, queries, results).launch(
             grid=queries.grid(self.tile_rows, results.division.parts.value),
             block=(self.threads, 1, 1),
@@ -93,48 +146,49 @@ class AttentionSm80:
         )
 
     @cute.kernel
-    def kernel(self, source: Any, queries: Queries, results: Results) -> None:
+    def kernel(self, source: Source, queries: Queries, results: Results) -> None:
         scheduler = Scheduler.start(source, results.division)
         results.record_cut(None, source.dense)
         while scheduler.has_more():
             split = scheduler.take(source)
             results.record_cut(split, source.dense)
             # What the main loop has no use for waits in shared memory, since registers are short.
-            words = [*vars(split).values(), *ptx.read(scheduler.state), *[Int32(0)] * 6]
-            memory.store(self.smem["parked"], words[:12], when=cute.arch.thread_idx()[0] == 0)
+            words = [*vars(split).values(), *ptx.read(scheduler.state)]
+            words += [Int32(0)] * (_PARKED_WORDS - len(words))
+            memory.store(self.smem["parked"], words, when=thread_index() == 0)
             cute.arch.sync_threads()
-            split = Split(*(ptx.uniform(x) for x in self._parked()[:6]))
+            split = Split(*(ptx.uniform(x) for x in self._parked()[:_SPLIT_WORDS]))
             result = self.attend(split, source, queries, results)
             words = self._parked()
-            ptx.write(scheduler.state, words[6 : 6 + cute.size(scheduler.state)])
-            self._store(*result, Split(*words[:6]), source, queries, results)
+            ptx.write(scheduler.state, words[_SPLIT_WORDS:][:STATE_WORDS])
+            self._store(*result, Split(*words[:_SPLIT_WORDS]), source, queries, results)
             cute.arch.sync_threads()
         barriers.launch_dependents(self.pdl)
 
     def _parked(self) -> list[Int32]:
-        return [x for i in (0, 16, 32) for x in memory.load(self.smem["parked"] + i, 4)]
+        offsets = range(0, _PARKED_WORDS * WORD_BYTES, VECTOR_BYTES)
+        return [x for i in offsets for x in memory.load(self.smem["parked"] + i, 4)]
 
     def _warp(self) -> tuple[Int32, Int32]:
         """Which 16 rows this warp has, and which share of their columns."""
-        warp, count = ptx.uniform(cute.arch.thread_idx()[0] >> 5), self.tiling.column_warps
+        warp, count = ptx.uniform(warp_index()), self.tiling.column_warps
         return warp >> count.bit_length() - 1, warp & (count - 1)
 
-    def _rows(self, queries: Queries, request: Int32) -> list[Any]:
-        first_row = queries.first_row(self.tile_rows) + 16 * self._warp()[0]
+    def _rows(self, queries: Queries, request: Int32) -> list[Row]:
+        first_row = queries.first_row(self.tile_rows) + MMA_ROWS * self._warp()[0]
         return [queries.row(request, queries.kv_head, row) for row in fragments.thread_rows(first_row)]
 
     @cute.jit
     def attend(
-        self, split: Split, source: Any, queries: Queries, results: Results
+        self, split: Split, source: Source, queries: Queries, results: Results
     ) -> tuple[cute.Tensor, Softmax, cute.Tensor]:
         """A split's output, its softmax and its largest scores."""
-        keys = source.keys(split.request, queries.kv_head)
+        keys: Keys = source.keys(split.request, queries.kv_head)
         if cutlass.const_expr(not source.dense):
-            warps = self.threads // 32
-            keys, split = Surveyors(warps, 32 // warps, 0, self.smem["scores"]).skip_empty(keys, split)
+            surveyors = Surveyors(self.warps, WORD_BITS // self.warps, _WHOLE_BLOCK, self.smem["scores"])
+            keys, split = surveyors.skip_empty(keys, split)
         start, stop = pin(split.first * BLOCK), pin(cutlass.min(split.stop * BLOCK, keys.length))
-        if cutlass.const_expr(source.dense):  # one register then bounds both the loop and its look-ups
-            keys = replace(keys.pinned(), length=stop)
+        keys = _until(keys, stop)
 
         # Prologue: `tiles_ahead` tiles are on their way at any time, and the next one has been looked up.
         ahead = self.tiles_ahead * self.keys
@@ -152,10 +206,9 @@ class AttentionSm80:
             # Hidden from the compiler, which would keep each sum with the position as a counter of its own.
             position = ptx.pure("mov.b32 $0, $1;", Int32, counter)
             # S = Q K^T, summed over the warps that share these rows. Another tile's loads start meanwhile.
-            tile, free = self._next_tile((position >> self.keys.bit_length() - 1) & (self.tiling.stages - 1))
-            self._scores(
-                rS, q, tile, row_warp, share, partial(self._load, free, keys, position + ahead, following)
-            )
+            tile = self._next_tile((position >> self.keys.bit_length() - 1) & (self.tiling.stages - 1))
+            refill = partial(self._load, tile.free_stage, keys, position + ahead, following)
+            self._scores(rS, q, tile, row_warp, share, refill)
             following = self._look_up(keys, position + ahead + self.keys, stop)
             pending = self._mask(rS, scale, keys, position, source, queries)
             results.track_max_logit(rTop, rS, pending)
@@ -168,30 +221,36 @@ class AttentionSm80:
             Fp8Tiles.put_in_order(rO)
         return rO, softmax, rTop
 
-    def _values(self, tile: Int32, share: Int32) -> Any:
-        tile += share * (self.row_bytes // 128 // self.tiling.column_warps * self.panel_bytes)
+    def _values(self, tile: Tile, share: Int32) -> Fragments:
+        at = tile.at + share * (
+            self.row_bytes // PANEL_ROW_BYTES // self.tiling.column_warps * self.panel_bytes
+        )
         if self.direct:
-            return Fp8Tiles(native=True).values(tile, self.panel_bytes)
-        return partial(mma.load_values, tile, self.panel_bytes)
+            return Fp8Tiles(native=True).values(at, self.panel_bytes)
+        return partial(mma.load_values, at, self.panel_bytes)
 
     def _tile_rows(self) -> list[Int32]:
         """The keys of a tile that this thread helps to load."""
-        return [(cute.arch.thread_idx()[0] >> 3) + i * self.threads // 8 for i in range(self.passes)]
+        return [
+            (thread_index() >> _ROW_LANES_LOG2) + i * self.keys // self.passes for i in range(self.passes)
+        ]
 
-    def _look_up(self, keys: Any, position: Int32, stop: Int32) -> list[Int32]:
+    def _look_up(self, keys: Keys, position: Int32, stop: Int32) -> list[Int32]:
         return [keys.entry(position, position < stop, row) for row in self._tile_rows()]
 
-    def _staged(self, stage: Any, row: Int32) -> StagedToken:
+    def _staged(self, stage: Index, row: Int32) -> StagedToken:
         assert self.fp8
         at, size = self.smem["ring"] + stage * self.stage_bytes, self.fp8.token_bytes
         return StagedToken(
-            at + row * 512, at + self.keys * 512 + row * (size - 512), at + self.keys * size + row * 8
+            head=at + row * _HEAD_BYTES,
+            tail=at + self.keys * _HEAD_BYTES + row * (size - _HEAD_BYTES),
+            trailer=at + self.keys * size + row * TRAILER_BYTES,
         )
 
-    def _validity(self, position: Int32) -> Int32:
+    def _validity(self, position: Int32) -> SharedAddress:
         return self.smem["valid"] + (position & (self.valid_tiles * self.keys - 1))
 
-    def _load(self, stage: Any, keys: Any, position: Int32, entries: list[Int32]) -> None:
+    def _load(self, stage: Index, keys: Keys, position: Int32, entries: list[Int32]) -> None:
         for row, entry in zip(self._tile_rows(), entries, strict=True):
             token = keys.token(position, entry, row)
             if self.fp8:
@@ -199,33 +258,33 @@ class AttentionSm80:
             else:
                 tile = self.smem["ring"] + stage * self.stage_bytes
                 memory.copy_row(tile, row, self.panel_bytes, token.data, token.valid, self.row_bytes)
-            leads = (cute.arch.thread_idx()[0] & 31) == 0
+            leads = (thread_index() & (WARP_THREADS - 1)) == 0
             memory.store(self._validity(position) + row, [ptx.ballot(token.valid)], when=leads)
         cute.arch.cp_async_commit_group()
 
-    def _next_tile(self, stage: Int32) -> tuple[Int32, Int32]:
-        """The tile of this stage, and the stage that is free."""
+    def _next_tile(self, stage: Int32) -> Tile:
         cute.arch.cp_async_wait_group(self.tiles_ahead - 1)
         cute.arch.sync_threads()
         if not self.fp8:
-            return self.smem["ring"] + stage * self.stage_bytes, stage ^ 1
+            return Tile(stage, self.smem["ring"] + stage * self.stage_bytes, free_stage=stage ^ 1)
         panels = [self.smem["widened"] + i * self.panel_bytes for i in range(self.panels)]
         for row in self._tile_rows():
             words = self.fp8.fetch(self._staged(stage, row))
             self.fp8.store_plain(words, panels, row)
             self.fp8.expand(words, panels, row)
         cute.arch.sync_threads()
-        return panels[0], stage
+        return Tile(stage, panels[0], free_stage=stage)
 
     def _steps(self) -> list[int]:
         """The steps of 16 columns that the first warp of a row scores; the others' follow in each panel."""
-        return [4 * panel + i for panel in range(self.panels) for i in range(4 // self.tiling.column_warps)]
+        mine = PANEL_STEPS // self.tiling.column_warps
+        return [PANEL_STEPS * panel + i for panel in range(self.panels) for i in range(mine)]
 
-    def _load_queries(self, queries: Queries, request: Int32, share: Int32) -> list[list[Int32]]:
+    def _load_queries(self, queries: Queries, request: Int32, share: Int32) -> list[list[Word]]:
         """An A fragment for each of this warp's steps."""
-        column = share * (64 // self.tiling.column_warps) + fragments.lane_column()
+        column = share * (PANEL_COLUMNS // self.tiling.column_warps) + fragments.lane_column()
 
-        def pair(row: Any, offset: int) -> Int32:
+        def pair(row: Row, offset: int) -> Word:
             if self.direct:  # a lane has four adjacent columns
                 at = queries.address(row) + Int64(column + fragments.lane_column()) + (offset & -16)
                 return to_fp16(memory.load(at, when=row.inside)[0])[offset // 8 % 2]
@@ -241,66 +300,75 @@ class AttentionSm80:
             memory.store(at, q[step][:count])
         return q
 
-    def _shared_q(self, step: int) -> tuple[Int32, int]:
+    def _shared_q(self, step: int) -> tuple[SharedAddress, int]:
         """Where this thread keeps the first words of a step's fragment, and how many."""
         count = min(max(self.tiling.shared_q_words - 4 * step, 0), 4)
-        return self.smem["queries"] + step * self.threads * 16 + cute.arch.thread_idx()[0] * count * 4, count
+        at = self.smem["queries"] + step * self.threads * VECTOR_BYTES
+        return at + thread_index() * count * WORD_BYTES, count
 
     def _scores(
-        self, rS: cute.Tensor, q: list[list[Int32]], tile: Int32, row_warp: Int32, share: Int32, refill: Any
+        self,
+        rS: cute.Tensor,
+        q: list[list[Word]],
+        tile: Tile,
+        row_warp: Int32,
+        share: Int32,
+        refill: Callable[[], None],
     ) -> None:
         steps, count = self._steps(), self.tiling.column_warps
 
-        def queries(i: int) -> list[Int32]:
+        def queries(i: int) -> list[Word]:
             at, shared = self._shared_q(i)
             return (memory.load(at, shared) if shared else []) + q[i][shared:]
 
         @cache
-        def codes(i: int) -> list[Int32]:
+        def codes(i: int) -> list[Word]:
             chunk = memory.swizzled(cute.arch.lane_idx(), i % 2 * 4 + share)
-            return memory.load_matrices(tile + chunk + i // 2 * self.panel_bytes)
+            return memory.load_matrices(tile.at + chunk + i // 2 * self.panel_bytes)
 
-        def keys(i: int, n: int) -> list[Int32]:
+        def keys(i: int, n: int) -> list[Word]:
             if self.direct:
                 return [x for word in codes(i)[2 * n :][:2] for x in to_fp16(word)]
-            return mma.load_keys(tile, self.panel_bytes, steps[i], n, share * (4 // count))
+            return mma.load_keys(tile.at, self.panel_bytes, steps[i], n, share * (PANEL_STEPS // count))
 
         acc = mma.product([Float32(0)] * cute.size(rS), queries, keys, len(steps), self.dtype, refill)
         self._sum_scores(rS, acc, row_warp, share)
 
-    def _sum_scores(
-        self, rS: cute.Tensor, acc: list[Float32], row_warp: Int32, share: Int32, once_met: Any = lambda: None
-    ) -> None:
-        lane, count = cute.arch.thread_idx()[0] & 31, self.tiling.column_warps
-        at, size = self.smem["scores"] + row_warp * count * len(acc) * 128 + lane * 16, len(acc) * 128
+    def _sum_scores(self, rS: cute.Tensor, acc: list[Float32], row_warp: Int32, share: Int32) -> None:
+        lane, count = thread_index() & (WARP_THREADS - 1), self.tiling.column_warps
+        size = len(acc) * _WARP_BYTES
+        at = self.smem["scores"] + row_warp * count * size + lane * VECTOR_BYTES
         for i in range(0, len(acc), 4):
-            memory.store(at + share * size + i * 128, acc[i : i + 4])
-        barriers.sync_named(1 + row_warp, 32 * count)
+            memory.store(at + share * size + i * _WARP_BYTES, acc[i : i + 4])
+        barriers.sync_named(Barrier.SCORES_0 + row_warp, WARP_THREADS * count)
         # As a tree, the sum has the same bits in every warp, or they would disagree on the softmax.
         for i in range(0, len(acc), 4):
-            others = [memory.load(at + (share ^ x) * size + i * 128, 4, Float32) for x in range(1, count)]
+            others = [
+                memory.load(at + (share ^ x) * size + i * _WARP_BYTES, 4, Float32) for x in range(1, count)
+            ]
             terms = [acc[i : i + 4], *others]
             ptx.write(rS, [ptx.fsum(*column) for column in zip(*terms, strict=True)], i)
-        once_met()
 
     @cute.jit
     def _mask(
         self,
         rS: cute.Tensor,
         scale: Float32,
-        keys: Any,
+        keys: Keys,
         position: Int32,
-        source: Any,
+        source: Source,
         queries: Queries,
     ) -> Float32:
-        key = cute.arch.thread_idx()[0] & (self.keys - 1)
+        key = thread_index() & (self.keys - 1)
         valid = ptx.ballot(memory.load(self._validity(position) + (key & -4))[0] >> (key & 3) * 8 & 1 != 0)
         if (valid != -1) | keys.hides_any(position, position + self.keys) | (scale < 0.0):
             scale = mask.apply(rS, scale, mask.in_bits(self._live_bits(valid, position, source, queries)))
         return scale
 
-    def _live_bits(self, valid: Int32, position: Int32, source: Any, queries: Queries) -> list[list[Int32]]:
-        """Of this thread's two rows. The request is looked up afresh, which spares the main loop its registers."""
+    def _live_bits(
+        self, valid: Int32, position: Int32, source: Source, queries: Queries
+    ) -> list[list[Int32]]:
+        """Of this thread's two rows. Looking the request up afresh spares the main loop registers."""
         if not source.dense:
             return [[valid], [valid]]
         (request,) = memory.load(self.smem["parked"])
@@ -314,7 +382,7 @@ class AttentionSm80:
         softmax: Softmax,
         rTop: cute.Tensor,
         split: Split,
-        source: Any,
+        source: Source,
         queries: Queries,
         results: Results,
     ) -> None:
@@ -332,26 +400,26 @@ class AttentionSm80:
                 ptx.write(rOut, results.pack_partial(values, factors, targets, share * groups + i))
             for half in cutlass.range_constexpr(2):
                 at = results.row_address(targets[half], split.is_whole()) + Int64(
-                    (share * groups + i) * GROUP * 2
+                    (share * groups + i) * GROUP_BYTES
                 )
                 self._store_group(ptx.read(rOut)[half::2], at, rows[half].inside)
         if share == 0:
             results.store_max_logit(rows, rTop, split)
 
-    def _store_group(self, words: list[Int32], at: Int64, inside: Boolean) -> None:
+    def _store_group(self, words: list[Word], at: GlobalAddress, inside: Boolean) -> None:
         epilogue.store_packed(words, at, when=inside)
 
 
-def decode(dtype: str, pdl: bool, native_fp8: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
+def decode(dtype: str, pdl: bool, native_fp8: bool, **tiling: int) -> Build:
     fp8 = Fp8(native=native_fp8) if dtype == "fp8" else None
-    return launch.decode(AttentionSm80(dtype, 576, fp8, Tiling(**tiling), pdl), dtype, pdl)
+    return launch.decode(AttentionSm80(dtype, DENSE_DIM, fp8, Tiling(**tiling), pdl), dtype, pdl)
 
 
-def sparse_decode(head_dim: int, pdl: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
+def sparse_decode(head_dim: int, pdl: bool, **tiling: int) -> Build:
     attention = AttentionSm80("bf16", head_dim, SPARSE_FORMATS[head_dim](), Tiling(**tiling), pdl)
     return launch.sparse_decode(attention, head_dim, pdl)
 
 
-def sparse_prefill(head_dim: int, pdl: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
+def sparse_prefill(head_dim: int, pdl: bool, **tiling: int) -> Build:
     attention = AttentionSm80("bf16", head_dim, None, Tiling(**tiling), pdl)
     return launch.sparse_prefill(attention, head_dim, pdl)

@@ -8,26 +8,27 @@ A lane has 16 adjacent columns of each of its warp's two panels: of a key, of Q,
 """
 
 from collections.abc import Callable
-from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import formats
 from ..attention.formats import SPARSE_FORMATS, StagedToken
 from ..common import memory, ptx
-from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, VECTOR_BYTES, thread_index
-from ..common.typing import Word
+from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, VECTOR_BYTES, WORD_BYTES, thread_index
+from ..common.signature import Build
+from ..common.typing import GlobalAddress, Word
 from ..mma import sm80 as mma
 from . import launch
-from .rows import GROUP, VALUE_DIM, Queries
-from .sm80 import AttentionSm80, Tiling
+from .results import GROUP, GROUP_BYTES, ROW_BYTES
+from .rows import VALUE_DIM, Queries, Row
+from .sm80 import AttentionSm80, Fragments, Tile, Tiling
 
+_LAST_SHARE = VALUE_DIM // GROUP - 1
 _FRAGMENT_KEYS = 8
 _PANEL_WORDS = 8  # of a lane, once they are widened
 _KEY_WORDS = 2 * _PANEL_WORDS
-_ROPE_AT = VALUE_DIM + 16  # in a token of 656 bytes, after its scales
+_SCALE_BYTES = 4 * WORD_BYTES  # before the last 64 columns, in a token of 656 bytes
 _PLAIN_AT = VALUE_DIM - PANEL_COLUMNS  # in a token of 584 bytes
 
 
@@ -45,17 +46,18 @@ class FewHeads(AttentionSm80):
         super().__init__("bf16", head_dim, SPARSE_FORMATS[head_dim](), tiling, pdl, widens_tiles=False)
         self.has_rope = head_dim > VALUE_DIM
 
-    def _next_tile(self, stage: Int32) -> tuple[Any, Int32]:
+    def _next_tile(self, stage: Int32) -> Tile:
         cute.arch.cp_async_wait_group(self.tiles_ahead - 1)
         cute.arch.sync_threads()
-        return (stage, ptx.registers(self.keys // _FRAGMENT_KEYS * _KEY_WORDS, Int32)), stage
+        rKeys = ptx.registers(self.keys // _FRAGMENT_KEYS * _KEY_WORDS, Int32)
+        return Tile(stage, self.smem["ring"] + stage * self.stage_bytes, free_stage=stage, rKeys=rKeys)
 
     def _load_queries(self, queries: Queries, request: Int32, share: Int32) -> list[list[Word]]:
-        def words(row: Any) -> list[Word]:
-            at = queries.address(row) + Int64(share * (2 * GROUP) + _lane_in_row() * (2 * VECTOR_BYTES))
+        def words(row: Row) -> list[Word]:
+            at = queries.address(row) + Int64(share * GROUP_BYTES + _lane_in_row() * (2 * VECTOR_BYTES))
             offsets = (0, VECTOR_BYTES, PANEL_ROW_BYTES, PANEL_ROW_BYTES + VECTOR_BYTES)
             mine = [x for offset in offsets for x in memory.load(at + offset, 4, when=row.inside)]
-            rope = queries.address(row) + Int64(2 * VALUE_DIM + self._rope_offset(share))
+            rope = queries.address(row) + Int64(ROW_BYTES + self._rope_offset(share))
             return mine + (memory.load(rope, 2, when=row.inside) if self.has_rope else [])
 
         upper, lower = map(words, self._rows(queries, request))
@@ -75,9 +77,9 @@ class FewHeads(AttentionSm80):
     def _scales(self, token: StagedToken, share: Int32) -> list[Word]:
         """Of this warp's two panels, each the same bf16 twice."""
         if self.has_rope:
-            return 2 * ptx.pack(2 * memory.load(token.tail + share * 4, kind=Float32), "bf16")
-        pair = memory.load(token.trailer + (share >> 1) * 4)[0] >> (share & 1) * 16
-        return [formats.e8m0_to_bf16(x & 255) for x in (pair, ptx.select(share == 3, 0, pair >> 8))]
+            return 2 * ptx.pack(2 * memory.load(token.tail + share * WORD_BYTES, kind=Float32), "bf16")
+        pair = memory.load(token.trailer + (share >> 1) * WORD_BYTES)[0] >> (share & 1) * 16
+        return [formats.e8m0_to_bf16(x & 255) for x in (pair, ptx.select(share == _LAST_SHARE, 0, pair >> 8))]
 
     def _widen(self, token: StagedToken, scales: list[Word], share: Int32, *, large: bool) -> list[Word]:
         """The lane's words of the values, and then those of the rest of the key."""
@@ -86,20 +88,27 @@ class FewHeads(AttentionSm80):
             codes = memory.load(token.head_address(panel * PANEL_COLUMNS, mine), 4)
             words += formats.widen_scaled(codes, scale, large=large)
         if self.has_rope:
-            return words + memory.load(token.tail + (_ROPE_AT - VALUE_DIM) + self._rope_offset(share), 2)
+            return words + memory.load(token.tail + _SCALE_BYTES + self._rope_offset(share), 2)
         for i in (0, 1):  # the last warp's second panel is bf16 already
             at = token.address(_PLAIN_AT + i * VECTOR_BYTES, _lane_in_row() * (2 * VECTOR_BYTES))
             run = slice(_PANEL_WORDS + 4 * i, _PANEL_WORDS + 4 * i + 4)
             text = ptx.guarded(5, f"ld.shared.v4.b32 {ptx.operand_list(0, 4)}, [$4];")
-            words[run] = ptx.emit(text, at, share == 3, updates=words[run])
+            words[run] = ptx.emit(text, at, share == _LAST_SHARE, updates=words[run])
         return words
 
     def _multiply(
-        self, rS: cute.Tensor, q: list[list[Word]], tile: Any, scales: Any, share: Int32, large: bool
+        self,
+        rS: cute.Tensor,
+        q: list[list[Word]],
+        tile: Tile,
+        scales: list[list[Word]],
+        share: Int32,
+        large: bool,
     ) -> None:
-        stage, rKeys = tile
-        keys = [self._widen(*x, share, large=large) for x in zip(self._tokens(stage), scales, strict=True)]
-        ptx.write(rKeys, [word for key in keys for word in key[:_KEY_WORDS]])
+        keys = [
+            self._widen(*x, share, large=large) for x in zip(self._tokens(tile.stage), scales, strict=True)
+        ]
+        ptx.write(tile.rKeys, [word for key in keys for word in key[:_KEY_WORDS]])
 
         def fragments(step: int, n: int) -> list[Word]:
             return [word for key in keys[2 * n : 2 * n + 2] for word in key[2 * step : 2 * step + 2]]
@@ -107,25 +116,34 @@ class FewHeads(AttentionSm80):
         ptx.write(rS, mma.product([Float32(0)] * cute.size(rS), q.__getitem__, fragments, len(q), "bf16"))
 
     @cute.jit
-    def _scores(self, rS: cute.Tensor, q: Any, tile: Any, row_warp: Int32, share: Int32, refill: Any) -> None:
-        scales = [self._scales(token, share) for token in self._tokens(tile[0])]
+    def _scores(
+        self,
+        rS: cute.Tensor,
+        q: list[list[Word]],
+        tile: Tile,
+        row_warp: Int32,
+        share: Int32,
+        refill: Callable[[], None],
+    ) -> None:
+        scales = [self._scales(token, share) for token in self._tokens(tile.stage)]
         if cute.arch.vote_any_sync(formats.any_large([x for pair in scales for x in pair])):
             self._multiply(rS, q, tile, scales, share, True)
         else:
             self._multiply(rS, q, tile, scales, share, False)
-        self._sum_scores(rS, ptx.read(rS), row_warp, share, refill)
+        self._sum_scores(rS, ptx.read(rS), row_warp, share)
+        refill()
 
-    def _values(self, tile: Any, share: Int32) -> Callable[[int, int], list[Word]]:
-        rKeys = tile[1]
+    def _values(self, tile: Tile, share: Int32) -> Fragments:
+        words = ptx.read(tile.rKeys)
         return lambda step, n: [
-            _transposed(rKeys[(2 * step + half) * _KEY_WORDS + 2 * n + i]) for i in (0, 1) for half in (0, 1)
+            _transposed(words[(2 * step + half) * _KEY_WORDS + 2 * n + i]) for i in (0, 1) for half in (0, 1)
         ]
 
-    def _store_group(self, words: list[Word], at: Int64, inside: Boolean) -> None:
+    def _store_group(self, words: list[Word], at: GlobalAddress, inside: Boolean) -> None:
         for panel in (0, 1):
             mine = at + Int64(_lane_in_row() * (2 * VECTOR_BYTES)) + panel * PANEL_ROW_BYTES
             memory.store(mine, words[panel * _PANEL_WORDS :][:_PANEL_WORDS], when=inside)
 
 
-def sparse_decode(head_dim: int, pdl: bool, **tiling: int) -> tuple[Any, tuple[Any, ...]]:
+def sparse_decode(head_dim: int, pdl: bool, **tiling: int) -> Build:
     return launch.sparse_decode(FewHeads(head_dim, Tiling(**tiling), pdl), head_dim, pdl)

@@ -11,8 +11,6 @@ softmax. So where the ring is long enough, the second accumulator waits until th
 Shared memory is five stages of 32 KiB, or nine of 16 KiB for FP8, with their buffers and Q: up to 227 KiB.
 """
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -21,24 +19,53 @@ from cutlass import Float32, GridConstant, Int32
 from ..attention.formats import SPARSE_FORMATS
 from ..attention.softmax import Softmax
 from ..common import barriers, memory, ptx, tma
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_STEPS,
+    STEP_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    WORD_BYTES,
+    thread_index,
+    warp_index,
+    warpgroup_of,
+)
 from ..common.pipeline import PipelineState
+from ..common.signature import Build
+from ..common.tma import TensorMap
+from ..common.typing import Register, SharedAddress, Word
 from ..mma import sm80 as mma
 from ..mma import sm90 as wgmma
-from ..mma.panels import along_rows
-from . import launch
+from ..mma.panels import Shared, along_rows
+from . import launch, tilings
 from .accumulators import Direct, Handover, Transposed
 from .dense_producer import PagedProducer
 from .producer import Producer
-from .rows import Queries, Results
+from .results import Results
+from .rows import Queries
 from .scheduler import BLOCK, Scheduler, Split
+from .sources import Source
 from .sparse_producers import GatherProducer, QuantisedProducer
-from .storage import ENDS_SPLIT, IS_WHOLE, MORE_SPLITS, PANEL_BYTES, ROWS, Position, Storage
+from .storage import (
+    ENDS_SPLIT,
+    IS_WHOLE,
+    MORE_SPLITS,
+    PANEL_BYTES,
+    ROWS,
+    WARP_BYTES,
+    Barrier,
+    Position,
+    Storage,
+)
+
+Steps = list[list[Word] | Shared]  # an operand of wgmma
 
 _LAUNCH_REGISTERS = 128
-_SCORER_BARRIER = 1
-_ACCUMULATOR_BARRIER = 2  # and 3
-_READY_BARRIER = 4  # the mbarriers are initialised
-_WORK_BARRIER = 5  # it is known whether the block has work
+# The warpgroups, in order: the scorer, two accumulators, the producer.
+_FIRST_ACCUMULATOR, _FIRST_PRODUCER = WARPGROUP_WARPS, 3 * WARPGROUP_WARPS
+_THREADS = 4 * WARPGROUP_THREADS
+_TOLD_THREADS = 2 * WARPGROUP_THREADS + WARP_THREADS  # one warp tells two warpgroups
 
 
 def _set_registers(count: int) -> None:
@@ -47,25 +74,18 @@ def _set_registers(count: int) -> None:
 
 
 class AttentionSm90:
-    def __init__(
-        self,
-        producer: Producer,
-        register_steps: int,
-        registers: tuple[int, ...],
-        *,
-        staggers: bool,
-    ) -> None:
-        """The scorer keeps `register_steps` of Q. `registers` has a count for each of the three roles."""
-        self.producer, self.staggers = producer, staggers
-        self.register_steps, self.registers = register_steps, registers
+    def __init__(self, producer: Producer, tiling: tilings.WgmmaTiling) -> None:
+        self.producer, self.tiling = producer, tiling
         self.smem, self.shared_bytes = producer.smem, producer.smem.bytes
-        self.accumulator: Any = Transposed() if producer.dtype == "fp8" else Direct(producer.dtype)
+        self.accumulator: Direct | Transposed = (
+            Transposed() if producer.dtype == "fp8" else Direct(producer.dtype)
+        )
 
     @cute.jit
-    def launch(self, source: Any, queries: Queries, results: Results, stream: CUstream) -> None:
+    def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None:
         self.kernel(self.producer.describe(source), source, queries, results).launch(
             grid=queries.grid(ROWS, results.division.parts.value),
-            block=(512, 1, 1),
+            block=(_THREADS, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
             stream=stream,
@@ -73,52 +93,56 @@ class AttentionSm90:
 
     @cute.kernel
     def kernel(
-        self, panels: GridConstant[tma.TensorMap], source: Any, queries: Queries, results: Results
+        self, panels: GridConstant[tma.TensorMap], source: Source, queries: Queries, results: Results
     ) -> None:
-        warp = ptx.uniform(cute.arch.thread_idx()[0] >> 5)
-        if (warp >= 4) & (warp < 12):
-            if warp == 4:
+        warp = ptx.uniform(warp_index())
+        if (warp >= _FIRST_ACCUMULATOR) & (warp < _FIRST_PRODUCER):
+            if warp == _FIRST_ACCUMULATOR:
                 self.smem.initialise()
                 barriers.fence_async()
                 if cutlass.const_expr(panels is not None):
                     tma.prefetch_map(panels)
-                barriers.arrive_named(_READY_BARRIER, 256 + 32)
-            barriers.sync_named(_WORK_BARRIER, 256 + 32)
-            _set_registers(self.registers[1])
-            self.accumulate(results, warp - 4)
+                barriers.arrive_named(Barrier.READY, _TOLD_THREADS)
+            barriers.sync_named(Barrier.WORK, _TOLD_THREADS)
+            _set_registers(self.tiling.accumulator_registers)
+            self.accumulate(results, warp - _FIRST_ACCUMULATOR)
         else:
             self.lead(panels, source, queries, results, warp)
 
     @cute.jit
-    def lead(self, panels: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
+    def lead(
+        self, panels: TensorMap | None, source: Source, queries: Queries, results: Results, warp: Int32
+    ) -> None:
         """The two roles that follow the scheduler."""
         scheduler = Scheduler.start(source, results.division)
         if warp == 0:
             leads = cute.arch.lane_idx() == 0
             memory.store(self.smem["has_work"], [Int32(scheduler.has_more())], when=leads)
-            barriers.arrive_named(_WORK_BARRIER, 256 + 32)
-        barriers.sync_named(_READY_BARRIER, 256 + 32)
-        if warp < 4:
-            _set_registers(self.registers[0])
+            barriers.arrive_named(Barrier.WORK, _TOLD_THREADS)
+        barriers.sync_named(Barrier.READY, _TOLD_THREADS)
+        if warp < _FIRST_ACCUMULATOR:
+            _set_registers(self.tiling.scorer_registers)
             self.score(scheduler, source, queries, results, warp)
         else:
-            _set_registers(self.registers[2])
+            _set_registers(self.tiling.producer_registers)
             self.producer.run(scheduler, panels, source, queries)
 
-    def _take_queries(self, position: Position, split: Split, warp: Int32) -> tuple[list[Any], Split]:
+    def _take_queries(self, position: Position, split: Split, warp: Int32) -> tuple[Steps, Split]:
         """Wait for a split's Q. Returns it as an operand, and the split as the producer sends it."""
-        passing, kept = 4 * self.smem.passing_panels, self.register_steps
+        passing, kept = PANEL_STEPS * self.smem.passing_panels, self.tiling.register_steps
         tile, empty = self.smem.ring.wait(position.stage)
         split = self.producer.announced(split)
-        words = mma.load_a(tile + warp * 16 * 128, PANEL_BYTES, range(passing))
-        words += mma.load_a(self.smem["queries"] + warp * 16 * 128, PANEL_BYTES, range(kept - passing))
+        words = mma.load_a(tile + warp * WARP_BYTES, PANEL_BYTES, range(passing))
+        words += mma.load_a(self.smem["queries"] + warp * WARP_BYTES, PANEL_BYTES, range(kept - passing))
         barriers.fence_async()
         barriers.arrive(empty)
-        staying = along_rows(self.smem["queries"], PANEL_BYTES, self.producer.row_bytes // 32 - passing)
-        return wgmma.in_registers(words) + staying[kept - passing :], split
+        staying = along_rows(
+            self.smem["queries"], PANEL_BYTES, self.producer.row_bytes // STEP_BYTES - passing
+        )
+        return [*wgmma.in_registers(words), *staying[kept - passing :]], split
 
-    def _start_scores(self, rS: cute.Tensor, q: list[Any], position: Position) -> None:
-        steps = 4 * self.smem.stage_panels
+    def _start_scores(self, rS: cute.Tensor, q: Steps, position: Position) -> None:
+        steps = PANEL_STEPS * self.smem.stage_panels
         for half in (0, 1):
             k = along_rows(self.smem.ring.wait(position.stage)[0], PANEL_BYTES, steps)
             if half:
@@ -128,7 +152,9 @@ class AttentionSm90:
             wgmma.start(rS, q[half * steps :][: len(k)], k, self.producer.dtype, fresh=half == 0)
 
     @cute.jit
-    def score(self, scheduler: Any, source: Any, queries: Queries, results: Results, warp: Int32) -> None:
+    def score(
+        self, scheduler: Scheduler, source: Source, queries: Queries, results: Results, warp: Int32
+    ) -> None:
         position = Position.start()
         rS = ptx.registers(BLOCK // 2, Float32)
         results.record_cut(None, source.dense)
@@ -148,13 +174,11 @@ class AttentionSm90:
                 # S = Q K^T, a stage at a time. Once it is issued, the second accumulator may go on.
                 last = block == split.stop - 1
                 self._start_scores(rS, q, position)
-                if cutlass.const_expr(self.staggers):
+                if cutlass.const_expr(self.tiling.staggers):
                     barriers.arrive(self._resume(buffer), block > split.first)
                 wgmma.finish(rS)
                 buffer = position.buffer.stage()
-                barriers.sync_named(
-                    _SCORER_BARRIER, 128
-                )  # all have read the panel that the probabilities replace
+                barriers.sync_named(Barrier.SCORER, WARPGROUP_THREADS)
                 barriers.arrive(self.smem["queries_empty"], last)
 
                 # The softmax; then P, and the factors that rescale O, go to the accumulators.
@@ -162,32 +186,35 @@ class AttentionSm90:
                 results.track_max_logit(rTop, rS, pending)
                 factors = softmax.step_apart(rS, pending)
                 probabilities = ptx.pack(ptx.read(rS), self.accumulator.dtype)
-                mma.store_a(self.smem.probabilities(buffer) + warp * 16 * 128, probabilities)
+                mma.store_a(self.smem.probabilities(buffer) + warp * WARP_BYTES, probabilities)
                 self._note("rescale", buffer, factors, warp)
-                leads = cute.arch.thread_idx()[0] == 0
+                leads = thread_index() == 0
                 memory.store(self.smem.note("ending", buffer), [ptx.select(last, ending, 0)], when=leads)
                 barriers.arrive(position.buffer.barrier(self.smem["scored"]))
-                if cutlass.const_expr(not self.staggers):
+                if cutlass.const_expr(not self.tiling.staggers):
                     barriers.arrive(self._resume(buffer), block < split.stop - 1)
                 position.buffer.advance(self.smem.buffers)
 
             self._finish_split(softmax, rTop, source, queries, results, split, buffer, warp)
             barriers.arrive(self._resume(buffer))
 
-    def _resume(self, buffer: Int32) -> Int32:
+    def _resume(self, buffer: Int32) -> SharedAddress:
         """The barrier that lets the second accumulator add a block, or both store a finished split."""
         return self.smem["resume"] + buffer * barriers.BARRIER_BYTES
 
-    def _note(self, name: str, buffer: Int32, values: list[Any], warp: Int32) -> None:
+    def _note(self, name: str, buffer: Int32, values: list[Register], warp: Int32) -> None:
         lane = cute.arch.lane_idx()
-        at = self.smem.note(name, buffer) + (warp * 16 + (lane >> 2) + (lane & 1) * 8) * 4
+        at = (
+            self.smem.note(name, buffer)
+            + (warp * MMA_ROWS + (lane >> 2) + (lane & 1) * (MMA_ROWS // 2)) * WORD_BYTES
+        )
         memory.store(at, [ptx.select((lane & 1) == 0, *values)], when=(lane & 2) == 0)
 
     def _finish_split(
         self,
         softmax: Softmax,
         rTop: cute.Tensor,
-        source: Any,
+        source: Source,
         queries: Queries,
         results: Results,
         split: Split,
@@ -195,7 +222,7 @@ class AttentionSm90:
         warp: Int32,
     ) -> None:
         """Store the statistics of this thread's two rows, and note what becomes of their outputs."""
-        out_scale, first_row = source.scales(split.request)[1], queries.first_row(ROWS) + warp * 16
+        out_scale, first_row = source.scales(split.request)[1], queries.first_row(ROWS) + warp * MMA_ROWS
         factors, targets = results.finish_split(
             softmax, rTop, queries, split, first_row, out_scale, bounded=self.accumulator.bounded
         )
@@ -204,7 +231,7 @@ class AttentionSm90:
 
     @cute.jit
     def accumulate(self, results: Results, warp: Int32) -> None:
-        group = warp >> 2
+        group = warpgroup_of(warp)
         stage, buffer = PipelineState.start(2 - group), PipelineState.start(1)
         ending = ptx.uniform(memory.load(self.smem["has_work"])[0]) * MORE_SPLITS
         while (ending & MORE_SPLITS) != 0:
@@ -244,29 +271,24 @@ class AttentionSm90:
             barriers.arrive(stage.barrier(self.smem["empty"]))
 
         buffer.wait(self.smem["resume"])
-        barriers.sync_named(_ACCUMULATOR_BARRIER + (warp >> 2), 128)  # all have read the values
+        barriers.sync_named(Barrier.ACCUMULATOR_0 + warpgroup_of(warp), WARPGROUP_THREADS)
         normalise, targets = (self.smem.note(name, buffer.stage()) for name in ("normalise", "targets"))
         handover = Handover(self.smem.ring.tile(stage.stage()), normalise, targets, release)
         self.accumulator.store(acc, results, handover, (ending & IS_WHOLE) != 0, warp)
 
 
-def decode(dtype: str) -> tuple[Any, tuple[Any, ...]]:
-    if dtype == "fp8":  # the accumulators are what binds, so neither waits
-        attention = AttentionSm90(PagedProducer(dtype, Storage(9, 2, 2)), 18, (136, 176, 24), staggers=False)
-    else:
-        attention = AttentionSm90(PagedProducer(dtype, Storage(5, 4, 4)), 24, (168, 160, 24), staggers=True)
-    return launch.decode(attention, dtype, pdl=True)
+def decode(dtype: str) -> Build:
+    tiling = tilings.WGMMA_DENSE_FP8 if dtype == "fp8" else tilings.WGMMA_DENSE
+    return launch.decode(AttentionSm90(PagedProducer(dtype, Storage(tiling.stages)), tiling), dtype, pdl=True)
 
 
-def sparse_decode(head_dim: int) -> tuple[Any, tuple[Any, ...]]:
-    """The producer takes the scorer's registers."""
-    producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), Storage(4, 4, 0))
-    attention = AttentionSm90(producer, 0, (72, 160, 120), staggers=False)
-    return launch.sparse_decode(attention, head_dim, pdl=True)
+def sparse_decode(head_dim: int) -> Build:
+    tiling = tilings.WGMMA_SPARSE_DECODE
+    producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), Storage(tiling.stages))
+    return launch.sparse_decode(AttentionSm90(producer, tiling), head_dim, pdl=True)
 
 
-def sparse_prefill(head_dim: int) -> tuple[Any, tuple[Any, ...]]:
-    producer = GatherProducer(head_dim, Storage(5, 4, 4))
-    return launch.sparse_prefill(
-        AttentionSm90(producer, 20, (152, 160, 40), staggers=True), head_dim, pdl=True
-    )
+def sparse_prefill(head_dim: int) -> Build:
+    tiling = tilings.WGMMA_SPARSE_PREFILL
+    producer = GatherProducer(head_dim, Storage(tiling.stages))
+    return launch.sparse_prefill(AttentionSm90(producer, tiling), head_dim, pdl=True)

@@ -8,20 +8,38 @@ address. Both take a tile's `position`, which is uniform, and a `row` in it.
 import math
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..attention.formats import Token
+from ..attention.formats import Fp8With512, Token
 from ..attention.mask import Mask
 from ..attention.paging import PageTable, is_below, read_index
 from ..common import memory, ptx
 from ..common.memory import Vector
 from ..common.ptx import Divisor
+from ..common.typing import Condition, GlobalAddress, Index, Register
 from .rows import Array, Row
 from .scheduler import BLOCK, pin
+
+TRAILER_BYTES = Fp8With512.trailer_bytes
+
+
+class Keys(Protocol):
+    """One request's."""
+
+    @property
+    def length(self) -> Int32: ...
+
+    def entry(self, position: Int32, when: Condition = True, row: Index = 0) -> Int32: ...
+
+    def token(self, position: Int32, entry: Int32, row: Index = 0) -> Token: ...
+
+    def hides_any(self, start: Int32, stop: Int32) -> Boolean: ...
+
+    def visible_bits(self, row: Row, first: Int32) -> Int32: ...
 
 
 class Unmasked:
@@ -52,16 +70,14 @@ class Paged:
     descale_q: Vector
     descale_k: Vector
 
-    def _cached(self, batch: Int32, when: Any) -> Int32:
+    def _cached(self, batch: Int32, when: Condition) -> Int32:
         return cutlass.max(read_index(self.lengths.at, self.lengths.step, batch, when, 0), 0)
 
-    def length(self, request: Int32, when: Any) -> Int32:
+    def length(self, request: Int32, when: Condition) -> Int32:
         """A request that runs off its row of the table gets no keys, and an output scale of NaN."""
         batch, token = self.per_batch.divide(request)
-        cached, hidden = (
-            self._cached(batch, when),
-            ptx.select(self.causal, self.per_batch.value - 1 - token, 0),
-        )
+        cached = self._cached(batch, when)
+        hidden = ptx.select(self.causal, self.per_batch.value - 1 - token, 0)
         return ptx.select(cached > self.longest, 0, cutlass.max(cached - hidden, 0))
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
@@ -87,27 +103,31 @@ class PagedKeys:
     length: Int32
     batch: Int32
     kv_head: Int32
-    common_stop: Any = None
+    common_span: tuple[Int32, Int32] | None = None  # the keys that every row sees
 
     def pinned(self) -> "PagedKeys":
         """With a register for the bound of `hides_any`, which the assembler would work out in each step."""
-        return replace(self, common_stop=pin(self._visible(0)[1]))
+        start, stop = self._common_span()
+        return replace(self, common_span=(start, pin(stop)))
 
-    def entry(self, position: Int32, when: Any = True, row: Any = 0) -> Int32:
+    def _common_span(self) -> tuple[Int32, Int32]:
+        return self.common_span or (self._visible(self.source.tokens - 1)[0], self._visible(0)[1])
+
+    def entry(self, position: Int32, when: Condition = True, row: Index = 0) -> Int32:
         return self.source.table.page(self.batch, position + row, (position + row < self.length) & when)
 
-    def token(self, position: Int32, entry: Int32, row: Any = 0) -> Token:
+    def token(self, position: Int32, entry: Int32, row: Index = 0) -> Token:
         cache = self.source.gCache
         at = self.source.cache.address(entry, (position + row) & (cache.shape[1] - 1), self.kv_head)
         return Token(is_below(entry, cache.shape[0]), at, at)
 
-    def _visible(self, token: Any) -> tuple[Int32, Int32]:
+    def _visible(self, token: Index) -> tuple[Int32, Int32]:
         return Mask(self.length, self.source.causal).visible(self.length - self.source.tokens + token)
 
     def hides_any(self, start: Int32, stop: Int32) -> Boolean:
         """Whether some row misses some key from `start` to below `stop`."""
-        common_stop = self._visible(0)[1] if self.common_stop is None else self.common_stop
-        return (start < self._visible(self.source.tokens - 1)[0]) | (stop > common_stop)
+        common_start, common_stop = self._common_span()
+        return (start < common_start) | (stop > common_stop)
 
     def visible_bits(self, row: Row, first: Int32) -> Int32:
         """Which of the 32 keys from `first` the row sees."""
@@ -119,11 +139,11 @@ class PagedKeys:
 class Pool:
     """A cache that is reached by index, with the indices [batch, token, topk] into it."""
 
-    at: Int64
+    at: GlobalAddress
     page_bytes: Int64
     page_size: Divisor
     tokens: Int32
-    indices: Int64
+    indices: GlobalAddress
     batch_step: Int64
     token_step: Int64
     index_step: Int64
@@ -146,10 +166,10 @@ class Pool:
             lengths,
         )
 
-    def length(self, batch: Int32, when: Any) -> Int32:
+    def length(self, batch: Int32, when: Condition) -> Int32:
         return cutlass.max(cutlass.min(self.lengths.get(batch, self.topk, when), self.topk), 0)
 
-    def entries(self, batch: Int32, token: Int32) -> Int64:
+    def entries(self, batch: Int32, token: Int32) -> GlobalAddress:
         return self.indices + Int64(batch) * self.batch_step + Int64(token) * self.token_step
 
 
@@ -162,7 +182,7 @@ class Selected:
     pool: Pool
     scale: Float32
 
-    def length(self, request: Int32, when: Any) -> Int32:
+    def length(self, request: Int32, when: Condition) -> Int32:
         return self.pool.length(request, when)
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
@@ -181,14 +201,14 @@ class Selected:
 class SelectedKeys(Unmasked):
     pool: Pool
     length: Int32
-    entries: Int64
+    entries: GlobalAddress
 
-    def entry(self, position: Int32, when: Any = True, row: Any = 0) -> Int32:
+    def entry(self, position: Int32, when: Condition = True, row: Index = 0) -> Int32:
         return read_index(
             self.entries, self.pool.index_step, position + row, (position + row < self.length) & when
         )
 
-    def token(self, position: Int32, entry: Int32, row: Any = 0) -> Token:
+    def token(self, position: Int32, entry: Int32, row: Index = 0) -> Token:
         at = self.pool.at + Int64(entry) * self.pool.page_bytes
         return Token(is_below(entry, self.pool.tokens), at, at)
 
@@ -205,13 +225,13 @@ class Quantised:
     token_bytes: Int32  # between the data of a page's tokens
     scale: Float32
 
-    def _lengths(self, batch: Int32, when: Any) -> tuple[Int32, Int32, Int32]:
+    def _lengths(self, batch: Int32, when: Condition) -> tuple[Int32, Int32, Int32]:
         """The main pool's length, where the extra pool starts, and where it stops."""
         main = self.main.length(batch, when)
         start = (main + BLOCK - 1) & -BLOCK
         return main, start, start + self.extra.length(batch, when)
 
-    def length(self, request: Int32, when: Any) -> Int32:
+    def length(self, request: Int32, when: Condition) -> Int32:
         return self._lengths(self.tokens.divide(request)[0], when)[2]
 
     def scales(self, request: Int32) -> tuple[Float32, Float32]:
@@ -233,25 +253,30 @@ class QuantisedKeys(Unmasked):
     length: Int32
     main_length: Int32
     extra_start: Int32
-    main_entries: Int64
-    extra_entries: Int64
+    main_entries: GlobalAddress
+    extra_entries: GlobalAddress
 
-    def _of_pool(self, position: Int32, field: str) -> Any:
+    def _of_pool(self, position: Int32, field: str) -> Register:
         pools = (self.source.main, self.source.extra)
         return ptx.select(position < self.extra_start, *map(attrgetter(field), pools))
 
-    def entry(self, position: Int32, when: Any = True, row: Any = 0) -> Int32:
+    def entry(self, position: Int32, when: Condition = True, row: Index = 0) -> Int32:
         in_main = position < self.extra_start
         live = (position + row < ptx.select(in_main, self.main_length, self.length)) & when
         entries = ptx.select(in_main, self.main_entries, self.extra_entries)
         return read_index(entries, self._of_pool(position, "index_step"), position + row, live)
 
-    def token(self, position: Int32, entry: Int32, row: Any = 0) -> Token:
+    def token(self, position: Int32, entry: Int32, row: Index = 0) -> Token:
         size = Divisor(*(self._of_pool(position, f"page_size.{x}") for x in ("value", "multiplier", "shift")))
         page, offset = size.divide(entry)
         token_bytes = self.source.token_bytes
         at = self._of_pool(position, "at") + Int64(page) * self._of_pool(position, "page_bytes")
         valid = is_below(entry, self._of_pool(position, "tokens"))
         return Token(
-            valid, at + Int64(offset * token_bytes), at + Int64(size.value * token_bytes + offset * 8)
+            valid,
+            at + Int64(offset * token_bytes),
+            at + Int64(size.value * token_bytes + offset * TRAILER_BYTES),
         )
+
+
+Source: TypeAlias = Paged | Selected | Quantised

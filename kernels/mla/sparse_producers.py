@@ -1,53 +1,69 @@
 """The producers of sparse prefill and sparse decode on SM90 and SM100."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import mask
 from ..attention.formats import Fp8, Token
 from ..common import barriers, memory, ptx
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_COLUMNS,
+    PANEL_ROW_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    thread_index,
+)
+from ..common.tma import TensorMap
+from ..common.typing import GlobalAddress, SharedAddress, Word
 from .producer import PASSES, Producer, lane_index, row_in_warp, warp_row
 from .rows import Queries
 from .scheduler import BLOCK, Split
 from .skipping import Surveyors
-from .storage import Position, Storage
+from .sources import Keys
+from .storage import Barrier, Position, Storage
 
-_SURVEY_BARRIER = 6
+_SURVEYED_AT_ONCE = 8  # blocks of each warp: all of a top-k of 2,048
 
 
-class SparseProducer(Producer):
+class SparseProducer(Producer[Keys]):
     """Rows by index. Lanes l and l + 16 look up a warp's row l, and pass it to the lanes that move it."""
 
     dtype = "bf16"
     notes_validity = True
 
-    def narrow(self, keys: Any, split: Split) -> tuple[Any, Split]:
-        return Surveyors(4, 8, _SURVEY_BARRIER, self.smem["survey"]).skip_empty(keys, split)
+    def narrow(self, keys: Keys, split: Split) -> tuple[Keys, Split]:
+        return Surveyors(WARPGROUP_WARPS, _SURVEYED_AT_ONCE, Barrier.SURVEY, self.smem["survey"]).skip_empty(
+            keys, split
+        )
 
     def announce(self, split: Split) -> None:
         memory.store(
-            self.smem["blocks"], [split.stop - split.first], when=(cute.arch.thread_idx()[0] & 127) == 0
+            self.smem["blocks"],
+            [split.stop - split.first],
+            when=(thread_index() & (WARPGROUP_THREADS - 1)) == 0,
         )
 
     def announced(self, split: Split) -> Split:
         return replace(split, first=Int32(0), stop=ptx.uniform(memory.load(self.smem["blocks"])[0]))
 
-    def entry(self, keys: Any, block: Int32, split: Split) -> Int32:
-        return keys.entry(block * BLOCK, block < split.stop, warp_row() + (lane_index() & 15))
+    def entry(self, keys: Keys, block: Int32, split: Split) -> Int32:
+        return keys.entry(block * BLOCK, block < split.stop, warp_row() + (lane_index() & (MMA_ROWS - 1)))
 
-    def note_validity(self, position: Position, valid: Any) -> None:
-        at = self.smem.note("valid", position.buffer.stage()) + (warp_row() >> 2)
+    def note_validity(self, position: Position, valid: Boolean) -> None:
+        at = self.smem.note("valid", position.buffer.stage()) + (warp_row() >> 2)  # a word for 16 rows
         memory.store(at, [ptx.ballot(valid)], when=lane_index() == 0)
 
     @cute.jit
     def mask(
-        self, rS: cute.Tensor, scale: Float32, buffer: Int32, keys: Any, block: Int32, queries: Queries
+        self, rS: cute.Tensor, scale: Float32, buffer: Int32, keys: Keys, block: Int32, queries: Queries
     ) -> Float32:
-        words = memory.load(self.smem.note("valid", buffer), 4)
+        words = memory.load(self.smem.note("valid", buffer), WARPGROUP_WARPS)
         if ((words[0] & words[1] & words[2] & words[3]) != -1) | (scale < 0.0):
             live = [ptx.permute(words[i], words[i + 1], 0x5410) for i in (0, 2)]
             scale = mask.apply(rS, scale, mask.in_bits([live, live]))
@@ -61,7 +77,9 @@ class GatherProducer(SparseProducer):
         self.head_dim, self.smem = head_dim, smem
 
     @cute.jit
-    def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
+    def send(
+        self, position: Position, panels: TensorMap | None, keys: Keys, split: Split, queries: Queries
+    ) -> None:
         following = self.entry(keys, split.first, split)
         self.send_queries(position, queries, split)
         for block in cutlass.range(split.first, split.stop, unroll=1):
@@ -72,13 +90,18 @@ class GatherProducer(SparseProducer):
             following = self.entry(keys, block + 1, split)
             self._send_block(position, tokens, valid)
 
-    def _send_block(self, position: Position, tokens: list[Token], valid: Any) -> None:
+    def _send_block(self, position: Position, tokens: list[Token], valid: Boolean) -> None:
         for half in (0, 1):
             places, full = self.acquire_half(position, half)
             for step, token in enumerate(tokens):
                 for panel, to in places.items():
                     memory.copy_row(
-                        to, warp_row() + row_in_warp(step), 0, token.data + panel * 128, token.valid, 128
+                        to,
+                        warp_row() + row_in_warp(step),
+                        0,
+                        token.data + panel * PANEL_ROW_BYTES,
+                        token.valid,
+                        PANEL_ROW_BYTES,
                     )
             if half:
                 self.note_validity(position, valid)
@@ -97,30 +120,38 @@ class QuantisedProducer(SparseProducer):
     needs_fence = True
 
     def __init__(self, fp8: Fp8, smem: Storage) -> None:
-        self.fp8, self.head_dim, self.smem = fp8, fp8.panels * 64, smem
+        self.fp8, self.head_dim, self.smem = fp8, fp8.panels * PANEL_COLUMNS, smem
 
-    def _find(self, keys: Any, block: Int32, entry: Int32) -> list[Int64]:
+    def _find(self, keys: Keys, block: Int32, entry: Int32) -> list[GlobalAddress]:
         """The addresses of the row that this lane looks up, the first 0 if it is invalid; and prefetch it."""
         token = keys.token(block * BLOCK, entry)
         my_turn = ((block ^ cute.arch.block_idx()[0]) & 1) == 0
         self.fp8.prefetch(replace(token, valid=token.valid & my_turn), lane_index() >> 4)
         return [ptx.select(token.valid, token.data, Int64(0)), token.trailer]
 
-    def _fetch(self, found: list[Int64], first_step: int, after: Any = 0) -> list[Int32]:
+    def _fetch(self, found: list[GlobalAddress], first_step: int, after: Word | int = 0) -> list[Word]:
         """Start a batch once the word `after` has landed. It rides in bits that a shuffle ignores."""
         words = []
-        for lane in (row_in_warp(first_step + i) + (after << 5) for i in (0, 1)):
+        for lane in (row_in_warp(first_step + i) + after * WARP_THREADS for i in (0, 1)):
             data = ptx.shuffle(found[0], lane)
             trailer = ptx.shuffle(found[1], lane) if self.fp8.trailer_bytes else data
             words += self.fp8.fetch(Token(data != 0, data, trailer))
         return words
 
-    def _write(self, write: Any, words: list[Int32], panels: list[Int32], first_step: int) -> None:
+    def _write(
+        self,
+        write: Callable[[list[Word], list[SharedAddress], Int32], None],
+        words: list[Word],
+        panels: list[SharedAddress],
+        first_step: int,
+    ) -> None:
         for i in (0, 1):
             write(words[i * self.fp8.words :], panels, warp_row() + row_in_warp(first_step + i))
 
     @cute.jit
-    def send(self, position: Position, panels: Any, keys: Any, split: Split, queries: Queries) -> None:
+    def send(
+        self, position: Position, panels: TensorMap | None, keys: Keys, split: Split, queries: Queries
+    ) -> None:
         entries = [self.entry(keys, split.first + i, split) for i in range(3)]
         self.send_queries(position, queries, split)
         rFound = ptx.registers(4, Int64)  # for this block and the next
@@ -135,7 +166,7 @@ class QuantisedProducer(SparseProducer):
             entry = self.entry(keys, block + 3, split)
             self._send_block(position, rWords, found)
 
-    def _send_block(self, position: Position, rWords: cute.Tensor, found: list[Int64]) -> None:
+    def _send_block(self, position: Position, rWords: cute.Tensor, found: list[GlobalAddress]) -> None:
         (first, first_full), (second, second_full) = (self.acquire_half(position, half) for half in (0, 1))
         panels = [*first.values(), *second.values()]
         self.note_validity(position, found[0] != 0)

@@ -10,26 +10,50 @@ registers or tensor memory. The rest stays.
 """
 
 from dataclasses import dataclass
+from enum import auto
 
 import cutlass.cute as cute
 from cutlass import Int32
 
 from ..common import barriers, memory
 from ..common.barriers import BARRIER_BYTES
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_ROW_BYTES,
+    VECTOR_BYTES,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    WORD_BYTES,
+)
 from ..common.pipeline import PipelineState, Ring
+from ..common.typing import SharedAddress
 from .scheduler import BLOCK
+from .tilings import Stages
 
 ROWS = 64
-PANEL_BYTES = BLOCK * 128
+PANEL_BYTES = BLOCK * PANEL_ROW_BYTES
+WARP_BYTES = MMA_ROWS * PANEL_ROW_BYTES  # of a warp's rows in a panel
 _NOTES = {  # and their bytes
-    "rescale": 4 * ROWS,  # what multiplies each row before this block is added
-    "normalise": 4 * ROWS,  # and after the split's last block
-    "targets": 4 * ROWS,  # where each row then goes
-    "valid": 16,  # a bit for each selected key, 16 in each word
-    "ending": 16,
+    "rescale": WORD_BYTES * ROWS,  # what multiplies each row before this block is added
+    "normalise": WORD_BYTES * ROWS,  # and after the split's last block
+    "targets": WORD_BYTES * ROWS,  # where each row then goes
+    "valid": WORD_BYTES
+    * WARPGROUP_WARPS,  # a bit for each selected key, in the low half of each producing warp's word
+    "ending": VECTOR_BYTES,
 }
 # The bits of the note "ending".
 ENDS_SPLIT, IS_WHOLE, MORE_SPLITS = 1, 2, 4
+
+
+class Barrier(barriers.NamedBarriers):
+    """The SM100 kernel has only the last."""
+
+    SCORER = auto()  # it has read the panel that the probabilities replace
+    ACCUMULATOR_0 = auto()  # it has read the stage that its result leaves through
+    ACCUMULATOR_1 = auto()
+    READY = auto()  # the mbarriers are initialised
+    WORK = auto()  # it is known whether the block has work
+    SURVEY = auto()  # of a sparse producer's warps: see `skipping`
 
 
 @dataclass(frozen=True)
@@ -44,15 +68,10 @@ class Position:
 
 class Storage(memory.SharedStorage):
     def __init__(
-        self,
-        stages: int,
-        stage_panels: int,
-        passing_panels: int,
-        rows: int = ROWS,
-        readers: int = 128,
-        **regions: int,
+        self, ring: Stages, *, rows: int = ROWS, readers: int = WARPGROUP_THREADS, **regions: int
     ) -> None:
-        """`passing_panels` of Q go through a stage. A stage, or Q, is free once its `readers` arrive."""
+        """A stage, or Q, is free once its `readers` arrive."""
+        stages, stage_panels, passing_panels = ring.count, ring.panels, ring.passing_panels
         self.stages, self.stage_panels, self.passing_panels = stages, stage_panels, passing_panels
         self.rows, self.buffers = rows, (stages + 1) // 2
         self.passing_rows = ROWS * stage_panels // max(passing_panels, stage_panels)  # in one stage
@@ -60,27 +79,27 @@ class Storage(memory.SharedStorage):
         self._barriers = {  # how many, and their arrivals
             "empty": (stages, readers),
             "full": (stages, barriers.FILL_ARRIVALS),
-            "scored": (self.buffers, 128),
-            "resume": (self.buffers, 128),
+            "scored": (self.buffers, WARPGROUP_THREADS),
+            "resume": (self.buffers, WARPGROUP_THREADS),
             "queries_empty": (1, readers),
         }
         super().__init__(
             ring=stages * stage_panels * PANEL_BYTES,
             probabilities=self.buffers * PANEL_BYTES,
-            queries=(2 * stage_panels + 1 - passing_panels) * rows * 128,
+            queries=(2 * stage_panels + 1 - passing_panels) * rows * PANEL_ROW_BYTES,
             **{name: self.buffers * size for name, size in _NOTES.items()},
-            survey=16,
+            survey=WORD_BYTES * WARPGROUP_WARPS,
             **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
             **regions,
-            has_work=4,
-            blocks=4,
+            has_work=WORD_BYTES,
+            blocks=WORD_BYTES,
         )
         self.ring = Ring(self, stages, stage_panels * PANEL_BYTES)
 
-    def probabilities(self, buffer: Int32) -> Int32:
+    def probabilities(self, buffer: Int32) -> SharedAddress:
         return self["probabilities"] + buffer * PANEL_BYTES
 
-    def note(self, name: str, buffer: Int32) -> Int32:
+    def note(self, name: str, buffer: Int32) -> SharedAddress:
         return self[name] + buffer * _NOTES[name]
 
     def initialise(self) -> None:

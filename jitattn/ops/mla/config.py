@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
 
 from jitattn.core.arch import ARCHITECTURES
 from jitattn.core.fields import ALL, Choice, Field, Size, band
@@ -17,20 +16,22 @@ HEAD_DIMS = (576, 512)
 TOKEN_BYTES = {576: 656, 512: 584}  # in the FP8 cache of sparse decode, by head dimension
 DENSE_DTYPES = (*HALVES, "fp8")
 PAGE_SIZES = (64, 16, 32, 128)
+_WARP_ROWS, _WARPGROUP_ROWS = 16, 64
 _BATCH_EDGES = (9,)
 _TOKEN_EDGES = (2, 3)
 _HEAD_EDGES = (9, 17, 33, 65)
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
     """The mma.sync builders' parameters; `kernels/mla/sm80.py` explains them."""
 
     row_warps: int
     column_warps: int
     tile_keys: int
-    shared_q_words: int
-    blocks_per_sm: int
     stages: int = 2
+    shared_q_words: int = 0
+    blocks_per_sm: int
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Config(NamedConfig):
     @property
     def tile_rows(self) -> int:
         """Of queries: tokens times heads in dense decode, and one token's heads in the others."""
-        return 16 * self.tiling.row_warps if self.tiling else 64 * self.sharers
+        return _WARP_ROWS * self.tiling.row_warps if self.tiling else _WARPGROUP_ROWS * self.sharers
 
     @property
     def blocks_per_sm(self) -> int:
@@ -57,29 +58,40 @@ _TCGEN05_128_ROWS = Config("tcgen05-128rows", "sm100", overlaps=True, sharers=2)
 def _mma_16_rows(key: KernelKey) -> Config:
     """Dense FP8 stays 8-bit in shared memory, where the card can widen it at once."""
     if key.op == "mla_sparse_decode":
-        return Config("mma-16rows", "sm80", Tiling(1, 4, 16, 0, 2, 4))
+        return Config(
+            "mma-16rows", "sm80", Tiling(row_warps=1, column_warps=4, tile_keys=16, stages=4, blocks_per_sm=2)
+        )
     direct = key.dtype == "fp8" and ARCHITECTURES[key.arch].fp8
-    return Config("mma-16rows", "sm80", Tiling(1, 4, 32 if direct else 16, 0, 2))
+    return Config(
+        "mma-16rows",
+        "sm80",
+        Tiling(row_warps=1, column_warps=4, tile_keys=32 if direct else 16, blocks_per_sm=2),
+    )
 
 
-def _mma_32_rows(shared_q_words: int) -> Config:
-    return Config("mma-32rows", "sm80", Tiling(2, 2, 16, shared_q_words, 2))
+def _mma_32_rows(*, shared_q_words: int) -> Config:
+    tiling = Tiling(row_warps=2, column_warps=2, tile_keys=16, shared_q_words=shared_q_words, blocks_per_sm=2)
+    return Config("mma-32rows", "sm80", tiling)
 
 
-def _mma_64_rows(shared_q_words: int) -> Config:
-    return Config("mma-64rows", "sm80", Tiling(4, 2, 32, shared_q_words, 1))
+def _mma_64_rows(*, shared_q_words: int) -> Config:
+    tiling = Tiling(row_warps=4, column_warps=2, tile_keys=32, shared_q_words=shared_q_words, blocks_per_sm=1)
+    return Config("mma-64rows", "sm80", tiling)
 
 
 def _mma_configs(key: KernelKey) -> list[Config]:
     """The larger tiles keep as much of Q in shared memory as their card needs to avoid spills."""
     facts = ARCHITECTURES[key.arch]
     if facts.shared_kib >= 200:
-        return [_mma_16_rows(key), _mma_32_rows(40), _mma_64_rows(56)]
-    small = [_mma_16_rows(key), _mma_32_rows(12)]
+        return [_mma_16_rows(key), _mma_32_rows(shared_q_words=40), _mma_64_rows(shared_q_words=56)]
+    small = [_mma_16_rows(key), _mma_32_rows(shared_q_words=12)]
     if key.op == "mla_decode" and key.dtype != "fp8":
         # Before SM90, 64 rows spill at any setting. Those cards' tensor cores already bind at 32.
-        return [*small, _mma_64_rows(8)] if facts.tma else small
-    return [*small, _mma_64_rows(4 if key.op == "mla_sparse_decode" and key["head_dim"] == 576 else 10)]
+        return [*small, _mma_64_rows(shared_q_words=8)] if facts.tma else small
+    return [
+        *small,
+        _mma_64_rows(shared_q_words=4 if key.op == "mla_sparse_decode" and key["head_dim"] == 576 else 10),
+    ]
 
 
 def candidates(key: KernelKey) -> list[Config]:
@@ -107,7 +119,7 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
     facts, operation = ARCHITECTURES[key.arch], key.op.removeprefix("mla_")
     params = {"dtype": key.dtype} if operation == "decode" else {"head_dim": key["head_dim"]}
     if config.tiling:
-        params |= config.tiling._asdict()
+        params |= asdict(config.tiling)
         params["pdl"] = facts.pdl
         if operation == "decode":
             params["native_fp8"] = facts.fp8 and key.dtype == "fp8"
@@ -115,7 +127,7 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
         params["overlaps"] = config.overlaps
     if config.sharers > 1:
         params["rows"] = config.tile_rows
-    module = "sm80_fp8" if operation == "sparse_decode" and config.tile_rows == 16 else config.family
+    module = "sm80_fp8" if operation == "sparse_decode" and config.tile_rows == _WARP_ROWS else config.family
     return [Variant(f"jitattn.kernels.mla.{module}:{operation}", **params)]
 
 
