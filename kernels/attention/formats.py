@@ -146,9 +146,9 @@ class Fp8:
         return _times(_spread([word], _PAIRS[0]), _BF16_TWO_TO_120) | _nan_mask([word])
 
     @cute.jit
-    def stage(self, token: Token, to: StagedToken) -> None:
-        """Start copying a token's bytes as they are."""
-        size, mine = self.alignment, _lane() * self.alignment
+    def stage(self, token: Token, to: StagedToken, size: int) -> None:
+        """Start copying a token's bytes as they are, `size` at a time."""
+        mine = _lane() * size
         for offset in cutlass.range_constexpr(0, self.token_bytes, 8 * size):
             if offset + 8 * size <= self.token_bytes or mine < self.token_bytes - offset:
                 memory.copy_async(

@@ -163,11 +163,8 @@ class Transposed:
         _scale_columns(acc, handover.normalise)
         rWords = ptx.registers(ROWS, Int32)
         _pack_columns(rWords, acc, whole)
-        lane, room, lines = (
-            cute.arch.lane_idx(),
-            handover.stage + place_in_warpgroup(warp) * (_ROOM_ROWS * PANEL_ROW_BYTES),
-            [],
-        )
+        lane, lines = cute.arch.lane_idx(), []
+        room = handover.stage + place_in_warpgroup(warp) * (_ROOM_ROWS * PANEL_ROW_BYTES)
         for first in (0, _ROOM_ROWS):
             for i in range(_ROOM_ROWS):
                 row = i // 8 * 8 + i // 4 % 2 + (lane & 3) * 2

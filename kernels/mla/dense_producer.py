@@ -13,7 +13,7 @@ from ..common.typing import GlobalAddress, SharedAddress
 from ..mma import fragments
 from .producer import Producer
 from .rows import DENSE_DIM, Queries
-from .scheduler import BLOCK, Split
+from .scheduler import BLOCK, Split, pin
 from .sources import Paged, PagedKeys, Source
 from .storage import Position, Storage
 
@@ -40,14 +40,14 @@ class PagedProducer(Producer[PagedKeys]):
     ) -> None:
         page_size = keys.source.gCache.shape[1]
         rows = cutlass.min(page_size, BLOCK)
-        offset = ptx.uniform(place_in_warpgroup(warp_index())) * rows
+        offset = pin(place_in_warpgroup(warp_index()) * rows)
         # Keys stream by once, unless other blocks are about to read them too.
         policy = memory.l2_policy(streams=(cute.arch.grid_dim()[0] | queries.per_batch.value) == 1)
         entry = keys.entry(split.first * BLOCK, offset < BLOCK, offset)
         self.send_queries(position, queries, split)
         for block in cutlass.range(split.first, split.stop, unroll=1):
             first = block * BLOCK + offset
-            page = ptx.uniform(entry)
+            page = pin(entry)
             entry = keys.entry(first + BLOCK, offset < BLOCK)
             row = (first & (page_size - 1)) + cutlass.min(keys.length - first - rows, 0)
             for half in cutlass.range_constexpr(2):

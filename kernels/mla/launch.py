@@ -114,7 +114,7 @@ class DenseDecode(Decode):
         at_once = ptx.select(batch_invariant, slots >> FIXED_SPLITS_LOG2, queries.requests)
         for first in cutlass.range(0, queries.requests, at_once, unroll=1):
             stop = cutlass.min(first + at_once, queries.requests)
-            division = Division(first, stop, ptx.Divisor.of(parts), Int32(batch_invariant) == 0)
+            division = Division.of(first, stop, parts, Int32(batch_invariant) == 0)
             self.launch(
                 source, queries, Results.of(out, lse, None, 0, workspace, slots, queries, division), stream
             )
@@ -148,7 +148,7 @@ class SparseDecode(Decode):
         token_bytes = SPARSE_FORMATS[q.shape[3]].token_bytes
         source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), Int32(token_bytes), scale * ptx.LOG2_E)
         queries = Queries.of(q, 1, by_token=True)
-        division = Division(Int32(0), queries.requests, ptx.Divisor.of(parts), slots > 0)
+        division = Division.of(Int32(0), queries.requests, parts, slots > 0)
         self.launch(
             source, queries, Results.of(out, lse, None, sinks, workspace, slots, queries, division), stream
         )
@@ -179,7 +179,7 @@ class SparsePrefill(Decode):
             Pool.of(kv, indices, indices.shape[2], Vector(lengths, length_step)), scale * ptx.LOG2_E
         )
         queries = Queries.of(q, 1, by_token=True)
-        division = Division(Int32(0), queries.requests, ptx.Divisor.of(parts), slots > 0)
+        division = Division.of(Int32(0), queries.requests, parts, slots > 0)
         results = Results.of(out, lse, max_logits, sinks, workspace, slots, queries, division)
         self.launch(source, queries, results, stream)
 

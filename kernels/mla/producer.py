@@ -11,7 +11,14 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import barriers, memory
-from ..common.hardware import MMA_ROWS, PANEL_ROW_BYTES, WARP_THREADS, thread_index, warp_index
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_ROW_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    thread_index,
+    warp_index,
+)
 from ..common.signature import element_bytes
 from ..common.tma import TensorMap
 from ..common.typing import Index, SharedAddress
@@ -83,6 +90,7 @@ class Producer(ABC, Generic[KeysT]):
         position = Position.start()
         while scheduler.has_more():
             split = scheduler.take(source)
+            scheduler.prefetch_next(source, thread_index() & (WARPGROUP_THREADS - 1))
             keys, split = self.narrow(source.keys(split.request, queries.kv_head), split)
             self.send(position, panels, keys, split, queries)
         barriers.launch_dependents()  # the merge; any sooner, its launch slows this kernel

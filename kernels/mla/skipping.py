@@ -1,8 +1,9 @@
 """Skipping the blocks of a sparse request that hold no valid index, as half of a fresh prompt's do.
 
-The threads that load the keys first read all of the request's indices, and agree on a word that has a bit
-for each run of blocks. A run is one block, up to a top-k of 2,048. The blocks of the live runs are then
-numbered afresh, and each split of the request takes its share of those. So main loops need no test.
+A request has up to 32 runs of blocks, so a run is one block up to a top-k of 2,048. Where a run starts with
+an invalid index, the threads that load the keys read all of the request's indices, and agree on a word with a
+bit for each live run. The blocks of those are numbered afresh, and each split of the request takes its
+share of them. So main loops need no test.
 """
 
 from dataclasses import dataclass, replace
@@ -84,7 +85,12 @@ class Surveyors:
         """The live keys, and the split's share of their blocks. With no share, it gets one that is masked."""
         blocks, first, stop, live = count_blocks(keys.length), split.first, split.stop, Int32(-1)
         run_blocks_log2 = bit_length((blocks - 1) // WORD_BITS)
-        if (split.count <= _MOST_SPLITS) & (blocks > split.count) & (blocks <= _MOST_BLOCKS):
+        pays = (split.count <= _MOST_SPLITS) & (blocks > split.count) & (blocks <= _MOST_BLOCKS)
+        # Mostly, the first index of each run shows that none is empty.
+        start = (thread_index() & (WARP_THREADS - 1)) << run_blocks_log2
+        asks = pays & (start < blocks)
+        is_live = keys.token(start * BLOCK, keys.entry(start * BLOCK, asks)).valid
+        if cute.arch.vote_any_sync(ptx.select(is_live, 0, Int32(asks)) != 0):
             live = self._live_runs(keys, blocks, run_blocks_log2)
             has_last = (live >> ((blocks - 1) >> run_blocks_log2)) & 1
             overhang = has_last * (-blocks & ((1 << run_blocks_log2) - 1))

@@ -115,14 +115,9 @@ class AttentionSm100:
 
     def _score(self, issuer: Issuer, position: Position) -> None:
         """S = Q K^T, a stage at a time. The last panel is in the block's buffer."""
-        count, rest = (
-            PANEL_STEPS * self.smem.stage_panels,
-            self.producer.row_bytes // STEP_BYTES - self.plan.query_steps,
-        )
-        q, empties = (
-            issuer.queries(0) + along_rows(self.smem["queries"], self.plan.rows * PANEL_ROW_BYTES, rest),
-            [],
-        )
+        count, empties = PANEL_STEPS * self.smem.stage_panels, []
+        rest = self.producer.row_bytes // STEP_BYTES - self.plan.query_steps
+        q = issuer.queries(0) + along_rows(self.smem["queries"], self.plan.rows * PANEL_ROW_BYTES, rest)
         for half in (0, 1):
             stage, empty = self.smem.ring.wait(position.stage)
             k = along_rows(stage, PANEL_BYTES, count)

@@ -21,7 +21,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import epilogue, mask
-from ..attention.formats import SPARSE_FORMATS, Fp8, StagedToken, to_fp16
+from ..attention.formats import SPARSE_FORMATS, Fp8, StagedToken, Token, to_fp16
 from ..attention.fp8 import Fp8Tiles
 from ..attention.softmax import Softmax
 from ..common import barriers, memory, ptx
@@ -152,6 +152,7 @@ class AttentionSm80:
         while scheduler.has_more():
             split = scheduler.take(source)
             results.record_cut(split, source.dense)
+            scheduler.prefetch_next(source, thread_index())
             # What the main loop has no use for waits in shared memory, since registers are short.
             words = [*vars(split).values(), *ptx.read(scheduler.state)]
             words += [Int32(0)] * (_PARKED_WORDS - len(words))
@@ -247,6 +248,10 @@ class AttentionSm80:
             trailer=at + self.keys * size + row * TRAILER_BYTES,
         )
 
+    def _stage(self, token: Token, to: StagedToken) -> None:
+        assert self.fp8
+        self.fp8.stage(token, to, self.fp8.alignment)
+
     def _validity(self, position: Int32) -> SharedAddress:
         return self.smem["valid"] + (position & (self.valid_tiles * self.keys - 1))
 
@@ -254,7 +259,7 @@ class AttentionSm80:
         for row, entry in zip(self._tile_rows(), entries, strict=True):
             token = keys.token(position, entry, row)
             if self.fp8:
-                self.fp8.stage(token, self._staged(stage, row))
+                self._stage(token, self._staged(stage, row))
             else:
                 tile = self.smem["ring"] + stage * self.stage_bytes
                 memory.copy_row(tile, row, self.panel_bytes, token.data, token.valid, self.row_bytes)

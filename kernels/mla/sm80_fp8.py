@@ -5,15 +5,19 @@ more than the products. So each warp reads 128 columns of every key from the rin
 of Q K^T, and transposes the same registers for P V. A stage is thus free once its scores have met.
 
 A lane has 16 adjacent columns of each of its warp's two panels: of a key, of Q, and of the output.
+
+Latency binds: registers allow two warps for each scheduler, which issue in half of the cycles. Loading by
+TMA is slower, and copying whole lines gains at most 4%.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import formats
-from ..attention.formats import SPARSE_FORMATS, StagedToken
+from ..attention.formats import SPARSE_FORMATS, StagedToken, Token
 from ..common import memory, ptx
 from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, VECTOR_BYTES, WORD_BYTES, thread_index
 from ..common.signature import Build
@@ -40,11 +44,30 @@ def _transposed(word: Word) -> Word:
     return ptx.emit("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", word, returns=[Int32])[0]
 
 
+@dataclass(frozen=True)
+class _Key:
+    """A lane's part of a key, for each of its warp's two panels."""
+
+    token: StagedToken
+    scales: list[Word]  # each the same bf16 twice
+    codes: list[list[Word]]
+
+
 class FewHeads(AttentionSm80):
     def __init__(self, head_dim: int, tiling: Tiling, pdl: bool) -> None:
         assert (tiling.row_warps, tiling.column_warps, tiling.shared_q_words) == (1, 4, 0)
         super().__init__("bf16", head_dim, SPARSE_FORMATS[head_dim](), tiling, pdl, widens_tiles=False)
         self.has_rope = head_dim > VALUE_DIM
+
+    @cute.jit
+    def _stage(self, token: Token, to: StagedToken) -> None:
+        """Whole vectors are copied much faster, and the tokens of most caches are aligned for them."""
+        assert self.fp8
+        is_aligned = (ptx.select(token.valid, Int32(token.data), 0) & (VECTOR_BYTES - 1)) == 0
+        if Boolean(True) if self.fp8.alignment == VECTOR_BYTES else cute.arch.vote_all_sync(is_aligned):
+            self.fp8.stage(token, to, VECTOR_BYTES)
+        else:
+            self.fp8.stage(token, to, self.fp8.alignment)
 
     def _next_tile(self, stage: Int32) -> Tile:
         cute.arch.cp_async_wait_group(self.tiles_ahead - 1)
@@ -74,40 +97,31 @@ class FewHeads(AttentionSm80):
         key = (thread_index() >> 2) & (_FRAGMENT_KEYS - 1)
         return [self._staged(stage, first + key) for first in range(0, self.keys, _FRAGMENT_KEYS)]
 
-    def _scales(self, token: StagedToken, share: Int32) -> list[Word]:
-        """Of this warp's two panels, each the same bf16 twice."""
+    def _read(self, token: StagedToken, share: Int32) -> _Key:
+        mine = share * GROUP + _lane_in_row() * VECTOR_BYTES
         if self.has_rope:
-            return 2 * ptx.pack(2 * memory.load(token.tail + share * WORD_BYTES, kind=Float32), "bf16")
-        pair = memory.load(token.trailer + (share >> 1) * WORD_BYTES)[0] >> (share & 1) * 16
-        return [formats.e8m0_to_bf16(x & 255) for x in (pair, ptx.select(share == _LAST_SHARE, 0, pair >> 8))]
+            scales = 2 * ptx.pack(2 * memory.load(token.tail + share * WORD_BYTES, kind=Float32), "bf16")
+        else:
+            pair = memory.load(token.trailer + (share >> 1) * WORD_BYTES)[0] >> (share & 1) * 16
+            exponents = (pair, ptx.select(share == _LAST_SHARE, 0, pair >> 8))
+            scales = [formats.e8m0_to_bf16(x & 255) for x in exponents]
+        codes = [memory.load(token.head_address(panel * PANEL_COLUMNS, mine), 4) for panel in (0, 1)]
+        return _Key(token, scales, codes)
 
-    def _widen(self, token: StagedToken, scales: list[Word], share: Int32, *, large: bool) -> list[Word]:
+    def _widen(self, key: _Key, share: Int32, *, large: bool) -> list[Word]:
         """The lane's words of the values, and then those of the rest of the key."""
-        words, mine = [], share * GROUP + _lane_in_row() * VECTOR_BYTES
-        for panel, scale in enumerate(scales):
-            codes = memory.load(token.head_address(panel * PANEL_COLUMNS, mine), 4)
-            words += formats.widen_scaled(codes, scale, large=large)
+        panels = zip(key.codes, key.scales, strict=True)
+        words = [word for codes, scale in panels for word in formats.widen_scaled(codes, scale, large=large)]
         if self.has_rope:
-            return words + memory.load(token.tail + _SCALE_BYTES + self._rope_offset(share), 2)
+            return words + memory.load(key.token.tail + _SCALE_BYTES + self._rope_offset(share), 2)
         for i in (0, 1):  # the last warp's second panel is bf16 already
-            at = token.address(_PLAIN_AT + i * VECTOR_BYTES, _lane_in_row() * (2 * VECTOR_BYTES))
+            at = key.token.address(_PLAIN_AT + i * VECTOR_BYTES, _lane_in_row() * (2 * VECTOR_BYTES))
             run = slice(_PANEL_WORDS + 4 * i, _PANEL_WORDS + 4 * i + 4)
             text = ptx.guarded(5, f"ld.shared.v4.b32 {ptx.operand_list(0, 4)}, [$4];")
             words[run] = ptx.emit(text, at, share == _LAST_SHARE, updates=words[run])
         return words
 
-    def _multiply(
-        self,
-        rS: cute.Tensor,
-        q: list[list[Word]],
-        tile: Tile,
-        scales: list[list[Word]],
-        share: Int32,
-        large: bool,
-    ) -> None:
-        keys = [
-            self._widen(*x, share, large=large) for x in zip(self._tokens(tile.stage), scales, strict=True)
-        ]
+    def _multiply(self, rS: cute.Tensor, q: list[list[Word]], tile: Tile, keys: list[list[Word]]) -> None:
         ptx.write(tile.rKeys, [word for key in keys for word in key[:_KEY_WORDS]])
 
         def fragments(step: int, n: int) -> list[Word]:
@@ -125,11 +139,11 @@ class FewHeads(AttentionSm80):
         share: Int32,
         refill: Callable[[], None],
     ) -> None:
-        scales = [self._scales(token, share) for token in self._tokens(tile.stage)]
-        if cute.arch.vote_any_sync(formats.any_large([x for pair in scales for x in pair])):
-            self._multiply(rS, q, tile, scales, share, True)
+        keys = [self._read(token, share) for token in self._tokens(tile.stage)]
+        if cute.arch.vote_any_sync(formats.any_large([scale for key in keys for scale in key.scales])):
+            self._multiply(rS, q, tile, [self._widen(key, share, large=True) for key in keys])
         else:
-            self._multiply(rS, q, tile, scales, share, False)
+            self._multiply(rS, q, tile, [self._widen(key, share, large=False) for key in keys])
         self._sum_scores(rS, ptx.read(rS), row_warp, share)
         refill()
 

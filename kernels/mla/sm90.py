@@ -44,7 +44,7 @@ from .dense_producer import PagedProducer
 from .producer import Producer
 from .results import Results
 from .rows import Queries
-from .scheduler import BLOCK, Scheduler, Split
+from .scheduler import BLOCK, Scheduler, Split, pin
 from .sources import Source
 from .sparse_producers import GatherProducer, QuantisedProducer
 from .storage import (
@@ -161,7 +161,8 @@ class AttentionSm90:
         while scheduler.has_more():
             split = scheduler.take(source)
             results.record_cut(split, source.dense)
-            ending = (
+            # Pinned, or the assembler would work it out in each step, between the softmax and P V.
+            ending = pin(
                 ENDS_SPLIT | Int32(split.is_whole()) * IS_WHOLE | Int32(scheduler.has_more()) * MORE_SPLITS
             )
             keys = self.producer.for_masks(source.keys(split.request, queries.kv_head))

@@ -24,6 +24,8 @@ from ..common.typing import Condition, GlobalAddress, Index, Register
 from .rows import Array, Row
 from .scheduler import BLOCK, pin
 
+_LINE_ENTRIES = 32  # of a table or of indices, in a line of the caches
+_PREFETCHED_LINES = 64
 TRAILER_BYTES = Fp8With512.trailer_bytes
 
 
@@ -91,6 +93,13 @@ class Paged:
     def overhead(self) -> int:
         """The blocks of keys that take about as long as loading Q and storing a result."""
         return 4 if self.gCache.element_type.width == 8 else 2
+
+    def prefetch(self, request: Int32, line: Int32, when: Condition) -> None:
+        """Start bringing a line of a request's entries into L2."""
+        entry = line * _LINE_ENTRIES
+        at = self.table.row(self.per_batch.divide(request)[0]) + Int64(entry) * self.table.entry_step
+        inside = (line < _PREFETCHED_LINES) & (entry * self.table.page_size.value < self.longest)
+        memory.prefetch(at, when=inside & when)
 
     def keys(self, request: Int32, kv_head: Int32) -> "PagedKeys":
         length, batch = self.length(request, True), self.per_batch.divide(request)[0]
@@ -172,6 +181,10 @@ class Pool:
     def entries(self, batch: Int32, token: Int32) -> GlobalAddress:
         return self.indices + Int64(batch) * self.batch_step + Int64(token) * self.token_step
 
+    def prefetch(self, batch: Int32, token: Int32, line: Int32, when: Condition) -> None:
+        at = self.entries(batch, token) + Int64(line * _LINE_ENTRIES) * self.index_step
+        memory.prefetch(at, when=(line * _LINE_ENTRIES < self.topk) & when)
+
 
 @dataclass(frozen=True)
 class Selected:
@@ -190,6 +203,9 @@ class Selected:
 
     def overhead(self) -> int:
         return 2
+
+    def prefetch(self, request: Int32, line: Int32, when: Condition) -> None:
+        self.pool.prefetch(request, Int32(0), line, when)
 
     def keys(self, request: Int32, kv_head: Int32) -> "SelectedKeys":
         return SelectedKeys(
@@ -239,6 +255,10 @@ class Quantised:
 
     def overhead(self) -> int:
         return 2
+
+    def prefetch(self, request: Int32, line: Int32, when: Condition) -> None:
+        for pool in (self.main, self.extra):
+            pool.prefetch(*self.tokens.divide(request), line, when)
 
     def keys(self, request: Int32, kv_head: Int32) -> "QuantisedKeys":
         batch, token = (ptx.uniform(x) for x in self.tokens.divide(request))

@@ -83,26 +83,20 @@ class GatherProducer(SparseProducer):
         following = self.entry(keys, split.first, split)
         self.send_queries(position, queries, split)
         for block in cutlass.range(split.first, split.stop, unroll=1):
-            valid = keys.token(block * BLOCK, following).valid
-            tokens = [
-                keys.token(block * BLOCK, ptx.shuffle(following, row_in_warp(i))) for i in range(PASSES)
-            ]
+            # Addresses go through the shuffles, or the assembler works them out after the wait for a stage.
+            token = keys.token(block * BLOCK, following)
+            found = ptx.select(token.valid, token.data, Int64(0))
+            rows = [ptx.shuffle(found, row_in_warp(step)) for step in range(PASSES)]
             following = self.entry(keys, block + 1, split)
-            self._send_block(position, tokens, valid)
+            self._send_block(position, rows, token.valid)
 
-    def _send_block(self, position: Position, tokens: list[Token], valid: Boolean) -> None:
+    def _send_block(self, position: Position, rows: list[GlobalAddress], valid: Boolean) -> None:
         for half in (0, 1):
             places, full = self.acquire_half(position, half)
-            for step, token in enumerate(tokens):
+            for step, at in enumerate(rows):
+                row = warp_row() + row_in_warp(step)
                 for panel, to in places.items():
-                    memory.copy_row(
-                        to,
-                        warp_row() + row_in_warp(step),
-                        0,
-                        token.data + panel * PANEL_ROW_BYTES,
-                        token.valid,
-                        PANEL_ROW_BYTES,
-                    )
+                    memory.copy_row(to, row, 0, at + panel * PANEL_ROW_BYTES, at != 0, PANEL_ROW_BYTES)
             if half:
                 self.note_validity(position, valid)
             barriers.arrive_after_copies(full)

@@ -7,6 +7,7 @@ import oracles
 import pytest
 import torch
 
+from jitattn import flash_mla as dialect
 from jitattn import mla
 from jitattn.ops.mla import reference
 
@@ -407,8 +408,31 @@ def test_invariant_sparse_bits_depend_on_neither_the_batch_nor_the_chunks(device
             assert same_bits(run(rows), [x[rows] for x in whole])
 
 
+def test_invariant_bits_are_the_same_compiled_and_replayed(device, captured):
+    q, cache, table, lengths = paged([1500, 70, 900], 2, 16, device)
+    rows, kv, indices = selection(3, 16, 700, 576, device)
+    quantised = mla.quantize_k_cache(kv[:, None])
+
+    def run(count):
+        dense = decode(q[:count], cache, table[:count], lengths[:count], causal=True, batch_invariant=True)
+        call = (rows[:count, None], quantised, None, None, 512, *mla.get_mla_metadata())
+        fp8 = dialect.flash_mla_with_kvcache(
+            *call, is_fp8_kvcache=True, indices=indices[:count], enable_batch_invariant=True
+        )
+        bf16 = dialect.flash_mla_sparse_fwd(rows[:count], kv, indices[:count], 0.5, batch_invariant=True)
+        return [x[:1] for x in (*dense, *fp8, *bf16)]
+
+    alone = run(1)
+    assert same_bits(torch.compile(run, backend="aot_eager", fullgraph=True)(3), alone)
+    if device == "cuda":
+        graph, replayed = captured(lambda: run(3))
+        lengths[1:] = ints([3, 200], device)
+        graph.replay()
+        assert same_bits(replayed, alone)
+
+
 @pytest.mark.operators("mla_sparse_prefill")
-def test_sparse_prefill_allocates_only_its_outputs(gpu):
+def test_a_long_sparse_prefill_allocates_only_its_outputs(gpu):
     inputs = selection(300, 64, 256, 576, gpu)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

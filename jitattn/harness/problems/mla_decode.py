@@ -38,6 +38,7 @@ class Dense(Sizes):
     page_size: int = 64
     strict: bool = False
     late: bool = False
+    batch_invariant: bool = False
 
     def make(self, device: str) -> Problem:
         fp8, dtype, counts = self.dtype == "fp8", DTYPES[self.dtype], self.lengths
@@ -60,7 +61,8 @@ class Dense(Sizes):
         check = against(lambda: reference.dense_decode(*sample), rows, out=out, lse=lse)
         flops = 2 * self.tokens * self.heads * sum(counts) * (HEAD_DIM + VALUE_DIM)
         moved = sum(counts) * HEAD_DIM * dtype.itemsize
-        return Problem(bind(mla), check, flops, moved, partial(peers.peer, "FlashMLA", bind))
+        ours = partial(bind(mla), batch_invariant=self.batch_invariant)
+        return Problem(ours, check, flops, moved, partial(peers.peer, "FlashMLA", bind))
 
 
 def selftest() -> dict[str, Cases]:
@@ -71,6 +73,7 @@ def selftest() -> dict[str, Cases]:
             cases[name] = Dense(5, tokens, heads, lengths, dtype, size, strict=True)
             cases[f"{name} late"] = Dense(5, tokens, heads, lengths, dtype, size, late=True)
         cases[f"{dtype} s_q=1 h_q=16 one long request"] = Dense(8, 1, 16, RAGGED, dtype, strict=True)
+    cases["bf16 s_q=2 h_q=16 batch-invariant"] = Dense(5, 2, 16, lengths, strict=True, batch_invariant=True)
     return {"mla_decode": cases}
 
 
@@ -79,7 +82,11 @@ def bench(seed: int) -> dict[str, Benchmark]:
     sizes += [(128, 1, 128, 4096), (128, 2, 128, 8192), (32, 1, 64, 8192)]
     calls = [(*each, dtype) for dtype in ("bf16", "fp8") for each in sizes]
     cases = {"b={} s_q={} h_q={} L={} {}".format(*call): Dense(*call) for call in calls}
-    return {"mla_decode": Benchmark(cases, slice(0, None, len(sizes)), host=True)}
+    for each in (sizes[0], sizes[1], sizes[4]):
+        cases["b={} s_q={} h_q={} L={} bf16, batch-invariant".format(*each)] = Dense(
+            *each, batch_invariant=True
+        )
+    return {"mla_decode": Benchmark(cases, slice(0, len(calls), len(sizes)), host=True)}
 
 
 def _at(key: KernelKey, ranged: Collection[str]) -> Cases:

@@ -50,6 +50,7 @@ class Sparse(Sizes):
     lengths: bool = False  # `topk_length` is given; and in decode, a second pool
     strict: bool = False
     late: bool = False
+    batch_invariant: bool = False
 
     def keys(self, device: str) -> Iterator[Tensor]:
         """Each request's, [context, 1, D]."""
@@ -87,7 +88,8 @@ class Sparse(Sizes):
             return bind(module, F.pad(q, (0, 0, 0, more)), sink if sink is None else F.pad(sink, (0, more)))
 
         flops = 2 * pairs * self.heads * (self.head_dim + VALUE_DIM)
-        return Problem(bind(mla, q, sink), check, flops, moved, partial(peers.peer, "FlashMLA", padded))
+        ours = partial(bind(mla, q, sink), batch_invariant=self.batch_invariant)
+        return Problem(ours, check, flops, moved, partial(peers.peer, "FlashMLA", padded))
 
 
 class Decode(Sparse):
@@ -170,6 +172,8 @@ def bench(seed: int) -> dict[str, Benchmark]:
     sizes = [(64, 1, 64), (64, 1, 16), (2, 2, 128), (128, 2, 128), (1, 1, 16), (16, 1, 16), (16, 4, 16)]
     decode: dict[str, Sizes] = {"b={} s_q={} h_q={}".format(*each): Decode(*each) for each in sizes}
     decode["b=64 s_q=1 h_q=128, 512 valid"] = Decode(64, 1, 128, valid=512)
+    for batch in (2, 128):
+        decode[f"b={batch} s_q=2 h_q=128, batch-invariant"] = Decode(batch, 2, 128, batch_invariant=True)
     decode |= {f"b={b} s_q=1 h_q=16 bf16 cache": Prefill(b, 1, 16, sinks=False) for b in (1, 16)}
     prefill = {
         "d=512 h_q=64 topk=512": Prefill(1, 4096, 64, 512, 512),

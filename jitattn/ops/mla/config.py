@@ -17,9 +17,11 @@ TOKEN_BYTES = {576: 656, 512: 584}  # in the FP8 cache of sparse decode, by head
 DENSE_DTYPES = (*HALVES, "fp8")
 PAGE_SIZES = (64, 16, 32, 128)
 _WARP_ROWS, _WARPGROUP_ROWS = 16, 64
+_LARGE_SHARED_KIB = 200
 _BATCH_EDGES = (9,)
 _TOKEN_EDGES = (2, 3)
 _HEAD_EDGES = (9, 17, 33, 65)
+_PREFILL_TOKEN_EDGES = (33,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +58,14 @@ _TCGEN05_128_ROWS = Config("tcgen05-128rows", "sm100", overlaps=True, sharers=2)
 
 
 def _mma_16_rows(key: KernelKey) -> Config:
-    """Dense FP8 stays 8-bit in shared memory, where the card can widen it at once."""
+    """FP8 keys stay 8-bit in shared memory, so more fit: dense ones only if the card converts e4m3."""
+    facts, tile_keys, stages = ARCHITECTURES[key.arch], 16, 2
     if key.op == "mla_sparse_decode":
-        return Config(
-            "mma-16rows", "sm80", Tiling(row_warps=1, column_warps=4, tile_keys=16, stages=4, blocks_per_sm=2)
-        )
-    direct = key.dtype == "fp8" and ARCHITECTURES[key.arch].fp8
-    return Config(
-        "mma-16rows",
-        "sm80",
-        Tiling(row_warps=1, column_warps=4, tile_keys=32 if direct else 16, blocks_per_sm=2),
-    )
+        tile_keys, stages = (32, 2) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4)
+    elif key.dtype == "fp8" and facts.fp8:
+        tile_keys = 32
+    tiling = Tiling(row_warps=1, column_warps=4, tile_keys=tile_keys, stages=stages, blocks_per_sm=2)
+    return Config("mma-16rows", "sm80", tiling)
 
 
 def _mma_32_rows(*, shared_q_words: int) -> Config:
@@ -82,30 +81,41 @@ def _mma_64_rows(*, shared_q_words: int) -> Config:
 def _mma_configs(key: KernelKey) -> list[Config]:
     """The larger tiles keep as much of Q in shared memory as their card needs to avoid spills."""
     facts = ARCHITECTURES[key.arch]
-    if facts.shared_kib >= 200:
+    if facts.shared_kib >= _LARGE_SHARED_KIB:
         return [_mma_16_rows(key), _mma_32_rows(shared_q_words=40), _mma_64_rows(shared_q_words=56)]
     small = [_mma_16_rows(key), _mma_32_rows(shared_q_words=12)]
     if key.op == "mla_decode" and key.dtype != "fp8":
         # Before SM90, 64 rows spill at any setting. Those cards' tensor cores already bind at 32.
-        return [*small, _mma_64_rows(shared_q_words=8)] if facts.tma else small
-    return [
-        *small,
-        _mma_64_rows(shared_q_words=4 if key.op == "mla_sparse_decode" and key["head_dim"] == 576 else 10),
-    ]
+        return [*small, _mma_64_rows(shared_q_words=4)] if facts.tma else small
+    words = 4 if key.op == "mla_sparse_decode" and key["head_dim"] == 576 else 10  # all that fit in 100 KiB
+    return [*small, _mma_64_rows(shared_q_words=words if facts.shared_kib <= 100 else 28)]
 
 
 def candidates(key: KernelKey) -> list[Config]:
     """A batch-invariant call has one kernel for every batch and count of tokens, which no tuning replaces."""
-    if key["batch_invariant"]:
-        return _for_tokens(key, 1)[:1]
-    return _for_tokens(key, key.tokens if key.op == "mla_decode" else 1)
-
-
-def _for_tokens(key: KernelKey, tokens: int) -> list[Config]:
-    """On mma.sync, the default is the smallest tile that holds a request's rows."""
+    invariant = bool(key.fields.get("batch_invariant"))
     if "sm90" in ARCHITECTURES[key.arch].families:
-        # Small tiles spread a few short requests over more SMs.
-        return [_WGMMA, _mma_16_rows(key)] if key.op == "mla_decode" else [_WGMMA]
+        configs = _on_hopper(key, invariant)
+    else:
+        configs = _elsewhere(key, key.tokens if key.op == "mla_decode" and not invariant else 1)
+    return configs[:1] if invariant else configs
+
+
+def _on_hopper(key: KernelKey, invariant: bool) -> list[Config]:
+    small = _mma_16_rows(key)
+    if key.op == "mla_decode":  # small tiles spread a few short requests over more SMs
+        return [_WGMMA, small]
+    if key.heads > _WARP_ROWS:
+        return [_WGMMA]
+    if key.op == "mla_sparse_prefill":  # mma.sync starts sooner, and wgmma has more keys on their way
+        small_wins = key.tokens < _PREFILL_TOKEN_EDGES[0] and not invariant
+    else:  # mma.sync widens faster, but at d = 512 it is slower to start
+        small_wins = key["head_dim"] == 576 or invariant or key.batch >= _BATCH_EDGES[0]
+    return [small, _WGMMA] if small_wins else [_WGMMA, small]
+
+
+def _elsewhere(key: KernelKey, tokens: int) -> list[Config]:
+    """The default is the smallest tile of mma.sync that holds a request's rows."""
     configs = _mma_configs(key)
     fitting = [x for x in configs if tokens * key.heads <= x.tile_rows and tokens < _TOKEN_EDGES[-1]]
     default = fitting[0] if fitting else configs[-1]
@@ -137,7 +147,7 @@ def shape_class(key: KernelKey) -> str:
         return f"{key.dtype} {batch} {band('tokens', key.tokens, _TOKEN_EDGES)} {heads}"
     if key.op == "mla_sparse_decode":
         return f"head_dim={key['head_dim']} {batch} {heads}"
-    return f"head_dim={key['head_dim']} {heads}"
+    return f"head_dim={key['head_dim']} {band('tokens', key.tokens, _PREFILL_TOKEN_EDGES)} {heads}"
 
 
 def _operator(name: str, fields: dict[str, Field]) -> Operator[Config]:
@@ -164,4 +174,6 @@ MLA_DECODE = _operator(
     },
 )
 MLA_SPARSE_DECODE = _operator("mla_sparse_decode", {"batch": Size(edges=_BATCH_EDGES), **_SPARSE_FIELDS})
-MLA_SPARSE_PREFILL = _operator("mla_sparse_prefill", _SPARSE_FIELDS)
+MLA_SPARSE_PREFILL = _operator(
+    "mla_sparse_prefill", _SPARSE_FIELDS | {"tokens": Size(edges=_PREFILL_TOKEN_EDGES)}
+)

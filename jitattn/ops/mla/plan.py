@@ -14,9 +14,8 @@ _PARTIAL_WORDS = VALUE_DIM // 2 + 6  # a row in fp16, four gains, the LSE and th
 _CUT_WORDS = 4
 _FIXED_SPLITS = 16  # the most that the kernels give a token of a batch-invariant dense call
 _INVARIANT_WORDS = 2**25  # of its workspace; tokens beyond that take further launches
-_FEW_ROUNDS = (
-    2  # Sparse prefill is split until each part has this many tokens. Beyond, it needs no workspace.
-)
+_SPLITTING_KEYS = 128  # that a part gets through in the time that splits and their merge add
+_FEW_ROUNDS = 2  # with as many tokens for each part, sparse prefill is not split, and needs no workspace
 
 
 def decode(call: Decode, plan: Plan) -> None:
@@ -34,7 +33,7 @@ def decode(call: Decode, plan: Plan) -> None:
         launches = -(-batch * tokens // max(1, fitting))
         _divide(plan, parts, _FIXED_SPLITS * -(-batch * tokens // launches), rows)
     else:
-        _divide(plan, parts, 2 * parts, rows)
+        _divide(plan, parts, _even_slots(parts), rows)
     plan.named.update(out=_out(call.out, plan), lse=plan.output("lse"))
     table = call.block_table
     plan.named["row_entries"] = table.shape[1]
@@ -51,7 +50,10 @@ def sparse_decode(call: SparseDecode, plan: Plan) -> None:
     if kernels is None:
         return
     parts = _parts(plan, config, heads, 1)
-    _divide(plan, parts, 0 if call.batch_invariant else 2 * parts, heads)
+    lengths = [lengths for _, _, lengths in call.pools() if lengths is not None]
+    keys = sum(indices.shape[2] for _, indices, _ in call.pools())
+    whole = call.batch_invariant or (not lengths and _fill_parts(batch * tokens, keys, parts))
+    _divide(plan, parts, 0 if whole else _even_slots(parts), heads)
     caches = [plan.apply(Tensor.view, cache, torch.uint8) for cache, _, _ in call.pools()]
     _, extra_indices, extra_lengths = call.pools()[-1]  # the main pool stands in for an absent one
     plan.launch(
@@ -80,7 +82,9 @@ def sparse_prefill(call: SparsePrefill, plan: Plan) -> None:
     if kernels is None:
         return
     parts = _parts(plan, config, heads, 1)
-    _divide(plan, parts, 0 if call.batch_invariant or tokens >= _FEW_ROUNDS * parts else 2 * parts, heads)
+    whole = call.batch_invariant or tokens >= _FEW_ROUNDS * parts
+    whole |= call.topk_length is None and _fill_parts(tokens, call.indices.shape[2], parts)
+    _divide(plan, parts, 0 if whole else _even_slots(parts), heads)
     plan.launch(
         kernels[0],
         f"{_LAUNCHERS}:SparsePrefill",
@@ -99,6 +103,16 @@ def _parts(plan: Plan, config: Config, rows: int, kv_heads: int) -> int:
     """How many thread blocks share the keys of one tile of rows, so that all tiles fill the GPU once."""
     tiles = kv_heads * -(-rows // kv_heads // config.tile_rows)
     return max(1, config.blocks_per_sm * plan.sm_count // (tiles * config.sharers))
+
+
+def _fill_parts(requests: int, keys: int, parts: int) -> bool:
+    """Whether whole requests of one length leave the parts so little idle that splits would not pay."""
+    return -requests % parts * keys <= _SPLITTING_KEYS * parts
+
+
+def _even_slots(parts: int) -> int:
+    """A part may end one request and start another."""
+    return 2 * parts if parts > 1 else 0
 
 
 def _slot_words(rows: int) -> int:
