@@ -109,7 +109,7 @@ class Direct:
     ) -> None:
         factors = _my_rows(normalise, warp, Float32)
         if whole:
-            _put_groups(rows, [ptx.pack(fragments.scaled(rO, factors), self.dtype) for rO in acc])
+            _put_groups(rows, [ptx.pack_results(fragments.scaled(rO, factors), self.dtype) for rO in acc])
         else:
             mine = _my_rows(targets, warp, Int32)
             _put_groups(

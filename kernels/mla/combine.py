@@ -61,7 +61,8 @@ def _merge_rows(
         factor = results.store_lse(row, lse, None, writes=(way == 0) & (offset == 0))
         at = results.row_address(results.out_row(row), whole=True) + offset
         for v in cutlass.range_constexpr(vectors):
-            words = ptx.pack([value * factor for value in values[v * VECTOR_VALUES :][:VECTOR_VALUES]], dtype)
+            vector = values[v * VECTOR_VALUES :][:VECTOR_VALUES]
+            words = ptx.pack_results([value * factor for value in vector], dtype)
             memory.store(at + v * merge.VECTOR_STEP, words, when=row.inside & (way == 0))
 
 

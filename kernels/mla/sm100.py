@@ -194,7 +194,7 @@ class AttentionSm100:
             rO, rWords = mine.take_output(0, column, GROUP), ptx.registers(GROUP // 4, Int32)
             group = (self._first_column() + column) // GROUP
             if whole:
-                ptx.write(rWords, ptx.pack(fragments.scaled(rO, factors), dtype))
+                ptx.write(rWords, ptx.pack_results(fragments.scaled(rO, factors), dtype))
             else:
                 ptx.write(rWords, results.pack_partial(rO, factors, targets, group))
             for row in cutlass.range_constexpr(2):

@@ -400,7 +400,7 @@ class AttentionSm80:
         for i in cutlass.range_constexpr(groups):
             values, rOut = ptx.read(rO)[i * GROUP // 2 :][: GROUP // 2], ptx.registers(GROUP // 4, Int32)
             if split.is_whole():
-                ptx.write(rOut, ptx.pack(fragments.scaled(values, factors), self.out_dtype))
+                ptx.write(rOut, ptx.pack_results(fragments.scaled(values, factors), self.out_dtype))
             else:
                 ptx.write(rOut, results.pack_partial(values, factors, targets, share * groups + i))
             for half in cutlass.range_constexpr(2):

@@ -215,6 +215,19 @@ def test_paged_attention_of_the_largest_fp16_values_is_finite(device, num_splits
     check_is(out, value)
 
 
+@pytest.mark.parametrize("copies", [1, 300], ids=["split", "whole"])
+@pytest.mark.operators("mla_decode")
+def test_mla_of_the_largest_fp16_values_is_finite(device, copies):
+    q, k, value = at_the_limit(16, 64, device)
+    k, value = k[:640], value.repeat(1, 8)
+    copies = min(copies, 2) if device == "cpu" else copies
+    cache = torch.cat([value.expand(len(k), -1), k], 1).view(-1, 64, 1, 576)
+    q = torch.nn.functional.pad(q, (512, 0)).repeat(copies, 1, 1, 1)
+    where = ints(device, [range(len(cache))] * copies), ints(device, [len(k)] * copies)
+    out, _ = mla.flash_mla_with_kvcache(q, cache, *where, 512, *mla.get_mla_metadata(), softmax_scale=0.125)
+    check_is(out, value)
+
+
 def check_nan_shows(results, clean):
     """The first request selects the bad token, and the second does not."""
     for result, expected in zip(results, clean, strict=True):
