@@ -164,7 +164,7 @@ def test_every_candidate_fits_its_cards_shared_and_tensor_memory(arch):
     operators = [registry.find(op) for op in registry.built_in()]
     keys = [(op, key) for op in operators for key in op.every_key(arch)]
     variants = {x for op, key in keys for config in op.candidates(key) for x in op.variants(key, config)}
-    attention = [x for x in variants if re.search(r"\.sm\d+:", x.builder)]
+    attention = [x for x in variants if re.search(r"\.sm\d+(_fp8)?:", x.builder)]
     assert len(attention) > 10
     for variant in attention:
         module, function = variant.builder.split(":")

@@ -165,6 +165,7 @@ def selftest() -> dict[str, Cases]:
             )
             cases[f"{name} late, 150 valid"] = replace(sizes, context=384, valid=150, late=True)
         prefill[f"{name} two decodes, late"] = Prefill(2, 1, heads, 2048, head_dim, 2048, late=True)
+    decode["d=512 h_q=9 b=40, late, 700 valid"] = Decode(40, 1, 9, 1024, 512, 1024, valid=700, late=True)
     return {"mla_sparse_decode": decode, "mla_sparse_prefill": prefill}
 
 
