@@ -35,7 +35,7 @@ jobs:
       - name: Install jitattn and the compiler, without torch
         run: |
           pip install --no-deps "$JITATTN_PACKAGE"
-          pip install 'nvidia-cutlass-dsl[cu13]==4.9.0' 'apache-tvm-ffi>=0.1.11,<0.2' 'filelock>=3.32' platformdirs PyYAML typer
+          pip install 'nvidia-cutlass-dsl[cu13]==4.9.1' 'apache-tvm-ffi>=0.1.11,<0.2' 'filelock>=3.32' platformdirs PyYAML typer
       # Entries are named by their content, so restoring an older cache is always safe.
       - uses: actions/cache@v5
         with:

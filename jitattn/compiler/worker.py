@@ -60,7 +60,7 @@ def _load_dsl() -> Any:
     if cutlass.__version__ != toolchain.dsl_version():
         raise JitAttnError(
             f"the CuTe DSL is version {cutlass.__version__}: {toolchain.install_dsl_advice()} "
-            f"(the supported versions are {' and '.join(toolchain.DSL_VERSIONS)})"
+            f"(the supported versions are {', '.join(toolchain.DSL_VERSIONS)})"
         )
     if cutlass.CUDA_VERSION.major != toolchain.CUDA_MAJOR:
         raise JitAttnError(

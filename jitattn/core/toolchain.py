@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-DSL_VERSIONS = ("4.9.0", "4.8.0")  # the preferred one first; vLLM and SGLang pin the second
+DSL_VERSIONS = ("4.9.1", "4.9.0", "4.8.0")  # the preferred one first; vLLM and SGLang pin the last
 CUDA_MAJOR = 13
 COMPILE_OPTIONS = "--enable-tvm-ffi"
 RECIPE = 2  # raise it when the export or the link changes so that older artifacts must not be served

@@ -123,7 +123,7 @@ def install(scope: Callable[[object], AbstractContextManager[Listener | None]]) 
 
     version = getattr(cutlass, "__version__", "unknown")
     if version not in DSL_VERSIONS:
-        raise UncacheableError(f"DSL {version} is untested; {' and '.join(DSL_VERSIONS)} are supported")
+        raise UncacheableError(f"DSL {version} is untested; {', '.join(DSL_VERSIONS)} are supported")
     if cutlass.CUDA_VERSION.major not in CUDA_MAJORS:
         raise UncacheableError(f"the DSL's build for CUDA {cutlass.CUDA_VERSION.major} is untested")
 

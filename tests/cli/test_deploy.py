@@ -199,6 +199,16 @@ def test_the_dockerfiles_steps_give_a_stage_that_serves_with_no_dsl_and_no_c_com
     assert server.shell("jitattn doctor", stage, **variables).code == 0
 
 
+@pytest.mark.compiler
+def test_the_steps_for_an_engines_image_leave_a_cache_that_serves(wheel, tmp_path):
+    host = Host(tmp_path / "host", wheel, [*SERVING, "nvidia-cutlass-dsl[cu13]"], c_compiler=True)
+    (tmp_path / "shapes.yaml").write_text(SHAPES.replace("arch: sm90\n", ""))
+    text = (DEPLOY / "engine.Dockerfile").read_text().replace("/opt", str(tmp_path))
+    steps = re.findall(r"^(?:ARG|ENV) (.*)|^RUN (jitattn .*)", text, re.MULTILINE)
+    ran = host.shell("\n".join(command or f"export {setting}" for setting, command in steps), tmp_path)
+    assert ran.code == 0 and ran.out.endswith("2 cached, 0 missing\n"), ran
+
+
 def test_the_workflows_pass_actionlint():
     if not shutil.which("actionlint") and not os.environ.get("CI"):
         pytest.skip("actionlint is not installed")

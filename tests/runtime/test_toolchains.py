@@ -19,7 +19,7 @@ from jitattn.compiler.link import link
 from jitattn.core import toolchain
 
 
-@pytest.fixture(params=[toolchain.DSL_VERSIONS, toolchain.DSL_VERSIONS[::-1]], ids="-to-".join)
+@pytest.fixture(params=[("4.9.1", "4.8.0"), ("4.8.0", "4.9.0")], ids="-to-".join)
 def switch(request, monkeypatch):
     """The host has one DSL, until this is called."""
     first, second = request.param
@@ -29,7 +29,7 @@ def switch(request, monkeypatch):
 
 @pytest.mark.parametrize(
     ("source", "version"),
-    [('__version__ = "4.8.0"', "4.8.0"), ('__version__ = "4.7.1"', "4.9.0"), ("", "4.9.0")],
+    [('__version__ = "4.8.0"', "4.8.0"), ('__version__ = "4.7.1"', "4.9.1"), ("", "4.9.1")],
 )
 def test_the_installed_version_is_read_without_importing_it(package, monkeypatch, source, version):
     monkeypatch.delitem(sys.modules, "cutlass", raising=False)
