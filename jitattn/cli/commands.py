@@ -116,7 +116,7 @@ def shapes(
         list[str] | None, typer.Argument(metavar="[LOG]...", help="Files that JITATTN_RECORD wrote.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A Hugging Face config.json, or a model's folder.")
+        str | None, typer.Option(metavar="PATH", help="A config.json, a model's folder, or its Hub name.")
     ] = None,
     tp: Annotated[
         int | None, typer.Option(metavar="N", help="The model's tensor-parallel size. Default: 1.")

@@ -5,6 +5,7 @@ The batch and the lengths are left out, which means all of them. What the operat
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from jitattn.shapes.schema import VERSION
 
 Entry = dict[str, Any]
 
+_BLOCK_SPARSE = ("sparse_attention_config", "index_topk_blocks", "indexer_budget")  # MiniMax-M3, Qwen4
 _HALVES = ("bf16", "fp16")
 _LATENT_RANK, _ROPE_DIM = 512, 64  # of the one dense MLA cache that the kernels read
 _NARROW_VALUES = (192, 128)  # the one pair of key and value widths that may differ
@@ -74,6 +76,11 @@ def shapes_of(
             )
         entries = [_diffusion(config, serving)]
     else:
+        if name := nesting[-1].first(*_BLOCK_SPARSE):
+            message = (
+                "%s: no kernel serves the sparse layers that %s describes, so only dense ones are covered"
+            )
+            logging.getLogger("jitattn").warning(message, config.source, name)
         entries = [entry for layer in nesting[-1].layers() for entry in _language(layer, serving)]
     return {"version": VERSION, "kernels": list({repr(entry): entry for entry in entries}.values())}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -20,6 +21,8 @@ HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", 
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "hidden_size_per_head", "d_head")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
 _TEXT_CONFIGS = ("thinker_config", "llm_config", "language_config", "text_config")
+_CONFIG_FILES = ("config.json", "transformer/config.json")  # the second is a diffusers pipeline's
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 _MODELOPT_FILE = "hf_quant_config.json"  # beside the config; `read` makes it a field of that name
 _QUANTIZATION = ("quantization_config", "compression_config", _MODELOPT_FILE)
 _CACHE_FIELDS = ("kv_cache_scheme", "kv_cache_quant_algo")
@@ -124,27 +127,39 @@ class Config:
 def _locate(path: str) -> str:
     if not os.path.isdir(path):
         return path
-    for name in ("config.json", "transformer/config.json"):  # the second is a diffusers pipeline's
+    for name in _CONFIG_FILES:
         if os.path.lexists(file := os.path.join(path, name)):
             return file
     raise ShapesError(f"{path}: this folder has neither config.json nor transformer/config.json")
 
 
+def _download(name: str) -> str:
+    """A folder with only the model's configs. The client has the user's token, cache and offline mode."""
+    try:
+        from huggingface_hub import snapshot_download
+
+        return snapshot_download(name, allow_patterns=[*_CONFIG_FILES, _MODELOPT_FILE])
+    except ImportError:
+        raise ShapesError(f"{name}: no such path; for a model's name, pip install huggingface_hub") from None
+    except Exception as error:  # the client's own classes, and its HTTP library's
+        raise ShapesError(f"{name}: no such path, and the Hugging Face Hub gave: {error}") from None
+
+
 def read(path: str) -> Config:
-    """The config in a file, in a model's folder, or in a diffusers pipeline's."""
-    file = _locate(path)
-    fields = _load(file, "; for a model on a hub, download its config.json" if file == path else "")
+    """The config in a file, in a model's folder or a diffusers pipeline's, or of a model on the Hub."""
+    named = _HUB_NAME.fullmatch(path) and not os.path.lexists(path)
+    fields = _load(file := _locate(_download(path) if named else path))
     if os.path.isfile(beside := os.path.join(os.path.dirname(file), _MODELOPT_FILE)):
         fields[_MODELOPT_FILE] = _load(beside)
     return Config(fields, file)
 
 
-def _load(file: str, hint: str = "") -> dict[str, Any]:
+def _load(file: str) -> dict[str, Any]:
     try:
         with open(file, "rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ShapesError(f"{file}: {error.strerror}{hint}") from None
+        raise ShapesError(f"{file}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise ShapesError(f"{file}: the file is over the limit of {MAX_BYTES >> 20} MiB for a config.json")
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:

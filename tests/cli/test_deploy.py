@@ -111,7 +111,7 @@ def test_the_wheel_has_every_module_under_one_name_and_the_serving_list_has_its_
     (compiler,) = (each for each in required if each.name == "nvidia-cutlass-dsl")
     assert (required | optional) - {compiler} == set(map(Requirement, [*SERVING, "cuda-python"]))
     assert compiler.extras == {f"cu{toolchain.CUDA_MAJOR}"}
-    allowed = compiler.specifier.filter(["4.7.1", "4.8.0", "4.8.1", "4.9.0", "4.9.1"])
+    allowed = compiler.specifier.filter(["4.7.1", "4.8.0", "4.8.1", "4.9.0", "4.9.1", "4.9.2"])
     assert set(allowed) == set(toolchain.DSL_VERSIONS)
 
 

@@ -217,7 +217,7 @@ def test_a_wrong_path_or_file_is_named(cli, write, tmp_path):
     with open(weights := tmp_path / "model.safetensors", "wb") as stream:
         stream.truncate(1 << 36)
     for arguments, message in [
-        (("--model", "Qwen/Qwen3-8B"), "download its config.json"),
+        (("--model", "models/config.json"), "No such file"),
         (("--model", tmp_path), "neither config.json nor transformer/config.json"),
         (("--model", weights), "over the limit of 8 MiB"),
         (("--model", write("many.json", "[" + "[]," * 200_000 + "0]")), "limit of 400000 values"),
@@ -228,6 +228,24 @@ def test_a_wrong_path_or_file_is_named(cli, write, tmp_path):
     ]:
         result = cli("shapes", *arguments)
         assert result.code == 2 and message in result.err
+
+
+def test_a_name_is_looked_up_by_the_hubs_client(cli, run, write, tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path))
+    write("models--some--llama/refs/main", commit := "a" * 40)
+    write(f"models--some--llama/snapshots/{commit}/config.json", json.dumps(LLAMA))
+    assert cli("shapes", "--model", "some/llama").out == run(LLAMA).out != ""
+    absent = cli("shapes", "--model", "some/other")
+    assert absent.code == 2 and "no such path, and the Hugging Face Hub gave" in absent.err
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "pip install huggingface_hub" in cli("shapes", "--model", "some/llama").err
+
+
+def test_sparse_layers_that_no_kernel_serves_are_named(run, caplog):
+    assert run({**LLAMA, "sparse_attention_config": {}}).out == run(LLAMA).out
+    assert caplog.text.count("only dense ones are covered") == 1
 
 
 FP8_SCHEME = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "dynamic": False}}

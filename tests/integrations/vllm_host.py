@@ -35,7 +35,17 @@ class Host(cuda.NonNvmlCudaPlatform):
 
 vllm.platforms._current_platform = Host()
 if ON_CPU:
+    from triton.runtime import interpreter
     from vllm.v1.worker.cpu_worker import CPUWorker
+
+    def load(self, pointers, mask, *rest, usual=interpreter.InterpreterBuilder.create_masked_load):
+        """Triton's interpreter makes integers of a broadcast comparison, and then refuses them as a mask."""
+        return usual(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    interpreter.InterpreterBuilder.create_masked_load = load
+    interpreter.InterpretedFunction.constexprs = property(
+        lambda self: [x for x in self.fn.__annotations__.values() if "constexpr" in str(x)]
+    )
 from vllm.model_executor.models import registry
 from vllm.v1.worker import gpu_worker
 
