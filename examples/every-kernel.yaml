@@ -8,17 +8,20 @@ kernels:
   - {op: mla_sparse_prefill, head_dim: [576, 512]}
   - op: paged_attention
     dtype: [bf16, fp16]
-    head_dim: [64, 96, 128, 192, 256, 512] # each serves the narrower heads too
+    head_dim: [64, 80, 96, 128, 192, 256, 512] # each serves the narrower heads too
     kv_dtype: [auto, fp8]
     softcap: [false, true]
+    batch_invariant: [false, true]
   - op: paged_attention # FP8 rows that are no multiple of 16 bytes have kernels of their own
     dtype: [bf16, fp16]
     head_dim: [56, 88, 120, 184, 248]
     kv_dtype: fp8
     softcap: [false, true]
+    batch_invariant: [false, true]
   - op: varlen_attention # it shares all but those for narrower values
     dtype: [bf16, fp16]
     head_dim: 192
     value_dim: [auto, 128]
     softcap: [false, true]
+    batch_invariant: [false, true]
   - {op: store_kv_cache, dtype: [bf16, fp16], kv_dtype: [auto, fp8]}

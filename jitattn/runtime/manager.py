@@ -126,7 +126,9 @@ class Manager:
         # `provide` would do, but it costs each new length some microseconds.
         functions = tuple([self._functions.get((variant.token, key.target)) for variant in variants])
         if any(function is None for function in functions):
-            return self.provide([(key, variant) for variant in variants], wait=self._on_miss != "fallback")
+            # A reference's bits are not the kernels', so it must not serve a call that is to be invariant.
+            wait = self._on_miss != "fallback" or bool(key.fields.get("batch_invariant"))
+            return self.provide([(key, variant) for variant in variants], wait=wait)
         self._count("memory", len(functions))
         return functions
 

@@ -144,12 +144,24 @@ def widen_tile(tile: Int32, tile_keys: int, warps: int, width: int) -> None:
     row, chunk = ((thread >> 5) & (warps - 1)) * rows + (thread >> 1 & 4) + (thread >> 4 & 1), thread & 7
     source, to = tile + memory.swizzled(row, chunk >> 1) + (chunk & 1) * 8, tile + memory.swizzled(row, chunk)
     panels = -(-width // 64)
-    for first in range(0, panels, 2):
-        for group in range(0, rows * 128, 1024):
-            # Two rows further, the swizzle flips one more bit.
-            pieces = [(half, down) for half in range(min(2, panels - first)) for down in (0, 0x120)]
-            offset = first * panel_bytes + group
-            loaded = [memory.load((source ^ 64 * half ^ down) + offset, 2) for half, down in pieces]
-            cute.arch.sync_warp()
-            for (half, down), (low, high) in zip(pieces, loaded, strict=True):
-                memory.store((to ^ down) + (offset + half * panel_bytes), to_fp16(low) + to_fp16(high))
+    # Each batch is eight rows of one or two panels. Two rows further, the swizzle flips one more bit.
+    batches = [
+        [
+            (first * panel_bytes + group, half, down)
+            for half in range(min(2, panels - first))
+            for down in (0, 0x120)
+        ]
+        for first in range(0, panels, 2)
+        for group in range(0, rows * 128, 1024)
+    ]
+
+    def load(batch: list[tuple[int, int, int]]) -> list[list[Int32]]:
+        return [memory.load((source ^ 64 * half ^ down) + offset, 2) for offset, half, down in batch]
+
+    loaded = load(batches[0])
+    for batch, following in zip(batches, [*batches[1:], []], strict=True):
+        # The next loads go ahead of these stores, behind which they would otherwise queue.
+        codes, loaded = loaded, load(following)
+        cute.arch.sync_warp()
+        for (offset, half, down), (low, high) in zip(batch, codes, strict=True):
+            memory.store((to ^ down) + (offset + half * panel_bytes), to_fp16(low) + to_fp16(high))

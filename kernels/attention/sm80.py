@@ -91,9 +91,11 @@ class Mainloop:
         columns: int = 0,
         tiles: Any = None,
         state_bytes: int = 0,
+        softmax: type[Softmax] = Softmax,
     ) -> None:
         self.dtype, self.head_dim, self.tiling, self.tma = dtype, head_dim, tiling, tma
         self.columns, self.tiles = columns or head_dim, tiles or HalfTiles()
+        self.softmax = softmax
         self.tile_rows = tiling.warp_rows * tiling.row_warps
         self.tile_keys = tiling.warp_keys * tiling.key_warps
         self.threads = 32 * tiling.row_warps * tiling.key_warps
@@ -148,7 +150,7 @@ class Mainloop:
         return rO, softmax
 
     def start(self) -> tuple[cute.Tensor, Softmax]:
-        return ptx.registers(self.rows * self.columns // 4, Float32, 0.0), Softmax.start(self.rows)
+        return ptx.registers(self.rows * self.columns // 4, Float32, 0.0), self.softmax.start(self.rows)
 
     @cute.jit
     def add_keys(self, source: Source, rO: cute.Tensor, softmax: Softmax) -> None:

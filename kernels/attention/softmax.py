@@ -1,8 +1,9 @@
 """Online softmax on accumulator fragments, in base 2."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
+from operator import add, sub
 
 import cutlass
 import cutlass.cute as cute
@@ -40,9 +41,9 @@ class Softmax:
     row_max: cute.Tensor  # the scaled score that the probabilities are relative to; it may lag
     row_sum: cute.Tensor  # this thread's share of the sum of the probabilities
 
-    @staticmethod
-    def start(rows: int = 2) -> "Softmax":
-        return Softmax(ptx.registers(rows, Float32, LOWEST), ptx.registers(rows, Float32, 0.0))
+    @classmethod
+    def start(cls, rows: int = 2) -> "Softmax":
+        return cls(ptx.registers(rows, Float32, LOWEST), ptx.registers(rows, Float32, 0.0))
 
     def rows(self) -> int:
         return int(cute.size(self.row_max))
@@ -92,13 +93,23 @@ class Softmax:
         return [ptx.fsum(*row_values(rS, row, self.rows())) for row in range(self.rows())]
 
     def exponentiate_into(
-        self, rP: cute.Tensor, rS: cute.Tensor, scale: Float32, dtype: str
+        self,
+        rP: cute.Tensor,
+        rS: cute.Tensor,
+        scale: Float32,
+        dtype: str,
+        part: tuple[int, int] = (0, 1),
+        sums: Sequence[Float32] = (),
     ) -> list[Float32]:
-        """As `exponentiate`, but the probabilities are packed into rP, and the scores stay."""
-        values = self._probabilities(rS, scale)
+        """As `exponentiate`, but the probabilities are packed into rP, and the scores stay.
+
+        It may take one `part` of so many, and go on from the `sums` of those before.
+        """
+        count = cute.size(rS) // part[1]
+        values = self._probabilities(rS, scale)[part[0] * count :][:count]
         # Packing on the spot and summing in a chain free each value's register at once.
-        ptx.write(rP, ptx.emit("", updates=ptx.pack(values, dtype)))
-        return [reduce(add, (x for i, x in enumerate(values) if row_of(i) == row)) for row in (0, 1)]
+        ptx.write(rP, ptx.emit("", updates=ptx.pack(values, dtype)), part[0] * count // 2)
+        return [reduce(add, [*sums[row : row + 1], *row_values(values, row)]) for row in (0, 1)]
 
     def _probabilities(self, rS: cute.Tensor, scale: Float32) -> list[Float32]:
         shifts = [-self.row_max[row_of(i, self.rows())] for i in range(cute.size(rS))]
@@ -137,3 +148,23 @@ class Softmax:
             lses.append((top + ptx.log2(total)) * ptx.LN_2)
         ptx.write(rO, fragments.scaled(rO, factors))
         return lses
+
+
+@dataclass(frozen=True)
+class RowSoftmax(Softmax):
+    """A softmax in which a row's bits follow from its own scores alone, whatever shares its warp.
+
+    The scores come scaled already. A tile that a row does not see changes nothing of it.
+    """
+
+    @cute.jit
+    def update_max(self, rS: cute.Tensor, scale: Float32, rO: cute.Tensor) -> Float32:
+        tops, olds = self.tops(rS), ptx.read(self.row_max)
+        if cute.arch.vote_any_sync(ptx.fmax(*map(sub, tops, olds)) > _RESCALE_THRESHOLD):
+            self.raise_max(list(map(self._raised, tops, olds)), rO)
+        return Float32(1)
+
+    @staticmethod
+    def _raised(top: Float32, old: Float32) -> Float32:
+        top = fragments.row_max(top)
+        return ptx.select(top - old > _RESCALE_THRESHOLD, top, old)

@@ -116,17 +116,25 @@ def locate(block: Int32, ways_log2: Any) -> tuple[Int32, Int32]:
 
 @cute.jit
 def merge(
-    splits: Splits, way: Int32, ways_log2: Any, dtype: str, vectors: cutlass.Constexpr = 1
+    splits: Splits,
+    way: Int32,
+    ways_log2: Any,
+    dtype: str,
+    vectors: cutlass.Constexpr = 1,
+    more: tuple[Splits, ...] = (),
 ) -> tuple[list[Float32], Float32]:
     """The merged values and LSE, valid in way 0. Every thread of the block calls this.
 
     With few splits, a thread may own 2 or 4 `vectors` to keep as many loads in flight; it then has one way.
+    `more` are further splits of the same row, which lie elsewhere.
     """
     ways = 1 << ways_log2
     state = ptx.registers(2 + vectors * columns_per_thread(dtype), Float32, 0.0)
     state[0] = Float32(LOWEST)
-    for first in cutlass.range(way, splits.count, ways * (BATCH // vectors), unroll=1):
-        _fold_splits(state, splits, first, ways, dtype, vectors)
+    for i in cutlass.range_constexpr(1 + len(more)):
+        some = (splits, *more)[i]
+        for first in cutlass.range(way, some.count, ways * (BATCH // vectors), unroll=1):
+            _fold_splits(state, some, first, ways, dtype, vectors)
 
     if cutlass.const_expr(vectors == 1):
         _join_ways(state, way, ways_log2)

@@ -3,23 +3,15 @@
 Blocks of 128 threads run `merge` on consecutive 16-byte items of the output. Shared memory: 6 KiB.
 """
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 
 from ..common import barriers, memory, ptx, signature
 from ..common.memory import Vector
 from . import merge
-
-
-@runtime_checkable  # the DSL checks a kernel's arguments against their annotations
-class MaybeSplit(Protocol):
-    """An attention call that decides on the GPU whether to split its keys."""
-
-    def is_split(self) -> Boolean:
-        """Asked by whole warps. It may read only what was written before the attention kernel began."""
 
 
 class Combine:
@@ -42,25 +34,10 @@ class Combine:
         stream: CUstream,
     ) -> None:
         """Merge `limit` splits, or fewer where `counts`, the address of int32 values or 0, says so."""
-        self.launch(out_partial, lse_partial, out, lse, limit, Vector(counts, count_step), None, stream)
-
-    @cute.jit
-    def launch(
-        self,
-        out_partial: cute.Tensor,
-        lse_partial: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        limit: Int32,
-        counts: Vector,
-        call: MaybeSplit | None,
-        stream: CUstream,
-    ) -> None:
-        """Nothing is written for a `call` that turns out not to be split."""
         _, tokens, heads, head_dim = out_partial.shape
         items = tokens * heads * (head_dim // self.columns)
         ways_log2 = merge.choose_ways_log2(items, limit)
-        self.kernel(out_partial, lse_partial, out, lse, limit, counts, call, ways_log2).launch(
+        self.kernel(out_partial, lse_partial, out, lse, limit, Vector(counts, count_step), ways_log2).launch(
             grid=((items - 1) // (merge.THREADS >> ways_log2) + 1, 1, 1),
             block=(merge.THREADS, 1, 1),
             smem=merge.SHARED_BYTES,
@@ -79,38 +56,31 @@ class Combine:
         gLse: cute.Tensor,
         limit: Int32,
         counts: Vector,
-        call: MaybeSplit | None,
         ways_log2: Int32,
     ) -> None:
-        if call is None or call.is_split():
-            _, tokens, heads, head_dim = gPartial.shape
-            item, way = merge.locate(cute.arch.block_idx()[0], ways_log2)
-            row, chunk = ptx.divide(item, head_dim // self.columns)
-            token, head = ptx.divide(row, heads)
-            column = chunk * self.columns
-            inside = token < tokens
+        _, tokens, heads, head_dim = gPartial.shape
+        item, way = merge.locate(cute.arch.block_idx()[0], ways_log2)
+        row, chunk = ptx.divide(item, head_dim // self.columns)
+        token, head = ptx.divide(row, heads)
+        column = chunk * self.columns
+        inside = token < tokens
 
-            barriers.wait_for_prior_grid(self.pdl)
-            count = counts.get(token, limit, inside)
-            splits = merge.Splits(
-                memory.address(gPartial, 0, token, head, column),
-                memory.stride_bytes(gPartial, 0),
-                memory.address(gPartialLse, 0, head, token),
-                memory.stride_bytes(gPartialLse, 0),
-                ptx.select(inside, min(count, limit), 0),
-            )
-            values, lse = merge.merge(splits, way, ways_log2, self.dtype)
+        barriers.wait_for_prior_grid(self.pdl)
+        count = counts.get(token, limit, inside)
+        splits = merge.Splits(
+            memory.address(gPartial, 0, token, head, column),
+            memory.stride_bytes(gPartial, 0),
+            memory.address(gPartialLse, 0, head, token),
+            memory.stride_bytes(gPartialLse, 0),
+            ptx.select(inside, min(count, limit), 0),
+        )
+        values, lse = merge.merge(splits, way, ways_log2, self.dtype)
 
-            writes = inside & (way == 0)
-            memory.store(
-                memory.address(gOut, token, head, column),
-                ptx.pack_results(values, self.out_dtype),
-                when=writes,
-            )
-            memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
-        elif cute.arch.block_idx()[0] == 0:
-            # The other blocks leave while attention still runs. This one keeps later kernels behind it.
-            barriers.wait_for_prior_grid(self.pdl)
+        writes = inside & (way == 0)
+        memory.store(
+            memory.address(gOut, token, head, column), ptx.pack_results(values, self.out_dtype), when=writes
+        )
+        memory.store(memory.address(gLse, head, token), [lse], when=writes & (chunk == 0))
 
 
 def build(dtype: str, out_dtype: str, pdl: bool) -> tuple[Combine, tuple[Any, ...]]:

@@ -1,7 +1,6 @@
-"""Where a tile's keys and values are: in the run of cached ones, or in that of the call's new tokens."""
+"""Where a key and its value are: in the run of cached ones, or in that of the call's new tokens."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -10,6 +9,7 @@ from cutlass import Boolean, Int32, Int64, Uint32
 from ..attention import paging
 from ..attention.paging import PageTable
 from ..common import memory, ptx
+from ..common.typing import Condition, Register
 from .heads import Heads
 from .work import Batch, Work
 
@@ -18,7 +18,6 @@ from .work import Batch, Work
 class Run:
     """One item's cached keys, or its new ones, which lie as in a single page without end."""
 
-    origin: Int32  # the position that the item's tile 0 would have
     stop: Int32
     low: Int32  # no query of the request sees a key before this one, and their pages may be gone
     page: Int32  # of all keys, unless there are `entries`
@@ -31,16 +30,12 @@ class Run:
     value_step: Int64
     page_size: Int32  # or 0
 
-    def start(self, tile: Int32, tile_keys: int) -> Int32:
-        return self.origin + tile * tile_keys
-
     def may_read(self, position: Int32) -> Boolean:
         in_hole = Uint32(position - self.hole_start) < Uint32(self.hole_length)
         return (position >= self.low) & (position < self.stop) & ~in_hole
 
-    def whole_tiles(self, tile: Int32, tile_keys: int) -> Int32:
-        """How many tiles in a row, from this one on, have only keys that may be read. It may be negative."""
-        start = self.start(tile, tile_keys)
+    def whole_tiles(self, start: Int32, tile_keys: int) -> Int32:
+        """How many tiles in a row, from `start` on, have only keys that may be read. It may be negative."""
         meets_hole = (self.hole_length > 0) & (start < self.hole_start + self.hole_length)
         stop = ptx.select(meets_hole, cutlass.min(self.hole_start, self.stop), self.stop)
         return ptx.select(start >= self.low, (stop - start) >> tile_keys.bit_length() - 1, 0)
@@ -56,20 +51,18 @@ class Keys:
     gNewV: cute.Tensor
     table: PageTable  # at 0 where request r owns page r
 
-    def run(self, batch: Batch, work: Work, is_cached: Any, tile_keys: int) -> Run:
-        def either(cached: Any, new: Any) -> Any:
+    def run(self, batch: Batch, work: Work, is_cached: Condition) -> Run:
+        def either(cached: Register, new: Register | int) -> Register:
             return cached if batch.heads.fp8 else ptx.select(is_cached, cached, new)
 
-        def rows(cached: cute.Tensor, new: cute.Tensor, column: Any) -> tuple[Int64, Int64]:
+        def rows(cached: cute.Tensor, new: cute.Tensor, column: Int32 | int) -> tuple[Int64, Int64]:
             place = (work.kv_head(batch), column)
             at = either(memory.address(cached, 0, 0, *place), memory.address(new, 0, work.new_row, *place))
             return at, either(memory.stride_bytes(cached, 1), memory.stride_bytes(new, 1))
 
-        origin = either(work.origin, work.new_origin)
         entries = ptx.select(self.table.at == 0, Int64(0), self.table.row(work.request))
         return Run(
-            origin,
-            cutlass.min(either(work.cached, work.keys), origin + work.stop * tile_keys),
+            either(cutlass.min(work.cached, work.end), work.end),
             work.keys - work.live - batch.rules.left,
             either(work.request, 0),
             work.hole_start,
@@ -94,12 +87,12 @@ class Keys:
         return position - self.table.page_size.divide(position)[0] * run.page_size
 
     @cute.jit
-    def first_gap(self, batch: Batch, work: Work, tile_keys: int) -> Int32:
+    def first_gap(self, batch: Batch, work: Work) -> Int32:
         """A position before which the item has no gap. The whole warp searches the request's pages."""
         first = work.keys
-        if batch.rules.has_gaps:
-            run, size = self.run(batch, work, True, tile_keys), self.table.page_size.value
-            start = run.start(work.first, tile_keys)
+        if batch.rules.has_gaps != 0:
+            run, size = self.run(batch, work, True), self.table.page_size.value
+            start = work.tile_start(batch, work.first)
             start += cute.arch.lane_idx() * size - self.table.offset(start)
             for position in cutlass.range(
                 start, ptx.select(run.entries == 0, 0, run.stop), 32 * size, unroll=4
@@ -110,7 +103,7 @@ class Keys:
             first = cute.arch.warp_redux_sync(first, "min")
         return first
 
-    def address(self, run: Run, position: Int32, page: Int32, values: Any) -> Int64:
+    def address(self, run: Run, position: Int32, page: Int32, values: Condition) -> Int64:
         """Of a key, or of its `values`, or 0 if its page is missing."""
         at, step = (
             ptx.select(values, run.value_at, run.key_at),

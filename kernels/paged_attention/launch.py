@@ -1,4 +1,4 @@
-"""The launcher of paged attention, and its signature. A call that may be split is followed by the combine.
+"""The launcher of paged attention, and its signature. A call that may be cut is followed by the combine.
 
 Optional metadata arrives as an address, or 0, and steps in bytes. An absent cache or absent new keys
 are stood in for by any tensor of their rank, with `capacity` 0 or `has_new` false. A `causal_block` of 0
@@ -9,7 +9,7 @@ whose result is one more split.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -17,36 +17,50 @@ from cuda.bindings.driver import CUstream
 from cutlass import AddressSpace, Boolean, Float32, Int32, Int64
 
 from ..attention.paging import PageTable
-from ..combine.splits import Combine
 from ..common import memory, ptx, signature
+from ..common.hardware import WORD_BYTES
 from ..common.memory import Matrix, Vector
 from ..common.ptx import Divisor
+from .combine import COLUMNS, CombineKernel, Merges
+from .cutting import Cutter
 from .heads import Heads
 from .keys import Keys
-from .results import Results
+from .prefixes import Prefixes
+from .requests import Requests
+from .results import Outputs, Results
 from .rules import Rules, window_side
+from .schedule import Schedule
+from .scheduler import Scheduler
 from .scores import Scores
 from .work import Batch
+
+
+class Attention(Protocol):
+    """A family's kernel."""
+
+    heads: Heads
+    tile_rows: int
+    tile_keys: int
+
+    def launch(
+        self,
+        batch: Batch,
+        keys: Keys,
+        scores: Scores,
+        results: Results,
+        blocks: Int32,
+        stream: CUstream,
+    ) -> None: ...
 
 
 def _as_one_page(tensor: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tensor.iterator, cute.make_layout((1, *tensor.shape), stride=(0, *tensor.stride)))
 
 
-def _partials(start: cute.Pointer, splits: Int32, out: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
-    tokens, heads, columns = out.shape
-    rows = Int64(tokens * heads)
-    results = cute.make_layout(
-        (splits, *out.shape), stride=(rows * columns, Int64(heads) * columns, columns, 1)
-    )
-    lses = cute.make_layout((splits, heads, tokens), stride=(rows, tokens, 1))
-    return cute.make_tensor(start, results), cute.make_tensor(start + rows * columns * Int64(splits), lses)
-
-
 class PagedAttention:
-    def __init__(self, attention: Any, of_new_keys: Any, combine: Combine) -> None:
+    def __init__(self, attention: Attention, of_new_keys: Attention | None, pdl: bool) -> None:
         self.attention, self.of_new_keys = attention, of_new_keys
-        self.combine = combine
+        self.combine = CombineKernel(attention.heads.dtype, pdl)
 
     @cute.jit
     def __call__(
@@ -96,80 +110,121 @@ class PagedAttention:
         window_right: Int32,
         softcap: Float32,
         kv_heads: Int32,
+        fewest_tokens: Int32,
+        most_tokens: Int32,
         splits: Int32,
-        short: Int32,
+        is_mixed: Boolean,
+        blocks: Int32,
+        partial_rows: Int32,
+        spare_rows: Int32,
+        least_shared: Int32,
+        sharing_tokens: Int32,
         scale: Float32,
         sm_count: Int32,
         stream: CUstream,
     ) -> None:
-        """The workspace holds a counter in 16 bytes, then the partial results and their LSE."""
-        tokens, heads, _ = q.shape
-        two_passes = has_new & (self.of_new_keys is not None)
-        parts, counter = splits + Int32(two_passes), memory.address(workspace)
-        partials = _partials(workspace.iterator + 4, parts, out)
+        """The workspace holds `partial_rows` partial results, a multiple of 4, their LSE and the schedule."""
+        tokens, heads, columns = out.shape
+        attention, group = self.attention, heads // kv_heads
+        more_passes = Int32(has_new & (self.of_new_keys is not None))
+        partial_lses = memory.address(workspace) + Int64(partial_rows) * Int64(columns * WORD_BYTES)
+        schedule = Schedule.of(partial_lses + Int64(partial_rows) * WORD_BYTES, cu_seqlens_q.shape[0] - 1)
         gLse = cute.make_tensor(
             cute.make_ptr(Float32, lse, AddressSpace.gmem),
             cute.make_layout((heads, tokens), stride=(tokens, 1)),
         )
         rules = Rules(
-            causal_block != 0,
+            causal_block,
             Divisor.of(max(causal_block, 1)),
             Vector(token_causal, token_causal_step),
             Vector(prefixes, prefix_step),
             Vector(padded_prefixes, padded_prefix_step),
             window_side(window_left),
             window_side(window_right),
-            masks_pages,
+            Int32(masks_pages),
             Vector(hole_starts, hole_start_step),
             Vector(hole_stops, hole_stop_step),
         )
-        batch = Batch(
-            self.attention.heads,
-            q,
-            cu_seqlens_q,
-            Vector(used, used_step),
-            Vector(cached, cached_step),
-            Vector(key_starts, key_start_step),
-            capacity,
-            ptx.select(has_new, k_new.shape[0], 0),
-            Boolean(True),
-            kv_heads,
-            Divisor.of(heads // kv_heads),
-            splits,
-            short,
-            rules,
-        )
-        scores = Scores.of(scale, softcap, Matrix(k_descale, k_request_step, k_head_step))
-        v_descales = Matrix(v_descale, v_request_step, v_head_step)
-        first = ptx.select(two_passes, 0, -1)
-        results = Results(out, gLse, *partials, first, Vector(sinks, sink_step), sink_dtype, v_descales)
         pages = PageTable(table, request_step, entry_step, Divisor.of(k_cache.shape[1]))
-        new = (_as_one_page(k_new), _as_one_page(v_new))
 
-        if cutlass.const_expr(self.of_new_keys is None):
-            keys = Keys(k_cache, v_cache, *new, pages)
-            self.attention.launch(batch, keys, scores, results, counter, sm_count, stream)
-        else:
-            keys = Keys(k_cache, v_cache, k_cache, v_cache, pages)
-            self.attention.launch(batch, keys, scores, results, counter, sm_count, stream)
+        requests = Requests(
+            count=cu_seqlens_q.shape[0] - 1,
+            tokens=tokens,
+            starts=Vector(memory.address(cu_seqlens_q), memory.stride_bytes(cu_seqlens_q, 0)),
+            used=Vector(used, used_step),
+            cached=Vector(cached, cached_step),
+            new_starts=Vector(key_starts, key_start_step),
+            capacity=capacity,
+            new_rows=ptx.select(has_new, k_new.shape[0], 0),
+            fewest_tokens=fewest_tokens,
+            most_tokens=most_tokens,
+        )
+        cutter = Cutter(
+            tile_rows=attention.tile_rows,
+            tile_keys=attention.tile_keys,
+            width=attention.heads.width,
+            group=group,
+            streams=kv_heads * attention.heads.parts,
+            tile_tokens=cute.ceil_div(Int32(attention.tile_rows), group),
+            causal=(causal_block != 0) | (window_right == 0),
+            left=rules.left,
+            blocks=Float32(blocks),
+        )
+        scheduler = Scheduler(
+            requests=requests,
+            prefixes=Prefixes(pages, least_shared, most_tokens=sharing_tokens),
+            cutter=cutter,
+            schedule=schedule,
+            heads=heads,
+            vectors=columns // COLUMNS,
+            splits=splits,
+            more_passes=more_passes,
+            is_mixed=is_mixed,
+            partial_rows=partial_rows,
+            spare_rows=spare_rows,
+        )
+
+        outputs = Outputs(out, gLse, memory.address(workspace), partial_lses)
+        scores = Scores.of(scale, softcap, Matrix(k_descale, k_request_step, k_head_step))
+        results = Results(
+            outputs, Vector(sinks, sink_step), sink_dtype, Matrix(v_descale, v_request_step, v_head_step)
+        )
+        batch = Batch(
+            attention.heads,
+            attention.tile_rows,
+            attention.tile_keys,
+            of_new_keys=False,
+            gQ=q,
+            scheduler=scheduler,
+            kv_heads=kv_heads,
+            group=Divisor.of(group),
+            rules=rules,
+        )
+        cache, new = (k_cache, v_cache), (_as_one_page(k_new), _as_one_page(v_new))
+        keys = Keys(*cache, *(cache if cutlass.const_expr(attention.heads.fp8) else new), pages)
+        attention.launch(batch, keys, scores, results, blocks, stream)
+        if cutlass.const_expr(self.of_new_keys is not None):
             if has_new:
-                self._attend_to_new(
-                    batch, Keys(*new, *new, pages), scores, results, counter, sm_count, stream
-                )
-        if parts > 1:
-            self.combine.launch(*partials, out, gLse, parts, Vector(Int64(0), Int64(0)), batch, stream)
+                self._attend_to_new(batch, Keys(*new, *new, pages), scores, results, blocks, stream)
+        if partial_rows > 0:
+            merges = Merges(schedule, outputs, Divisor.of(heads), Divisor.of(columns // COLUMNS), more_passes)
+            self.combine.launch(merges, sm_count, stream)
 
     def _attend_to_new(self, batch: Batch, keys: Keys, scores: Scores, results: Results, *rest: Any) -> None:
-        alone = replace(batch, heads=self.of_new_keys.heads, reads_cache=Boolean(False), splits=Int32(1))
-        self.of_new_keys.launch(alone, keys, scores, replace(results, first_split=batch.splits), *rest)
+        second = self.of_new_keys
+        assert second is not None
+        batch = replace(batch, heads=second.heads, tile_keys=second.tile_keys, of_new_keys=True)
+        second.launch(batch, keys, scores, results, *rest)
 
 
-def build(attention: Any, of_new_keys: Any, pdl: bool) -> tuple[PagedAttention, tuple[Any, ...]]:
-    heads: Heads = attention.heads
+def build(
+    attention: Attention, of_new_keys: Attention | None, pdl: bool
+) -> tuple[PagedAttention, tuple[Any, ...]]:
+    heads = attention.heads
     dtype, cached = heads.dtype, "fp8" if heads.fp8_alignment else heads.dtype
     rows, cache, new = signature.sizes(2), signature.sizes(3), signature.sizes(2)
     columns = [cute.sym_int(divisibility=8) for _ in "kv"]
-    return PagedAttention(attention, of_new_keys, Combine("fp32", dtype, pdl)), (
+    return PagedAttention(attention, of_new_keys, pdl), (
         signature.rows(dtype, *rows, columns[0]),
         *(signature.rows(cached, *cache, x, alignment=heads.fp8_alignment or 16) for x in columns),
         *(signature.rows(dtype, *new, x) for x in columns),

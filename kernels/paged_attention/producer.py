@@ -1,12 +1,12 @@
-"""The warpgroup that loads for paged attention on SM90 and SM100. It takes items from a global counter.
+"""The warpgroup that loads for paged attention on SM90 and SM100. It takes the block's items.
 
 In prefill, full tiles come by TMA, a page at a time, if pages hold a multiple of 16 keys. The rest are
-gathered, with zeros for keys that must not be read. Tiles of FP8 are gathered one step ahead, and widened
+gathered, with zeros for keys that must not be read. Tiles of FP8 are gathered ahead, and widened
 where they land.
 """
 
 from dataclasses import dataclass, fields
-from typing import Any
+from enum import auto
 
 import cutlass
 import cutlass.cute as cute
@@ -14,20 +14,40 @@ from cutlass import Boolean, Int32, Int64
 
 from ..attention import fp8, paging
 from ..common import barriers, memory, ptx, tma
+from ..common.hardware import (
+    PANEL_COLUMNS,
+    PANEL_ROW_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    thread_index,
+    warp_index,
+)
 from ..common.parking import Parked
 from ..common.pipeline import PipelineState
-from . import tickets
 from .keys import Keys, Run
 from .work import Batch, Work, copy_queries
 
-_WARPS = 4
 _SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
 _FEW_ROWS = 64  # up to here memory binds, and a gather draws more from it than TMA does
-_BARRIER = 3
+
+TensorMaps = list[list[Int64]]  # the addresses of the cached and the new keys' maps, and then of the values'
+
+
+class Barrier(barriers.NamedBarriers):
+    """Of the kernels that have a `Producer`. Only SM90 uses those of a warpgroup."""
+
+    TICKET = auto()
+    TURN_0 = auto()
+    TURN_1 = auto()
+    TURN_2 = auto()
+    QUERIES_0 = auto()
+    QUERIES_1 = auto()
+    QUERIES_2 = auto()
 
 
 def _may_use_tma(rows: Int32) -> Boolean:
-    """For a request of this many rows."""
+    """For an entry of this many rows."""
     return rows > _FEW_ROWS
 
 
@@ -36,69 +56,77 @@ class Producer:
     attention: cutlass.Constexpr
     batch: Batch
     keys: Keys
-    box: Int32  # the rows of one TMA load from the cache
+    box: Int32  # the rows of one TMA load from the cache, or 0 where TMA must load nothing
     state: PipelineState
 
     @cute.jit
-    def run(self, maps: Any, counter: Int64) -> None:
-        """`maps` has the addresses of the cached and the new keys' tensor maps, and then of the values'."""
-        smem, batch, rows = self.attention.smem, self.batch, self.attention.tile_rows
-        item, aligns = cute.arch.block_idx()[0], None if cutlass.const_expr(batch.heads.fp8) else _may_use_tma
-        while item < batch.items(rows):
-            work = batch.work(item, batch.find_request(item, rows), rows, self.attention.tile_keys, aligns)
-            if work.exists != 0:
-                # Announce the item with its Q, then send its tiles. Pages are looked up a tile ahead.
-                page = self._page(work, work.first)
-                self._announce(work)
-                copy_queries(smem["queries"], batch, work, rows, 32 * _WARPS)
-                barriers.arrive_after_copies(smem["queries_full"])
-                if cutlass.const_expr(batch.heads.fp8):
-                    self._send_fp8(work, page)
-                else:
-                    self._send(maps, work, page)
+    def run(self, maps: TensorMaps | None) -> None:
+        smem, batch = self.attention.smem, self.batch
+        tickets, aligns = (
+            batch.tickets(smem["tickets"]),
+            None if cutlass.const_expr(batch.heads.fp8) else _may_use_tma,
+        )
+        number = tickets.number()
+        while number >= 0:
+            # Announce the item with its Q, then send its tiles. Pages are looked up a tile ahead.
+            work = batch.work(tickets, number, aligns)
+            page = self._page(work, work.first)
+            self._announce(work)
+            copy_queries(smem["queries"], batch, work, WARPGROUP_THREADS)
+            barriers.arrive_after_copies(smem["queries_full"])
+            if cutlass.const_expr(batch.heads.fp8):
+                self._send_fp8(work, page)
+            else:
+                self._send(maps, work, page)
 
-            # Take the next item.
-            barriers.sync_named(_BARRIER, 32 * _WARPS)
-            if ptx.uniform(cute.arch.thread_idx()[0] >> 5) == 8:
-                ticket = tickets.next_item(counter, item, batch.items(rows))
-                memory.store(smem["ticket"], [ticket], when=cute.arch.lane_idx() == 0)
-            barriers.sync_named(_BARRIER, 32 * _WARPS)
-            item = ptx.uniform(memory.load(smem["ticket"])[0])
-        barriers.launch_dependents()  # the combine, if there is one
+            barriers.sync_named(Barrier.TICKET, WARPGROUP_THREADS)
+            if self._leads():
+                tickets.advance()
+            barriers.sync_named(Barrier.TICKET, WARPGROUP_THREADS)
+            number = tickets.number()
         self._announce(Work(*[Int32(0)] * len(fields(Work))))
         barriers.arrive(smem["queries_full"], count=2)
+        if self._leads():
+            tickets.check_in()
+
+    def _leads(self) -> Boolean:
+        return ptx.uniform(warp_index()) == self.attention.producer_warp
 
     def _announce(self, work: Work) -> None:
         """The consumers would take microseconds to work it out. One that does not exist ends them."""
         barriers.wait(self.attention.smem["queries_empty"], self.state.next_query_phase() ^ 1)
-        Parked(Work, self.attention.smem["work"]).put(work, when=cute.arch.thread_idx()[0] == 256)
+        leads = thread_index() == self.attention.producer_warp * WARP_THREADS
+        Parked(Work, self.attention.smem["work"]).put(work, when=leads)
+
+    def _position(self, work: Work, tile: Int32) -> Int32:
+        """Of this lane's key in a tile."""
+        return work.tile_start(self.batch, tile) + paging.lookup_row(self.batch.tile_keys, WARPGROUP_WARPS)
 
     def _locate(self, work: Work, tile: Int32) -> tuple[Run, Int32]:
-        """A tile's run, and the position of this lane's key in it."""
-        count = self.attention.tile_keys
-        run = self.keys.run(self.batch, work, tile < work.cached_tiles, count)
-        return run, run.start(tile, count) + paging.lookup_row(count, _WARPS)
+        position = self._position(work, tile)
+        return self.keys.run(self.batch, work, position < work.cached), position
 
     def _page(self, work: Work, tile: Int32) -> Int32:
         return self.keys.page(*self._locate(work, tile))
 
     def _gather(self, to: Int32, values: bool, work: Work, tile: Int32, page: Int32) -> None:
         heads, count = self.batch.heads, self.attention.tile_keys
-        panel_step = count * (256 if heads.fp8 else 128)
+        panel_step = count * PANEL_ROW_BYTES * (2 if heads.fp8 else 1)
         at = self.keys.address(*self._locate(work, tile), page, values)
-        paging.gather(to, panel_step, at, count, _WARPS, *self.keys.row_format(heads, values))
+        paging.gather(to, panel_step, at, count, WARPGROUP_WARPS, *self.keys.row_format(heads, values))
 
     def _width(self, values: bool) -> int:
         return int(self.batch.heads.columns if values else self.batch.heads.width)
 
     @cute.jit
-    def _send(self, maps: Any, work: Work, page: Int32) -> None:
+    def _send(self, maps: TensorMaps, work: Work, page: Int32) -> None:
         tile = work.first
         while tile < work.stop:
-            run, position = self._locate(work, tile)
-            is_cached = tile < work.cached_tiles
-            box = ptx.select(is_cached, self.box, self.attention.tile_keys)
-            whole = run.whole_tiles(tile, self.attention.tile_keys)
+            start, position = work.tile_start(self.batch, tile), self._position(work, tile)
+            is_cached = start < work.cached
+            run = self.keys.run(self.batch, work, is_cached)
+            box = ptx.select(is_cached | (self.box == 0), self.box, self.attention.tile_keys)
+            whole = run.whole_tiles(start, self.attention.tile_keys)
             if (whole > 0) & (box >= _SMALLEST_BOX) & _may_use_tma(work.tokens * self.batch.group.value):
                 sources = [ptx.select(is_cached, *pair) for pair in maps]
                 position += ptx.select(is_cached, 0, work.new_row)
@@ -115,12 +143,12 @@ class Producer:
 
     @cute.jit
     def _load_tiles(
-        self, maps: Any, box: Int32, work: Work, run: Run, position: Int32, page: Int32, tiles: Int32
+        self, maps: list[Int64], box: Int32, work: Work, run: Run, position: Int32, page: Int32, tiles: Int32
     ) -> None:
         """Whole tiles, by TMA. The consumers lose each issue slot of this loop, so it decides nothing."""
         count, table = self.attention.tile_keys, self.keys.table
-        row = paging.lookup_row(count, _WARPS)
-        loads = ((row & (box - 1)) == 0) & (cute.arch.lane_idx() < count // _WARPS)
+        row = paging.lookup_row(count, WARPGROUP_WARPS)
+        loads = ((row & (box - 1)) == 0) & (cute.arch.lane_idx() < count // WARPGROUP_WARPS)
         policy = memory.l2_policy(streams=work.tokens * self.batch.group.value <= self.attention.tile_rows)
         column, head = work.first_column(self.batch), work.kv_head(self.batch)
         for left in cutlass.range(tiles, 0, -1, unroll=1):
@@ -129,12 +157,15 @@ class Producer:
             entry, looks = table.page_size.divide(position)[0], loads & (left > 1) & (run.entries != 0)
             following = paging.read_index(run.entries, table.entry_step, entry, looks, page)
             for kind in cutlass.range_constexpr(2):
-                panels = -(-self._width(kind == 1) // 64)
+                panels = -(-self._width(kind == 1) // PANEL_COLUMNS)
                 to, full = self.attention.ring.acquire(self.state)
                 if loads:
-                    barriers.expect_bytes(full, box * 128 * panels, arrives=False)
+                    barriers.expect_bytes(full, box * PANEL_ROW_BYTES * panels, arrives=False)
                     for panel in cutlass.range_constexpr(panels):
-                        at, first = to + (panel * count + row) * 128, column * kind + panel * 64
+                        at, first = (
+                            to + (panel * count + row) * PANEL_ROW_BYTES,
+                            column * kind + panel * PANEL_COLUMNS,
+                        )
                         tma.load_panel(at, maps[kind], full, policy, first, offset, head, page)
                 barriers.arrive(full, count=2)
             page = following
@@ -142,22 +173,29 @@ class Producer:
     @cute.jit
     def _send_fp8(self, work: Work, page: Int32) -> None:
         """The consumers fence what this writes: here, a fence would wait for the copies in flight."""
-        landed = self.state.copy()
-        for tile in cutlass.range(work.first, work.stop + 1, unroll=1):
+        landed, lead = self.state.copy(), self._lead()
+        for tile in cutlass.range(work.first, work.stop + (lead + 1) // 2, unroll=1):
             following = self._page(work, tile + 1)
             for kind in cutlass.range_constexpr(2):
-                if tile > work.first:
-                    self._widen(landed, kind == 1)
+                oldest = tile + (kind - lead) // 2
+                if (oldest >= work.first) & (oldest < work.stop):
+                    self._widen(landed, (kind - lead) % 2 == 1)
                 if tile < work.stop:
                     self._gather(self.attention.ring.acquire(self.state)[0], kind == 1, work, tile, page)
                 cute.arch.cp_async_commit_group()
             page = following
 
+    def _lead(self) -> int:
+        """The tiles in flight. Two leave decode waiting for memory, and four leave prefill too few stages."""
+        return min(3, int(self.attention.ring.stages) - 2)
+
     def _widen(self, landed: PipelineState, values: bool) -> None:
-        """Finish the older of the two tiles in flight."""
+        """Finish the oldest of the tiles in flight."""
         ring = self.attention.ring
-        cute.arch.cp_async_wait_group(1)
+        cute.arch.cp_async_wait_group(self._lead() - 1)
         cute.arch.sync_warp()
-        fp8.widen_tile(ring.tile(landed.stage()), self.attention.tile_keys, _WARPS, self._width(values))
+        fp8.widen_tile(
+            ring.tile(landed.stage()), self.attention.tile_keys, WARPGROUP_WARPS, self._width(values)
+        )
         barriers.arrive(ring.barrier("full", landed.stage()), count=2)
         landed.advance(ring.stages)

@@ -19,14 +19,14 @@ def window_side(keys: Int32) -> Int32:
 
 @dataclass(frozen=True)
 class Rules:
-    causal: Boolean
+    causal: Int32  # this flag and the next are words, as a Boolean would hold a register between items
     block: Divisor
     token_causal: Vector  # the requests whose block is 1
     prefixes: Vector
     padded_prefixes: Vector
     left: Int32  # the sides of the window
     right: Int32
-    has_gaps: Boolean  # some cached keys may be hidden from every query: a hole, or a page that is none
+    has_gaps: Int32  # some cached keys may be hidden from every query: a hole, or a page that is none
     hole_starts: Vector
     hole_stops: Vector
 
@@ -36,7 +36,7 @@ class Rules:
             vector.get(request, Int32(0), real)
             for vector in (self.token_causal, self.prefixes, self.padded_prefixes)
         )
-        return Mask(keys, self.causal, self.block, token_causal, prefixes, (self.left, self.right))
+        return Mask(keys, self.causal != 0, self.block, token_causal, prefixes, (self.left, self.right))
 
     def hole(self, request: Int32, cached: Int32, real: Boolean) -> tuple[Int32, Int32]:
         """Its first key and its length."""

@@ -1,7 +1,6 @@
 """From a warp's products Q K^T to its scores: the scale, FP8's descale, the soft cap and the mask."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -9,9 +8,11 @@ from cutlass import Float32, Int32
 
 from ..attention import mask
 from ..common import ptx
+from ..common.hardware import WARP_THREADS
 from ..common.memory import Matrix
+from ..common.parking import Parked
 from ..mma import fragments
-from .keys import Keys, Run
+from .keys import Keys
 from .work import Batch, Work
 
 
@@ -32,8 +33,7 @@ class WarpScores:
 
     batch: Batch
     keys: Keys
-    work: Any  # a `Work`, which may be parked
-    tile_keys: cutlass.Constexpr
+    work: Work | Parked
     warp_keys: cutlass.Constexpr
     first_row: Int32
     first_key: Int32  # of this warp, in a tile
@@ -44,10 +44,9 @@ class WarpScores:
     def start(
         batch: Batch,
         keys: Keys,
-        kept: Any,
+        kept: Work | Parked,
         scores: Scores,
-        tile_keys: int,
-        origin: Any,
+        origin: tuple[Int32, Int32],
         shape: tuple[int, int],
     ) -> "WarpScores":
         """The warp's part of a tile has this `origin` and `shape`, in rows and keys."""
@@ -56,24 +55,22 @@ class WarpScores:
         start = rule.visible(work.position(batch, origin[0] + shape[0] - 1))[0]
         stop = rule.visible(work.position(batch, origin[0]))[1]
         common, scales = ptx.registers(3, Int32), ptx.registers(4, Float32)
-        ptx.write(common, [start, cutlass.min(stop, keys.first_gap(batch, work, tile_keys))])
+        ptx.write(common, [start, cutlass.min(stop, keys.first_gap(batch, work))])
         ptx.write(scales, [scores.scale, scores.cap_scale])
         if batch.heads.fp8:
             scales[2] = work.descale(batch, scores.descales)
-        mine = WarpScores(batch, keys, kept, tile_keys, shape[1], origin[0], origin[1], common, scales)
+        mine = WarpScores(batch, keys, kept, shape[1], origin[0], origin[1], common, scales)
         mine.find_next_mask(work, work.first)
         return mine
 
-    def _locate(self, work: Work, tile: Int32) -> tuple[Run, Int32]:
-        """A tile's run, and the position of this warp's first key."""
-        run = self.keys.run(self.batch, work, tile < work.cached_tiles, self.tile_keys)
-        return run, run.start(tile, self.tile_keys) + self.first_key
+    def _first_position(self, work: Work, tile: Int32) -> Int32:
+        return work.tile_start(self.batch, tile) + self.first_key
 
     def find_next_mask(self, work: Work, tile: Int32) -> None:
         """From `tile` on. This leaves the steps between two masks one comparison."""
-        run, start = self._locate(work, tile)
-        room = cutlass.min(self.common[1], run.stop) - cutlass.min(start, run.stop) - self.warp_keys
-        whole = (cutlass.max(room, -1) >> self.tile_keys.bit_length() - 1) + 1
+        start = self._first_position(work, tile)
+        room = cutlass.min(self.common[1], work.end) - cutlass.min(start, work.end) - self.warp_keys
+        whole = (cutlass.max(room, -1) >> self.batch.tile_keys.bit_length() - 1) + 1
         self.common[2] = ptx.uniform(tile + ptx.select(start < self.common[0], 0, whole))
 
     def descale(self, factors: list[Float32], gain: float) -> None:
@@ -98,9 +95,12 @@ class WarpScores:
         factors = ptx.read(self.scales)[2:] if cutlass.const_expr(heads.fp8) else [self.scales[1]] * rows
         if cutlass.const_expr(heads.softcap):
             ptx.write(rS, [ptx.tanh(x) for x in fragments.scaled(rS, factors)])
+        if cutlass.const_expr(heads.invariant):  # the same rounding with a mask and without
+            ptx.write(rS, [ptx.pure("mul.rn.f32 $0, $1, $2;", Float32, x, scale) for x in ptx.read(rS)])
+            scale = Float32(1)
         if tile >= self.common[2]:
             scale = self._mask(rS, scale, tile, rows)
-            if self.batch.rules.has_gaps:
+            if self.batch.rules.has_gaps != 0:
                 self._mask_gaps(rS, tile, rows)
         return scale
 
@@ -109,13 +109,17 @@ class WarpScores:
             ptx.write(rS, fragments.scaled(rS, ptx.read(self.scales)[2:]))
         work = self.work.get()
         self.find_next_mask(work, tile + 1)
-        (run, start), rule = self._locate(work, tile), work.mask(self.batch)
+        start, rule = self._first_position(work, tile), work.mask(self.batch)
         positions = [work.position(self.batch, row) for row in fragments.thread_rows(self.first_row, rows)]
-        spans = [(low, cutlass.min(high, run.stop)) for low, high in map(rule.visible, positions)]
+        spans = [(low, cutlass.min(high, work.end)) for low, high in map(rule.visible, positions)]
         return mask.apply(rS, scale, mask.in_spans(spans, start), rows)
 
     def _mask_gaps(self, rS: cute.Tensor, tile: Int32, rows: int) -> None:
-        run, start = self._locate(self.work.get(), tile)
-        positions = [start + x + cute.arch.lane_idx() for x in range(0, self.warp_keys, 32)]
-        words = [ptx.ballot(self.keys.exists(self.keys.page(run, position))) for position in positions]
+        work, keys = self.work.get(), self.keys
+        start = self._first_position(work, tile) + cute.arch.lane_idx()
+        cached, positions = keys.run(self.batch, work, True), range(0, self.warp_keys, WARP_THREADS)
+        words = [
+            ptx.ballot(keys.exists(keys.page(cached, start + x)) | (start + x >= work.cached))
+            for x in positions
+        ]
         mask.apply(rS, Float32(1), mask.in_bits([words] * rows), rows)

@@ -10,53 +10,40 @@
 Two tiles halve the bytes that L2 must deliver for a product. One makes more items of a short prompt.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32
 
 from ..attention import fp8
 from ..attention import sm100 as steps
 from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
 from ..common import barriers, ptx
+from ..common.hardware import MMA_ROWS, PANEL_ROW_BYTES, WARPGROUP_THREADS, thread_index, warp_index
 from ..common.pipeline import PipelineState
 from ..mma import fragments
 from ..mma import sm100 as tcgen05
 from ..mma.panels import along_rows
-from . import launch, tickets
+from . import launch
 from .heads import Heads
 from .keys import Keys
-from .producer import Producer
+from .producer import Producer, TensorMaps
 from .results import Results
 from .scores import Scores, WarpScores
 from .specialised import Specialised
 from .work import Batch, Work
 
 _ROWS = 128
+_SOFTMAX_THREADS = 2 * WARPGROUP_THREADS
 _ISSUER = 12
 _ROOM = 224 * 1024
 
 
-def _for_each_role(batch: Batch) -> Callable[[], Batch]:
-    """The batch, with its flags kept in a word until a role asks. As predicates of all roles, they spill."""
-    flags = (batch.reads_cache, batch.rules.causal, batch.rules.has_gaps)
-    word = ptx.uniform(sum(Int32(flag) << bit for bit, flag in enumerate(flags)))
-
-    def unpack() -> Batch:
-        reads_cache, causal, has_gaps = ((word >> bit) & 1 != 0 for bit in range(len(flags)))
-        return replace(
-            batch, reads_cache=reads_cache, rules=replace(batch.rules, causal=causal, has_gaps=has_gaps)
-        )
-
-    return unpack
-
-
 class AttentionSm100(Specialised):
     threads = 512
+    producer_warp = 8
 
     def __init__(self, heads: Heads, row_tiles: int, tile_keys: int, polynomial: bool) -> None:
         key_bytes, value_bytes = self.row_bytes(heads)
@@ -70,38 +57,36 @@ class AttentionSm100(Specialised):
     @cute.jit
     def run(
         self,
-        maps: Any,
+        maps: TensorMaps | None,
         batch: Batch,
         keys: Keys,
         scores: Scores,
         results: Results,
         box: Int32,
-        counter: Int64,
     ) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp = ptx.uniform(thread >> 5)
+        thread = thread_index()
+        warp = ptx.uniform(warp_index())
         self.ring.init(thread, full=barriers.FILL_ARRIVALS, empty=1)
         if thread == 0:
             barriers.init(self.smem["queries_full"], barriers.FILL_ARRIVALS)
-            barriers.init(self.smem["queries_empty"], 256 + 1)
-            barriers.init(self.smem["converted"], 256)
-        own_batch = _for_each_role(batch.settled())
+            barriers.init(self.smem["queries_empty"], _SOFTMAX_THREADS + 1)
+            barriers.init(self.smem["converted"], _SOFTMAX_THREADS)
+        self.schedule(batch)
         base = steps.set_up(self.plan, self.smem["steps"], warp == _ISSUER)
         if warp >= _ISSUER:
             cute.arch.setmaxregister_decrease(64)
             if warp == _ISSUER:
-                self.issue(Issuer.start(self.plan, self.smem["steps"], base), own_batch())
-        elif warp >= 8:
+                self.issue(Issuer.start(self.plan, self.smem["steps"], base), batch)
+        elif warp >= self.producer_warp:
             cute.arch.setmaxregister_decrease(96)
-            Producer(self, own_batch(), keys, box, PipelineState.start()).run(maps, counter)
+            Producer(self, batch, keys, box, PipelineState.start()).run(maps)
         else:
             cute.arch.setmaxregister_increase(176)
-            tickets.open_counter(counter)
             mine = SoftmaxWarp.start(self.plan, self.smem["steps"], base, warp)
-            self.attend(mine, fragments.tensor_memory_row(warp), own_batch(), keys, scores, results)
+            self.attend(mine, fragments.tensor_memory_row(warp), batch, keys, scores, results)
 
-    def _has_second_tile(self, batch: Batch, work: Work) -> Any:
-        return self.plan.row_tiles > 1 and work.tokens * batch.group.value - work.first_row > _ROWS
+    def _has_second_tile(self, batch: Batch, work: Work) -> Boolean | bool:
+        return self.plan.row_tiles > 1 and work.rows(batch) > _ROWS
 
     @cute.jit
     def issue(self, issuer: Issuer, batch: Batch) -> None:
@@ -140,19 +125,21 @@ class AttentionSm100(Specialised):
         return taken
 
     def _score(self, issuer: Issuer, tile: int, sK: Int32) -> None:
-        sQ, depth = self.smem["queries"] + tile * _ROWS * 128, self.heads.width // 16
-        q = along_rows(sQ, self.tile_rows * 128, depth)
-        issuer.score(q, along_rows(sK, self.tile_keys * 128, depth))
+        sQ, depth = self.smem["queries"] + tile * _ROWS * PANEL_ROW_BYTES, self.heads.width // 16
+        q = along_rows(sQ, self.tile_rows * PANEL_ROW_BYTES, depth)
+        issuer.score(q, along_rows(sK, self.tile_keys * PANEL_ROW_BYTES, depth))
         issuer.post_scores()
 
     def _start_tile(
         self, first_row: Int32, batch: Batch, keys: Keys, work: Work, scores: Scores
     ) -> WarpScores:
-        heads, part = self.heads, ((first_row, Int32(0)), (16, self.tile_keys))
-        mine = WarpScores.start(batch, keys, work, scores, self.tile_keys, *part)
+        heads, part = self.heads, ((first_row, Int32(0)), (MMA_ROWS, self.tile_keys))
+        mine = WarpScores.start(batch, keys, work, scores, *part)
         if heads.fp8:
-            sQ = self.smem["queries"] + first_row * 128
-            factors = fp8.convert_queries(sQ, self.tile_rows * 128, heads.width, heads.dtype, permute=False)
+            sQ = self.smem["queries"] + first_row * PANEL_ROW_BYTES
+            factors = fp8.convert_queries(
+                sQ, self.tile_rows * PANEL_ROW_BYTES, heads.width, heads.dtype, permute=False
+            )
             mine.descale(factors, 1.0)
         return mine
 
@@ -179,7 +166,7 @@ class AttentionSm100(Specialised):
 
             for tile in cutlass.range_constexpr(len(tiles)):
                 rO, row = mine.take_output(tile, 0, self.heads.columns), first_row + tile * _ROWS
-                if row < work.tokens * batch.group.value - work.first_row:
+                if row < work.rows(batch):
                     results.store(rO, softmaxes[tile], batch, work, row)
             work = self.receive(state)
         mine.finish()

@@ -1,6 +1,6 @@
 """Paged attention on mma.sync and cp.async, for every GPU from SM80 on. `attention.sm80` is the main loop.
 
-A block takes one item. For prefill, its warps each own rows and share the keys; for decode, they share 16
+Blocks are persistent. For prefill, its warps each own rows and share the keys; for decode, they share 16
 rows and each takes some of the keys. All threads gather; pages are looked up two tiles ahead of that.
 The output fills the registers, so what is known of the item waits in shared memory.
 """
@@ -11,13 +11,16 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import fp8, paging
 from ..attention.sm80 import Mainloop, Tiling
-from ..common import barriers, ptx
+from ..attention.softmax import RowSoftmax, Softmax
+from ..common import ptx
+from ..common.hardware import WARP_THREADS, thread_index, warp_index
 from ..common.parking import Parked, size_of
-from . import launch
+from ..common.typing import Condition
+from . import launch, scheduler
 from .heads import Heads
 from .keys import Keys, Run
 from .results import Results
@@ -28,7 +31,7 @@ _STEP, _AHEAD, _PAGE = range(3)
 _STATE_BYTES = 2 * size_of(Run) + size_of(Work)
 
 
-def _parked_run(mainloop: Mainloop, is_cached: Any) -> Parked:
+def _parked_run(mainloop: Mainloop, is_cached: Condition) -> Parked:
     return Parked(Run, mainloop.ring.storage["state"] + ptx.select(is_cached, 0, size_of(Run)))
 
 
@@ -39,30 +42,29 @@ class Tiles:
     mainloop: cutlass.Constexpr
     batch: Batch
     keys: Keys
-    cached_tiles: Int32
     tiles: Int32
     scores: WarpScores
-    state: cute.Tensor  # the step's tile, the tile to locate next, and this lane's page in that
+    state: cute.Tensor  # the step's tile, this lane's position in the tile to locate next, and its page
     at: cute.Tensor  # this lane's addresses in the tile of the loads: of its key, and of its values
     next_at: cute.Tensor
 
-    def start(self, tile: Int32) -> None:
-        ptx.write(self.state, [tile, tile, self.keys.page(*self._my_key(tile))])
+    def start(self, work: Work) -> None:
+        position = work.tile_start(self.batch, work.first) + paging.lookup_row(*self._tile_shape())
+        ptx.write(self.state, [work.first, position, self.keys.page(self._run(position), position)])
 
     def _halves(self) -> bool:
         """Whether half a warp is enough for its rows. The upper lanes then locate the values."""
-        return bool(32 * self.mainloop.tile_keys <= 16 * self.mainloop.threads)
+        return bool(2 * self.mainloop.tile_keys <= self.mainloop.threads)
 
     def _tile_shape(self) -> tuple[int, int]:
-        return self.mainloop.tile_keys, self.mainloop.threads // 32
+        return self.mainloop.tile_keys, self.mainloop.threads // WARP_THREADS
 
-    def _my_key(self, tile: Int32) -> tuple[Run, Int32]:
-        """A tile's run, and the position of this lane's key in it."""
-        run = _parked_run(self.mainloop, self.batch.heads.fp8 or tile < self.cached_tiles).get()
-        return run, run.start(tile, self.mainloop.tile_keys) + paging.lookup_row(*self._tile_shape())
+    def _run(self, position: Int32) -> Run:
+        is_cached = self.batch.heads.fp8 or position < _parked_run(self.mainloop, True).get().stop
+        return _parked_run(self.mainloop, is_cached).get()
 
     def load_queries(self, sQ: Int32, full: Int32) -> None:
-        copy_queries(sQ, self.batch, self.scores.work.get(), self.mainloop.tile_rows, self.mainloop.threads)
+        copy_queries(sQ, self.batch, self.scores.work.get(), self.mainloop.threads)
 
     def prepare_queries(self, sQ: Int32) -> None:
         heads, mainloop = self.batch.heads, self.mainloop
@@ -74,10 +76,11 @@ class Tiles:
             )
 
     def look_ahead(self) -> None:
-        _, tile, page = ptx.read(self.state)
-        key, kinds = self._my_key(tile), [cute.arch.lane_idx() >= 16] if self._halves() else [False, True]
-        ptx.write(self.next_at, [self.keys.address(*key, page, values) for values in kinds])
-        ptx.write(self.state, [tile + 1, self.keys.page(*self._my_key(tile + 1))], _AHEAD)
+        _, position, page = ptx.read(self.state)
+        run, kinds = self._run(position), [cute.arch.lane_idx() >= 16] if self._halves() else [False, True]
+        ptx.write(self.next_at, [self.keys.address(run, position, page, values) for values in kinds])
+        position += self.mainloop.tile_keys
+        ptx.write(self.state, [position, self.keys.page(self._run(position), position)], _AHEAD)
 
     def advance_loads(self) -> None:
         ptx.write(self.at, ptx.read(self.next_at))
@@ -107,49 +110,58 @@ class AttentionSm80:
             tiling,
             columns=heads.columns,
             tiles=tiles,
-            state_bytes=_STATE_BYTES,
+            state_bytes=_STATE_BYTES
+            + scheduler.shared_bytes(WARP_THREADS * tiling.row_warps * tiling.key_warps),
+            softmax=RowSoftmax if heads.invariant else Softmax,
         )
         self.output_format = (tiles.gain, tiles.store_row) if tiles else ()
         self.heads, self.pdl, self.shared_bytes = heads, pdl, self.mainloop.ring.storage.bytes
+        self.tile_rows, self.tile_keys = self.mainloop.tile_rows, self.mainloop.tile_keys
 
     @cute.jit
     def launch(
-        self,
-        batch: Batch,
-        keys: Keys,
-        scores: Scores,
-        results: Results,
-        counter: Int64,
-        sm_count: Int32,
-        stream: CUstream,
+        self, batch: Batch, keys: Keys, scores: Scores, results: Results, blocks: Int32, stream: CUstream
     ) -> None:
-        grid = (batch.items(self.mainloop.tile_rows), 1, 1)
         self.kernel(batch, keys, scores, results).launch(
-            grid=grid, stream=stream, **self.mainloop.launch_options()
+            grid=(blocks, 1, 1), stream=stream, **self.mainloop.launch_options()
         )
 
     @cute.kernel
     def kernel(self, batch: Batch, keys: Keys, scores: Scores, results: Results) -> None:
-        batch, item, rows = batch.settled(), cute.arch.block_idx()[0], self.mainloop.tile_rows
-        work = batch.work(item, batch.find_request(item, rows), rows, self.mainloop.tile_keys)
-        if work.exists != 0:
-            first_row, first_key = self.mainloop.warp_origin()
-            parked, tiling = self._park(batch, keys, work), self.mainloop.tiling
-            part = ((first_row, first_key), (tiling.warp_rows, tiling.warp_keys))
-            mine = WarpScores.start(batch, keys, parked, scores, self.mainloop.tile_keys, *part)
-            counts = (work.cached_tiles, work.stop - work.first)
-            state = [ptx.registers(3, Int32), *(ptx.registers(2, Int64, 0) for _ in range(2))]
-            tiles = Tiles(self.mainloop, batch, keys, *counts, mine, *state)
-            tiles.start(work.first)
-            rO, softmax = self.mainloop.run(tiles)
-            barriers.launch_dependents(self.pdl)  # the combine, if there is one
-            if first_key == 0:
-                results.store(rO, softmax, batch, parked.get(), first_row, *self.output_format)
+        tickets = batch.tickets(self.mainloop.ring.storage["state"] + _STATE_BYTES)
+        batch.scheduler.start(tickets, self.mainloop.threads, self.pdl)
+        cute.arch.sync_threads()
+        number = tickets.number()
+        while number >= 0:
+            self._attend(batch, keys, scores, results, batch.work(tickets, number))
+            if self._takes_tickets():
+                tickets.advance()
+            cute.arch.sync_threads()
+            number = tickets.number()
+        if self._takes_tickets():
+            tickets.check_in()
+
+    def _takes_tickets(self) -> Boolean:
+        """The last warp does: in decode, it has no results to store meanwhile."""
+        return ptx.uniform(warp_index()) == self.mainloop.threads // WARP_THREADS - 1
+
+    @cute.jit
+    def _attend(self, batch: Batch, keys: Keys, scores: Scores, results: Results, work: Work) -> None:
+        first_row, first_key = self.mainloop.warp_origin()
+        parked, tiling = self._park(batch, keys, work), self.mainloop.tiling
+        part = ((first_row, first_key), (tiling.warp_rows, tiling.warp_keys))
+        mine = WarpScores.start(batch, keys, parked, scores, *part)
+        state = [ptx.registers(3, Int32), *(ptx.registers(2, Int64, 0) for _ in range(2))]
+        tiles = Tiles(self.mainloop, batch, keys, work.stop - work.first, mine, *state)
+        tiles.start(work)
+        rO, softmax = self.mainloop.run(tiles)
+        if first_key == 0:
+            results.store(rO, softmax, batch, parked.get(), first_row, *self.output_format)
 
     def _park(self, batch: Batch, keys: Keys, work: Work) -> Parked:
-        leads = cute.arch.thread_idx()[0] == 0
+        leads = thread_index() == 0
         for is_cached in (True, False):
-            run = keys.run(batch, work, is_cached, self.mainloop.tile_keys)
+            run = keys.run(batch, work, is_cached)
             _parked_run(self.mainloop, is_cached).put(run, when=leads)
         parked = Parked(Work, self.mainloop.ring.storage["state"] + 2 * size_of(Run))
         parked.put(work, when=leads)
@@ -161,7 +173,7 @@ def build(pdl: bool, **params: Any) -> tuple[Any, tuple[Any, ...]]:
     """`params` are those of `Tiling` and of `Heads`."""
     tiling = Tiling(*(params.pop(field.name) for field in fields(Tiling)))
     heads, of_new_keys = Heads(**params), None
-    if heads.fp8:
+    if heads.has_second_pass:
         of_new_keys = AttentionSm80(
             heads.of_new_keys(), replace(tiling, warp_keys=tiling.warp_keys // 2), pdl
         )

@@ -1,85 +1,90 @@
-"""Paged attention on SM90: one persistent block on each SM, for tiles of 128 rows.
+"""Paged attention on SM90: one persistent block on each SM, for tiles of 128 or 192 rows.
 
-- Warpgroups 0 and 1 (up to 232 registers) own 64 rows each, against 128 keys a step, or fewer of wide heads.
-  Each issues the next scores together with the previous values, and runs its softmax under the other's.
-  A step trusts the running maximum, and a warp takes it again if it should not have.
-  Where a tile has 64 rows or fewer, as in decode, the second warpgroup idles.
-- Warpgroup 2 (the other 40 or 56) loads: see `producer`.
+- Two or three warpgroups own 64 rows each, against 128 keys a step, or fewer of wide heads. Each issues the
+  next scores together with the previous values, and runs its softmax under the others'. A step trusts the
+  running maximum, and a warp takes it again if it should not have. One with no rows, as in decode, idles.
+- One more warpgroup loads, with the registers that they leave: see `producer`.
 - Shared memory: Q, and a ring that K and V tiles take in turn, in up to 224 KiB.
 """
 
+from dataclasses import dataclass, fields
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32
 
 from ..attention import fp8
-from ..attention.softmax import Softmax
+from ..attention.softmax import RowSoftmax, Softmax
 from ..common import barriers, ptx
+from ..common.hardware import (
+    MMA_ROWS,
+    PANEL_ROW_BYTES,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    thread_index,
+    warp_index,
+    warpgroup_of,
+)
 from ..common.pipeline import PinnedRing, PipelineState
+from ..common.typing import Condition
 from ..mma import sm80 as mma
 from ..mma import sm90 as wgmma
 from ..mma.panels import along_rows, down_columns
-from . import launch, tickets
+from . import launch
 from .heads import Heads
 from .keys import Keys
-from .producer import Producer
+from .producer import Barrier, Producer, TensorMaps
 from .results import Results
 from .scores import Scores, WarpScores
 from .specialised import Specialised
 from .work import Batch, Work
 
-_GROUP_ROWS = 64  # of a warpgroup
-ROWS = 2 * _GROUP_ROWS
-_TURN_BARRIER = 1  # and 2
-_QUERY_BARRIER = 4  # and 5
-# The keys of a tile and the stages of the ring, by the widths of keys and of values.
-_TILES = {
-    (64, 64): (128, 8),
-    (96, 96): (128, 6),
-    (128, 128): (128, 6),
-    (192, 128): (128, 4),
-    (192, 192): (64, 7),
-    (256, 256): (64, 5),
-    (512, 512): (32, 4),
-}
+_GROUP_ROWS = WARPGROUP_WARPS * MMA_ROWS
+_TWO_GROUPS = 2 * WARPGROUP_THREADS  # one that passes the turn, and one that takes it
+_SCALAR_REGISTERS = 32  # that a warpgroup needs beside its operands
+
+
+@dataclass(frozen=True)
+class Tiling:
+    warpgroups: int  # that compute
+    registers: int  # of their threads
+    tile_keys: int
+    stages: int
 
 
 class AttentionSm90(Specialised):
-    threads = 384
-
-    def __init__(self, heads: Heads) -> None:
-        super().__init__(heads, ROWS, *_TILES[heads.width, heads.value_width])
-        self.dtype, self.registers = heads.product_dtype, 232 if heads.width > 96 else 224
+    def __init__(self, heads: Heads, tiling: Tiling) -> None:
+        self.dtype, self.tiling = heads.product_dtype, tiling
+        self.producer_warp = tiling.warpgroups * WARPGROUP_WARPS
+        self.consumers = tiling.warpgroups * WARPGROUP_THREADS
+        self.threads = self.consumers + WARPGROUP_THREADS
+        super().__init__(heads, tiling.warpgroups * _GROUP_ROWS, tiling.tile_keys, tiling.stages)
+        at_launch = 2**16 // self.threads // 8 * 8
+        self.producer_registers = at_launch - tiling.warpgroups * (tiling.registers - at_launch)
+        self.q_panel_bytes, self.panel_bytes = (x * PANEL_ROW_BYTES for x in (self.tile_rows, self.tile_keys))
+        # With only two warpgroups, the tensor cores would wait for a long softmax. Half of it starts early.
+        self.groups = 2 if (tiling.warpgroups, tiling.tile_keys) == (2, 128) and not heads.invariant else 1
         # Q is an operand in registers, where O, S and P leave room for it.
-        self.shares_queries = heads.columns // 2 + 3 * self.tile_keys // 4 + heads.width // 4 > 192
+        operands = heads.columns // 2 + 3 * self.tile_keys // 4 + heads.width // 4
+        self.shares_queries = operands > tiling.registers - _SCALAR_REGISTERS
 
     @cute.jit
     def run(
-        self,
-        maps: Any,
-        batch: Batch,
-        keys: Keys,
-        scores: Scores,
-        results: Results,
-        box: Int32,
-        counter: Int64,
+        self, maps: TensorMaps | None, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32
     ) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp = ptx.uniform(thread >> 5)
-        self.ring.init(thread, full=barriers.FILL_ARRIVALS, empty=256)
-        if thread == 0:
+        warp = ptx.uniform(warp_index())
+        self.ring.init(thread_index(), full=barriers.FILL_ARRIVALS, empty=self.consumers)
+        if thread_index() == 0:
             barriers.init(self.smem["queries_full"], barriers.FILL_ARRIVALS)
-            barriers.init(self.smem["queries_empty"], 256)
-        batch = batch.settled()
+            barriers.init(self.smem["queries_empty"], self.consumers)
+        self.schedule(batch)
         barriers.publish()
-        if warp >= 8:
-            cute.arch.setmaxregister_decrease(504 - 2 * self.registers)
-            Producer(self, batch, keys, box, PipelineState.start()).run(maps, counter)
+        if warp >= self.producer_warp:
+            cute.arch.setmaxregister_decrease(self.producer_registers)
+            Producer(self, batch, keys, box, PipelineState.start()).run(maps)
         else:
-            cute.arch.setmaxregister_increase(self.registers)
-            tickets.open_counter(counter)
+            cute.arch.setmaxregister_increase(self.tiling.registers)
             self.consume(batch, keys, scores, results, warp)
 
     @cute.jit
@@ -87,33 +92,36 @@ class AttentionSm90(Specialised):
         state = PipelineState.start()
         work = self.receive(state)
         while work.exists != 0:
-            rows = work.tokens * batch.group.value - work.first_row
-            rO, softmax = ptx.registers(self.heads.columns // 2, Float32, 0.0), Softmax.start()
-            if (work.first < work.stop) & ((warp < 4) | (rows > _GROUP_ROWS)):
-                part = ((warp * 16, Int32(0)), (16, self.tile_keys))
-                mine = WarpScores.start(batch, keys, work, scores, self.tile_keys, *part)
-                self.attend(rO, softmax, state, mine, work, warp, ptx.uniform(rows) > _GROUP_ROWS)
+            rows = ptx.uniform(cutlass.min(work.rows(batch), self.tile_rows))
+            rO = ptx.registers(self.heads.columns // 2, Float32, 0.0)
+            softmax = (RowSoftmax if cutlass.const_expr(self.heads.invariant) else Softmax).start()
+            if (work.first < work.stop) & (warpgroup_of(warp) * _GROUP_ROWS < rows):
+                part = ((warp * MMA_ROWS, Int32(0)), (MMA_ROWS, self.tile_keys))
+                self.attend(
+                    rO, softmax, state, WarpScores.start(batch, keys, work, scores, *part), work, warp, rows
+                )
             else:
                 # No keys, or no rows for this warpgroup: only hand the stages back.
                 barriers.arrive(self.smem["queries_empty"])
                 for _ in cutlass.range(2 * (work.stop - work.first), unroll=1):
                     barriers.arrive(self.ring.wait(state)[1])
-            if warp * 16 < rows:
-                results.store(rO, softmax, batch, work, warp * 16)
+            if warp * MMA_ROWS < rows:
+                results.store(rO, softmax, batch, work, warp * MMA_ROWS)
             work = self.receive(state)
 
     def _take_queries(self, scores: WarpScores, warp: Int32) -> list[Any]:
         """Q as an operand."""
-        heads, sQ, group = self.heads, self.smem["queries"] + warp * 16 * 128, warp >> 2
+        heads, group, steps = self.heads, warpgroup_of(warp), self.heads.width // 16
+        sQ = self.smem["queries"] + warp * (MMA_ROWS * PANEL_ROW_BYTES)
         if heads.fp8:
-            scores.descale(fp8.convert_queries(sQ, ROWS * 128, heads.width, heads.dtype, permute=False), 1.0)
+            factors = fp8.convert_queries(sQ, self.q_panel_bytes, heads.width, heads.dtype, permute=False)
+            scores.descale(factors, 1.0)
         if self.shares_queries:
             if heads.fp8:
-                barriers.sync_named(_QUERY_BARRIER + group, 128)
-            return along_rows(
-                self.smem["queries"] + group * (_GROUP_ROWS * 128), ROWS * 128, heads.width // 16
-            )
-        words = mma.load_a(sQ, ROWS * 128, range(heads.width // 16))
+                barriers.sync_named(Barrier.QUERIES_0 + group, WARPGROUP_THREADS)
+            sGroup = self.smem["queries"] + group * (_GROUP_ROWS * PANEL_ROW_BYTES)
+            return along_rows(sGroup, self.q_panel_bytes, steps)
+        words = mma.load_a(sQ, self.q_panel_bytes, range(steps))
         barriers.arrive(self.smem["queries_empty"])
         return wgmma.in_registers(words)
 
@@ -124,17 +132,18 @@ class AttentionSm90(Specialised):
             barriers.fence_async()
         return tile
 
-    def _release_keys(self, barrier: Int32, last: Any) -> None:
+    def _release_keys(self, barrier: Int32, last: Condition) -> None:
         barriers.arrive(barrier)
         if self.shares_queries:
             barriers.arrive(self.smem["queries_empty"], last)
 
     def _start_scores(self, rS: cute.Tensor, q: list[Any], sK: Int32) -> None:
-        wgmma.start(rS, q, along_rows(sK, self.tile_keys * 128, len(q)), self.dtype, fresh=True)
+        wgmma.start(rS, q, along_rows(sK, self.panel_bytes, len(q)), self.dtype, fresh=True)
 
-    def _start_values(self, rO: cute.Tensor, rP: cute.Tensor, sV: Int32) -> None:
-        values = down_columns(sV, self.tile_keys * 128, self.tile_keys // 16)
-        wgmma.start(rO, wgmma.in_registers(rP), values, self.dtype)
+    def _start_values(self, rO: cute.Tensor, rP: cute.Tensor, sV: Int32, groups: int = 1) -> None:
+        weights, values = wgmma.in_registers(rP), down_columns(sV, self.panel_bytes, self.tile_keys // 16)
+        for first in range(0, len(values), steps := len(values) // groups):
+            wgmma.start(rO, weights[first:][:steps], values[first:][:steps], self.dtype, follows=first > 0)
 
     @cute.jit
     def attend(
@@ -145,13 +154,18 @@ class AttentionSm90(Specialised):
         scores: WarpScores,
         work: Work,
         warp: Int32,
-        both: Any,
+        rows: Int32,
     ) -> None:
         rS, rP = ptx.registers(self.tile_keys // 2, Float32), ptx.registers(self.tile_keys // 4, Int32)
         q, ring = self._take_queries(scores, warp), PinnedRing.of(self.ring)
-        # Ping-pong: where `both` warpgroups have rows, each issues its products only in its turn, and then
-        # passes the turn on. One's softmax thus runs while the tensor cores work for the other.
-        mine, other = _TURN_BARRIER + (warp >> 2), _TURN_BARRIER + 1 - (warp >> 2)
+        # Where several warpgroups have rows, each issues its products only in its turn, and then passes the
+        # turn on. One's softmax thus runs while the tensor cores work for another.
+        several, is_last = (
+            rows > _GROUP_ROWS,
+            (warpgroup_of(warp) + 1) * _GROUP_ROWS >= rows,
+        )
+        mine = Barrier.TURN_0 + warpgroup_of(warp)
+        following = ptx.select(is_last, Barrier.TURN_0, mine + 1)
 
         # Prologue: the first tile's scores and probabilities. The first warpgroup gets the first turn.
         sK, k_empty = self._wait(ring, state)
@@ -160,34 +174,24 @@ class AttentionSm90(Specialised):
         self._release_keys(k_empty, work.first + 1 == work.stop)
         softmax.step_apart(rS, scores.finish(rS, work.first))
         ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-        barriers.arrive_named(other, 256, both & (warp >= 4) & (work.first + 1 < work.stop))
+        barriers.arrive_named(following, _TWO_GROUPS, several & is_last & (work.first + 1 < work.stop))
 
         for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
             # In our turn, issue S = Q K^T for this tile and O += P V for the one before.
             values = state.copy()
             state.advance(self.ring.stages)
             sK, k_empty = self._wait(ring, state)
-            barriers.sync_named(mine, 256, both)
+            barriers.sync_named(mine, _TWO_GROUPS, several)
             self._start_scores(rS, q, sK)
             sV, v_empty = ring.wait(values)
-            self._start_values(rO, rP, sV)
-            barriers.arrive_named(other, 256, both & ((warp < 4) | (tile + 1 < work.stop)))
+            self._start_values(rO, rP, sV, self.groups)
+            barriers.arrive_named(following, _TWO_GROUPS, several & (~is_last | (tile + 1 < work.stop)))
 
             # As each product ends, free its stage. The mask runs under the second.
-            wgmma.finish(rS, pending=1)
+            wgmma.finish(rS, pending=self.groups)
             self._release_keys(k_empty, tile + 1 == work.stop)
             scale = scores.finish(rS, tile)
-            wgmma.finish(rO)
-            barriers.arrive(v_empty)
-
-            # Softmax on the maximum as it stands, and again on a new one if that was too low.
-            rSums = ptx.registers(2, Float32)
-            ptx.write(rSums, softmax.exponentiate_into(rP, rS, scale, self.dtype))
-            if cute.arch.vote_any_sync(softmax.needed_update(ptx.read(rSums), self.dtype)):
-                ptx.write(
-                    rSums, softmax.exponentiate_into(rP, rS, softmax.update_max(rS, scale, rO), self.dtype)
-                )
-            softmax.add_sums(ptx.read(rSums))
+            self._weigh(rP, rS, scale, softmax, rO, v_empty)
 
         # Epilogue: the last tile's values.
         sV, v_empty = self._wait(ring, state)
@@ -195,10 +199,60 @@ class AttentionSm90(Specialised):
         wgmma.finish(rO)
         barriers.arrive(v_empty)
 
+    def _exponentiate(
+        self,
+        rP: cute.Tensor,
+        rS: cute.Tensor,
+        scale: Float32,
+        softmax: Softmax,
+        rO: cute.Tensor,
+        v_empty: Int32,
+    ) -> list[Float32]:
+        """Replace each group of probabilities as soon as its product with the values has ended."""
+        sums: list[Float32] = []
+        for group in range(self.groups):
+            if group:  # a loop that never runs; without it, the assembler would wait for all groups at once
+                ptx.emit(
+                    "{ .reg .pred p; setp.eq.b32 p, $0, 0; again: @p nanosleep.u32 0; @p bra again; }",
+                    v_empty,
+                )
+            if pending := self.groups - 1 - group:
+                ptx.emit(f"wgmma.wait_group.sync.aligned {pending};")
+            else:
+                wgmma.finish(rO)
+                barriers.arrive(v_empty)
+            sums = softmax.exponentiate_into(rP, rS, scale, self.dtype, (group, self.groups), sums)
+        return sums
 
-def build(**params: Any) -> tuple[Any, tuple[Any, ...]]:
-    """`params` are those of `Heads`."""
+    @cute.jit
+    def _weigh(
+        self,
+        rP: cute.Tensor,
+        rS: cute.Tensor,
+        scale: Float32,
+        softmax: Softmax,
+        rO: cute.Tensor,
+        v_empty: Int32,
+    ) -> None:
+        """Softmax on the maximum as it stands, and again on a new one if that was too low."""
+        if cutlass.const_expr(self.heads.invariant):  # exactly as the prologue
+            wgmma.finish(rO)
+            barriers.arrive(v_empty)
+            softmax.step(rS, scale, rO)
+            ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
+        else:
+            rSums = ptx.registers(2, Float32)
+            ptx.write(rSums, self._exponentiate(rP, rS, scale, softmax, rO, v_empty))
+            if cute.arch.vote_any_sync(softmax.needed_update(ptx.read(rSums), self.dtype)):
+                ptx.write(
+                    rSums, softmax.exponentiate_into(rP, rS, softmax.update_max(rS, scale, rO), self.dtype)
+                )
+            softmax.add_sums(ptx.read(rSums))
+
+
+def build(**params: Any) -> tuple[launch.PagedAttention, tuple[Any, ...]]:
+    """`params` are those of `Tiling` and of `Heads`."""
+    tiling = Tiling(**{x.name: params.pop(x.name) for x in fields(Tiling)})
     heads = Heads(**params)
-    return launch.build(
-        AttentionSm90(heads), AttentionSm90(heads.of_new_keys()) if heads.fp8 else None, pdl=True
-    )
+    of_new_keys = AttentionSm90(heads.of_new_keys(), tiling) if heads.has_second_pass else None
+    return launch.build(AttentionSm90(heads, tiling), of_new_keys, pdl=True)

@@ -1,29 +1,35 @@
 """What the warp-specialised kernels share: their shared memory, their launch, and the next item."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import GridConstant, Int32, Int64
+from cutlass import GridConstant, Int32
 
 from ..common import barriers, memory, ptx, tma
 from ..common.barriers import BARRIER_BYTES
+from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, WARP_THREADS, thread_index
 from ..common.parking import Parked, size_of
 from ..common.pipeline import PipelineState, Ring
 from ..common.tma import TensorMap
+from . import scheduler
 from .heads import Heads
 from .keys import Keys
 from .results import Results
 from .scores import Scores
 from .work import Batch, Work
 
+_SECTOR_BYTES = 32
+
 
 class Specialised:
-    """A persistent block whose warps 8 to 11 are a `Producer`."""
+    """A persistent block whose warpgroup from `producer_warp` on is a `Producer`."""
 
     threads: int
-    run: Any  # the kernel's body
+    producer_warp: int
+    run: Callable[..., None]  # the kernel's body
 
     def __init__(self, heads: Heads, tile_rows: int, tile_keys: int, stages: int, **regions: int) -> None:
         self.heads, self.tile_rows, self.tile_keys = heads, tile_rows, tile_keys
@@ -32,8 +38,9 @@ class Specialised:
             ring=stages * tile_keys * (key_bytes + value_bytes) // 2,
             queries=tile_rows * key_bytes,
             work=size_of(Work),
+            tickets=scheduler.shared_bytes(self.threads),
             **dict.fromkeys(("empty", "full"), stages * BARRIER_BYTES),  # racecheck needs this order
-            **dict.fromkeys(("queries_full", "queries_empty", "ticket"), 8),
+            **dict.fromkeys(("queries_full", "queries_empty"), 8),
             **regions,
         )
         self.ring = Ring(self.smem, stages, tile_keys * key_bytes, tile_keys * value_bytes)
@@ -42,7 +49,7 @@ class Specialised:
     @staticmethod
     def row_bytes(heads: Heads) -> list[int]:
         """Of a key and of a value, in whole panels."""
-        return [-(-width // 64) * 128 for width in (heads.width, heads.columns)]
+        return [-(-width // PANEL_COLUMNS) * PANEL_ROW_BYTES for width in (heads.width, heads.columns)]
 
     @cute.jit
     def launch(
@@ -51,30 +58,29 @@ class Specialised:
         keys: Keys,
         scores: Scores,
         results: Results,
-        counter: Int64,
-        sm_count: Int32,
+        blocks: Int32,
         stream: CUstream,
     ) -> None:
         page_size = keys.gCachedK.shape[1]
         box = ptx.select(
             keys.table.at == 0, self.tile_keys, cutlass.min(page_size & -page_size, self.tile_keys)
         )
-        self._bind(batch, keys, scores, results, box, counter).launch(
-            grid=(cutlass.min(sm_count, batch.items(self.tile_rows)), 1, 1),
+        self._bind(batch, keys, scores, results, box).launch(
+            grid=(blocks, 1, 1),
             block=(self.threads, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
             stream=stream,
         )
 
-    def _bind(
-        self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32, counter: Int64
-    ) -> Any:
+    def _bind(self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32) -> Any:
         if self.heads.fp8:
-            return self.fp8_kernel(batch, keys, scores, results, box, counter)
+            return self.fp8_kernel(batch, keys, scores, results, box)
         maps = [tma.panel_map(x, box) for x in (keys.gCachedK, keys.gCachedV)]
         maps += [tma.panel_map(x, self.tile_keys) for x in (keys.gNewK, keys.gNewV)]
-        return self.kernel(*maps, batch, keys, scores, results, box, counter)
+        # TMA takes twice as long as a gather over rows that start in the middle of a sector.
+        is_aligned = 2 * batch.gQ.shape[2] % _SECTOR_BYTES == 0
+        return self.kernel(*maps, batch, keys, scores, results, ptx.select(is_aligned, box, 0))
 
     @cute.kernel
     def kernel(
@@ -88,19 +94,20 @@ class Specialised:
         scores: Scores,
         results: Results,
         box: Int32,
-        counter: Int64,
     ) -> None:
-        if cute.arch.thread_idx()[0] == 256:
+        if thread_index() == self.producer_warp * WARP_THREADS:
             tma.prefetch_map(mCachedK)
             tma.prefetch_map(mCachedV)
         maps = [[tma.map_address(x) for x in pair] for pair in ((mCachedK, mNewK), (mCachedV, mNewV))]
-        self.run(maps, batch, keys, scores, results, box, counter)
+        self.run(maps, batch, keys, scores, results, box)
 
     @cute.kernel
-    def fp8_kernel(
-        self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32, counter: Int64
-    ) -> None:
-        self.run(None, batch, keys, scores, results, box, counter)
+    def fp8_kernel(self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32) -> None:
+        self.run(None, batch, keys, scores, results, box)
+
+    def schedule(self, batch: Batch) -> None:
+        """The whole block calls this, before the sync that publishes its mbarriers."""
+        batch.scheduler.start(batch.tickets(self.smem["tickets"]), self.threads, True)
 
     def receive(self, state: PipelineState) -> Work:
         barriers.wait(self.smem["queries_full"], state.next_query_phase())

@@ -1,32 +1,85 @@
-"""The counter from which persistent blocks take their items, in 16 bytes of memory that nothing has cleared.
+"""How persistent blocks take a schedule's items. A block's current item waits in shared memory.
 
-A kernel to clear it would cost the host a launch. So block 0, which is the first to run, clears it and
-then sets a mark, for which the others wait. Whoever takes the last ticket removes the mark again.
+The first follows from the block's number, and later ones from a counter. That lies in memory that nothing has
+cleared, since a kernel to clear it would cost a launch. So block 0, which is the first to run, writes the
+schedule and then sets a mark. Each block checks in once it has seen the mark, and the last removes it again.
 """
 
+from dataclasses import dataclass
+
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32
 
 from ..common import memory, ptx
+from ..common.hardware import VECTOR_BYTES, WORD_BYTES, thread_index
+from ..common.parking import Parked, size_of
+from ..common.typing import Condition, SharedAddress
+from .schedule import Count, Entry, Schedule
 
-_MARK = 0x7FF7_C3A5_7FB9_1E6D  # no tensor is likely to have left it: both halves are odd NaNs
+SHARED_BYTES = size_of(Entry) + VECTOR_BYTES
+# After the entry. The count of entries is 0 until the block has checked in.
+_NUMBER, _ITEMS, _ENTRIES = (size_of(Entry) + i * WORD_BYTES for i in range(3))
 
 
-def open_counter(counter: Int64) -> None:
-    """Every thread of the grid may call this."""
-    first = (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0)
-    memory.store(counter, [0], when=first)
-    ptx.emit(ptx.guarded(1, f"st.release.gpu.global.b64 [$0+8], {_MARK};"), counter, first)
+def first_ticket() -> Int32:
+    """Block 0 has more to do first, and so takes the last of these, which may be no item at all."""
+    return cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
 
 
-@cute.jit
-def next_item(counter: Int64, item: Int32, items: Int32) -> Int32:
-    """A warp calls this once for each `item` of its block, the first of which is the block's own number."""
-    blocks = cute.arch.grid_dim()[0]
-    if item < blocks:
-        poll = f"ld.acquire.gpu.global.b64 m, [$0+8]; setp.ne.b64 p, m, {_MARK};"
-        ptx.emit(f"{{ .reg .pred p; .reg .b64 m; again: {poll} @p bra again; }}", counter)
-    cute.arch.sync_warp()
-    ticket = memory.take_ticket(counter)
-    memory.store(counter + 8, [0, 0], when=ticket == items - 1)
-    return blocks + ticket
+@dataclass(frozen=True)
+class Tickets:
+    """One warp of a block changes the item, between two barriers of those that read it."""
+
+    schedule: Schedule
+    at: SharedAddress
+    second_pass: cutlass.Constexpr  # an earlier kernel has written the schedule
+
+    def entry(self) -> Entry:
+        return Parked(Entry, self.at).get()
+
+    def number(self) -> Int32:
+        """Of the item within its entry; -1 once there is none."""
+        return ptx.uniform(memory.load(self.at + _NUMBER)[0])
+
+    def put(self, entry: Entry, number: Int32, when: Condition) -> None:
+        Parked(Entry, self.at).put(entry, when=when)
+        memory.store(self.at + _NUMBER, [number], when=when)
+
+    def reset(self) -> None:
+        """No item, and nothing known of the schedule. The whole block calls this."""
+        memory.store(self.at + _NUMBER, [-1, 0, 0, 0], when=thread_index() == 0)
+
+    def fetch_first(self) -> None:
+        """For a block that has not worked its first item out by itself."""
+        if not self.second_pass:
+            self.schedule.await_mark()
+        items, _, entries = self.schedule.totals()
+        if self.second_pass:
+            memory.store(self.at + _NUMBER, [-1, items, entries, 0], when=cute.arch.lane_idx() == 0)
+        self._fetch(first_ticket(), items, entries)
+
+    def _fetch(self, ticket: Int32, items: Int32, entries: Int32) -> None:
+        entry = self.schedule.find(Count.ITEMS, ticket, entries)
+        self.put(entry, ptx.select(ticket < items, ticket - entry.first_item, -1), cute.arch.lane_idx() == 0)
+
+    @cute.jit
+    def advance(self) -> None:
+        items, entries = self.check_in()
+        blocks = cute.arch.grid_dim()[0]
+        if items > blocks:
+            self._fetch(blocks + self.schedule.take_ticket(self.second_pass), items, entries)
+        else:
+            memory.store(self.at + _NUMBER, [-1], when=cute.arch.lane_idx() == 0)
+
+    @cute.jit
+    def check_in(self) -> tuple[Int32, Int32]:
+        """Every block must, at the latest before it ends. Returns the totals of items and of entries."""
+        items, entries = (ptx.uniform(memory.load(self.at + offset)[0]) for offset in (_ITEMS, _ENTRIES))
+        cute.arch.sync_warp()
+        if entries == 0:
+            items, _, entries = self.schedule.check_in()
+            memory.store(self.at + _ITEMS, [items], when=cute.arch.lane_idx() == 0)
+            memory.store(self.at + _ENTRIES, [entries], when=cute.arch.lane_idx() == 0)
+        cute.arch.sync_warp()
+        return items, entries

@@ -177,7 +177,10 @@ _ABSENT = {
     "window_right": -1,
     "softcap": 0.0,
 }
-_ATTENDED = {"out": lambda r: r[0], "lse": lambda r: r[1], "short": -1, "scale": 0.25, "sm_count": SM_COUNT}
+_ATTENDED = {"out": lambda r: r[0], "lse": lambda r: r[1], "scale": 0.25, "sm_count": SM_COUNT}
+# These depend on the tiles. test_attention_room.py has their rules.
+_ATTENDED |= {"fewest_tokens": range(12), "most_tokens": range(2, 2**30 + 1), "is_mixed": range(2)}
+_ATTENDED |= {"blocks": range(2, 2 * SM_COUNT + 1), "spare_rows": 0, "least_shared": 0, "sharing_tokens": 0}
 
 
 def paged_attention(device):
@@ -210,11 +213,12 @@ def paged_attention(device):
         "has_new": True,
         "causal_block": 7,
         "kv_heads": 2,
+        "partial_rows": 0,
     }
     for splits in (1, 3):
         yield (
             partial(jitattn.paged_attention, q, k_cache, v_cache, k_new, v_new, num_splits=splits, **options),
-            {**plain, "splits": splits},
+            {**plain, "splits": splits, "partial_rows": {1: 0, 3: 164}[splits]},
         )
 
     padded, by_token, hole_starts, hole_stops = (
@@ -252,8 +256,22 @@ def paged_attention(device):
                 "window_left": 17,
                 "window_right": 4,
                 "splits": 3,
+                "partial_rows": 216,
             },
         )
+
+    # With a wide table, requests may be cut, and may share a prefix.
+    wide = spaced(device, range(2**14), 2).view(2, -1)
+    room = {
+        "partial_rows": range(1000, 2**20),
+        "spare_rows": range(1000, 2**20),
+        "sharing_tokens": range(2, 9),
+    }
+    room |= {"splits": 0, "least_shared": 2**15, "table": wide, "request_step": 2**16, "capacity": 2**17}
+    yield (
+        partial(jitattn.paged_attention, q, k_cache, v_cache, k_new, v_new, **options | {"page_table": wide}),
+        {**plain, **room},
+    )
 
 
 def varlen_attention(device):
@@ -287,6 +305,7 @@ def varlen_attention(device):
                 "window_right": 2**30,
                 "kv_heads": 3,
                 "splits": 1,
+                "partial_rows": 0,
             },
         )
 

@@ -44,7 +44,8 @@ def _listed(op):
     for request, _ in needs.entries([SHAPES], "sm90"):
         for key, _ in needs.served_keys(request, "sm90") if request.operator.name == op else ():
             fp8, value_dim = key.fields.get("kv_dtype") == "fp8", key.fields.get("value_dim", 0)
-            kernels.append(Kernel(key.dtype, key["head_dim"], fp8, key["softcap"], value_dim))
+            if not key["batch_invariant"]:
+                kernels.append(Kernel(key.dtype, key["head_dim"], fp8, key["softcap"], value_dim))
     return list(dict.fromkeys(kernels))
 
 

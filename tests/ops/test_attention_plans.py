@@ -144,43 +144,6 @@ def test_a_remembered_call_still_negates_and_copies(launches):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(
-    ("kernel", "new", "num_splits", "splits", "partials"),
-    [
-        (PLAIN, True, 1, 1, 0),
-        (PLAIN, True, 3, 3, 3),
-        (CODED, False, 1, 1, 0),
-        (CODED, True, 1, 1, 2),
-        (CODED, True, 256, 255, 256),
-    ],
-)
-def test_the_workspace_has_room_for_the_partials_and_an_unwanted_lse(
-    launches, kernel, new, num_splits, splits, partials
-):
-    out = jitattn.paged_attention(**decode(kernel, new=new, num_splits=num_splits))
-    passed, rows = last(launches), out.shape[0] * out.shape[1]
-    words = 4 + partials * rows * (128 + 1)
-    assert (passed["splits"], passed["short"]) == (splits, -1)
-    assert (passed["lse"], len(passed["workspace"])) == (passed["workspace"][words:].data_ptr(), words + rows)
-
-
-@pytest.mark.compiler
-def test_splits_follow_the_keys_that_are_read(launches):
-    def splits(function, case):
-        function(**case)
-        return last(launches)["splits"], last(launches)["short"]
-
-    long = paged(PLAIN, [(1, 16)], new=False)
-    long["page_table"] = long["page_table"][:, :1].repeat(1, 4096)
-    count, short = splits(jitattn.paged_attention, long)
-    assert count > 8 and short > 0
-    assert splits(jitattn.paged_attention, long | {"window_size": (127, 0)}) == (1, -1)
-    count, short = splits(jitattn.varlen_attention, packed(MLA, [(1, 9000)], heads=(2, 1)))
-    assert count > 8 and short == -1
-    assert splits(jitattn.varlen_attention, packed(MLA, [(1, 90)]) | {"max_seqlen_k": 10**6}) == (1, -1)
-
-
-@pytest.mark.compiler
 def test_sources_of_keys_that_are_empty_are_left_out(launches):
     case = decode(CODED, new=True)
     empty = torch.empty(0, 16, 2, 128, dtype=FP8)

@@ -35,7 +35,8 @@ PAGED = {
     "sm90": [
         {"head_dim": [128, 512]},
         {"head_dim": 128, "kv_dtype": "fp8"},
-        {"head_dim": 64, "dtype": "fp16", "softcap": True},
+        {"head_dim": 64, "dtype": "fp16", "softcap": True, "batch_invariant": True},
+        {"op": "varlen_attention", "head_dim": 80},
         {"op": "varlen_attention", "head_dim": 192, "value_dim": 128},
     ],
     "sm100": [{"head_dim": [96, 256]}, {"head_dim": 256, "kv_dtype": "fp8", "softcap": True}],

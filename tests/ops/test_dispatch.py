@@ -150,7 +150,7 @@ def test_few_rows_take_the_decode_kernel_and_many_the_prefill_kernel(launches, k
 
     def tile_rows(tokens):
         function(**make(PLAIN, [(tokens, 700), (1, 90)]))
-        (params,) = [variant.params for variant, _ in launches if "warp_rows" in variant.params]
+        *_, params = [variant.params for variant, _ in launches if "warp_rows" in variant.params]
         launches.clear()
         return params["warp_rows"] * params["row_warps"]
 

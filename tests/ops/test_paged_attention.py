@@ -6,11 +6,8 @@ import pytest
 import torch
 
 import jitattn
-from jitattn.ops.paged_attention import plan, reference
+from jitattn.ops.paged_attention import reference
 from jitattn.ops.paged_attention.call import Call
-from jitattn.ops.paged_attention.config import PAGED_ATTENTION
-from jitattn.ops.paged_attention.splits import choose_splits
-from jitattn.runtime import manager
 
 pytestmark = pytest.mark.operators("paged_attention")
 
@@ -199,58 +196,6 @@ def test_one_long_request(device, verify, tokens, page, num_splits):
             num_splits=num_splits,
         )
     )
-
-
-@pytest.mark.parametrize(
-    ("requests", "tokens", "most_keys", "sensible"),
-    [
-        (1, 1, 2**17, range(8, 34)),  # one request fills the GPU only in pieces
-        (1, 1, 128, [1]),
-        (17, 1, 2**17, range(2, 4)),  # a little over one wave
-        (256, 1, 2**17, [1]),
-        (1, 128, 2**17, range(2, 5)),
-        (1, 128, 128, [1]),
-        (1, 600, 2**17, [1]),  # it may be a first chunk, where partial results would double the time
-    ],
-)
-def test_splits_are_chosen_only_where_they_pay(requests, tokens, most_keys, sensible):
-    key = jitattn.KernelKey(
-        "paged_attention", "sm90", requests, requests * tokens, 32, 0, "bf16", head_dim=128
-    )
-    config = PAGED_ATTENTION.candidates(PAGED_ATTENTION.complete(key))[0]
-    splits, short = choose_splits(
-        config.split_policy,
-        config.prefill,
-        132,
-        requests,
-        requests * tokens,
-        32,
-        8,
-        tokens,
-        most_keys,
-    )
-    assert splits in sensible
-    assert short == -1 if splits == 1 else 256 <= short < 2048
-
-
-@pytest.mark.parametrize("new", [False, True])
-@pytest.mark.parametrize("longest", [0, 33, 69])
-def test_one_graph_splits_only_while_a_request_is_long(gpu, captured, monkeypatch, request, longest, new):
-    """Splits change the rounding, so the bits tell whether the kernels took them."""
-    monkeypatch.setattr(plan, "choose_splits", lambda *call: (3, 400))
-    manager.forget_calls()
-    request.addfinalizer(manager.forget_calls)
-    lengths = [(2, 700 if r == longest else 300 + r) for r in range(70)]
-    case = batch(gpu, lengths, new=new, causal=True, spare_rows=3)
-    graph, (out, lse) = captured(lambda: jitattn.paged_attention(**case, return_lse=True))
-    for keys, taken, other in [(700, 3, 1), (400, 1, 3), (401, 3, 1), (0, 1, 3)]:
-        case["cache_seqlens"][longest] = max(keys - 2 * new, 0)
-        for result in (out, lse):
-            result.fill_(torch.nan)
-        graph.replay()
-        check((out, lse), case)
-        assert torch.equal(out, jitattn.paged_attention(**case, num_splits=taken))
-        assert not torch.equal(out, jitattn.paged_attention(**case, num_splits=other))
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])

@@ -43,9 +43,12 @@ def can_load(device: torch.device, dtype: torch.dtype, widths: tuple[int, int]) 
         return True
     # Packed sequences of equal widths need no trial of their own: they run on paged attention's variants.
     call: tuple[Any, ...]
-    operator, call = VARLEN_ATTENTION, (device.index, 1, 1, 1, dtype, *widths, False)
+    operator, call = VARLEN_ATTENTION, (device.index, 1, 1, 1, dtype, *widths, False, False)
     if widths[0] == widths[1]:
-        operator, call = PAGED_ATTENTION, (device.index, 1, 1, 1, 0, dtype, widths[0], 1, "auto", False)
+        operator, call = (
+            PAGED_ATTENTION,
+            (device.index, 1, 1, 1, 0, dtype, widths[0], 1, "auto", False, False),
+        )
     if (verdict := _trials.get(call)) is None:
         try:
             operator.select(*call)

@@ -17,3 +17,7 @@ class Tiling(NamedTuple):
     @property
     def tile_rows(self) -> int:
         return self.warp_rows * self.row_warps
+
+    @property
+    def tile_keys(self) -> int:
+        return self.warp_keys * self.key_warps

@@ -35,6 +35,7 @@ def paged_attention(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     num_splits: int = 0,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -53,7 +54,8 @@ def paged_attention(
     softcap: above 0, a scaled score s becomes softcap * tanh(s / softcap).
     sinks: bf16, fp16 or fp32 [Hq], one more logit in each row's softmax, with no value. The LSE includes it.
     k_descale, v_descale: fp32, broadcastable to [R, Hkv]. They multiply the codes of an FP8 cache.
-    num_splits: how many pieces the keys are cut into, at most 256; 0 chooses.
+    num_splits: how many pieces the keys are cut into, at most 256; 0 lets the GPU choose for each request.
+    batch_invariant: a row's bits depend neither on the other requests nor on how its prompt was chunked.
     """
     call = Call(
         q,
@@ -78,6 +80,7 @@ def paged_attention(
         sinks,
         k_descale,
         v_descale,
+        batch_invariant,
     )
     return attend(call)
 
@@ -96,6 +99,7 @@ def varlen_attention(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -103,7 +107,7 @@ def varlen_attention(
 
     q: [T, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]. Dv is D, or 128 where D is 192.
     cu_seqlens_q, cu_seqlens_k: int32 [R + 1], where each sequence's queries and keys start.
-    max_seqlen_q, max_seqlen_k: the longest of each. They only choose the kernel and its splits.
+    max_seqlen_q, max_seqlen_k: the longest of each. They only choose the kernel and its workspace.
 
     A sequence's queries are its last positions. The keywords mean what they do for `paged_attention`.
     """
@@ -122,6 +126,7 @@ def varlen_attention(
         window_size=window_size,
         softcap=softcap,
         sinks=sinks,
+        batch_invariant=batch_invariant,
         varlen=True,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_k=max_seqlen_k,

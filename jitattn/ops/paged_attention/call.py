@@ -15,7 +15,7 @@ SINK_DTYPES = ("fp32", "bf16", "fp16")  # as the kernels number them
 
 
 class Call(NamedTuple):
-    """Down to `v_descale`, these are `paged_attention`'s."""
+    """Down to `batch_invariant`, these are `paged_attention`'s."""
 
     q: Rows
     k_cache: Rows | None
@@ -39,6 +39,7 @@ class Call(NamedTuple):
     sinks: Tensor | None = None
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
+    batch_invariant: bool = False
 
     # `varlen_attention`: request r's keys are rows cu_seqlens_k[r] to [r + 1] of `k_new`.
     varlen: bool = False

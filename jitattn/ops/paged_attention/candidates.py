@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from jitattn.core.arch import ARCHITECTURES, Architecture
+from jitattn.core.arch import ARCHITECTURES, MMA_SYNC, TCGEN05, WGMMA
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.tiling import Tiling
+from jitattn.ops.paged_attention import tilings
+from jitattn.ops.paged_attention.tilings import AnyTiling, TensorTiling, WgmmaTiling
 from jitattn.runtime.configs import NamedConfig
 
 _WIDTHS = (64, 96, 128, 192, 256, 512)
@@ -19,142 +21,90 @@ def width_of(head_dim: int) -> int:
 
 
 @dataclass(frozen=True)
-class SplitPolicy:
-    """The constants by which splits.py estimates a call's time. The defaults were fitted on an H100.
-
-    Times are counted in keys of one thread block's loop, about 10 ns each.
-    """
-
-    contexts: tuple[int, ...] = (256, 2048, 16384)  # the lengths that one count of splits must suit
-    step: int = 128  # keys in a step of the loop; starting an item costs about one more
-    launch: float = 1000
-    combine_launch: float = 128
-    merged_row: float = 1 / 32
-    partial_row: float = 1 / 64
-    saturating: float = 0.4  # the share of the thread blocks from which on memory binds
-    break_even: float = 4 / 3  # splits begin to pay at 1.2 to 2 times the estimated length
-    max_waves: int = 4
-    max_splits: int = 128
-
-
-class TensorTiling(NamedTuple):
-    """The parameters of the tcgen05 builder; `kernels/paged_attention/sm100.py` explains them."""
-
-    row_tiles: int
-    tile_keys: int
-
-    @property
-    def tile_rows(self) -> int:
-        return 128 * self.row_tiles
-
-    @property
-    def blocks_per_sm(self) -> int:
-        return 1
-
-
-@dataclass(frozen=True)
 class Config(NamedConfig):
-    """A call takes `decode` if every request's rows fit one of its tiles. None is the wgmma kernel.
+    """A call takes the first of `decode` and `drafts` whose tile holds each request's rows, or `prefill`.
 
-    A request's rows are its query tokens times the heads that share a KV head.
+    A request's rows are its query tokens times the heads that share a KV head. Where `apart`, a call that
+    takes `prefill` first launches `decode` for the requests that fit it.
     """
 
+    prefill: AnyTiling
     decode: Tiling | None = None
-    prefill: Tiling | TensorTiling | None = None
-    split_policy: SplitPolicy = SplitPolicy()  # it is frozen
+    drafts: Tiling | None = None
+    apart: bool = True
+    width: int = 0  # that its wgmma kernel is compiled for, where that is narrower than `width_of` says
 
-
-def _tilings(facts: Architecture, width: int) -> list[Tiling]:
-    """For decode, and then for prefill. Where cards differ, it is to fit shared memory without a spill."""
-    roomy = facts.shared_kib >= 160
-    if width == 64:
-        return [Tiling(16, 1, 16, 4, 6, 0, 2), Tiling(32, 4, 32, 1, 6, 0, 2), Tiling(16, 4, 64, 1, 6, 0, 2)]
-    if width == 192:
-        return [Tiling(16, 1, 16, 4, 3, 0, 1), Tiling(16, 8, 32, 1, 4, 1, 1), Tiling(16, 4, 32, 1, 3, 1, 2)]
-    if width == 256:
-        decode = Tiling(16, 1, 16, 4, 3, 4 if roomy else 1, 1)
-        wide = Tiling(16, 8, 32, 1, 4, 4 if roomy and facts.tma else 2, 1)
-        return [decode, wide, Tiling(16, 4, 16, 1, 4, 2, 2)]
-    if width == 512:
-        return [Tiling(16, 1, 16, 2, 4 if roomy else 2, 8, 1), Tiling(16, 4, 16, 1, 4 if roomy else 2, 8, 1)]
-    decode, narrow = Tiling(16, 1, 16, 4, 3, 0, 2), Tiling(16, 4, 64, 1, 3, 0, 2)
-    if roomy:  # on SM100, 32 rows a warp spill at any setting
-        return [decode, narrow] if facts.tma else [decode, Tiling(32, 4, 32, 1, 3, 2, 2), narrow]
-    return [decode, Tiling(32, 4, 32, 1, 4, 1, 2) if facts.tma else Tiling(32, 8, 32, 1, 4, 2, 1), narrow]
-
-
-def _fp8_tilings(facts: Architecture, width: int) -> list[Tiling]:
-    """The same for an FP8 cache, whose tiles hold twice the keys in the same bytes."""
-    if width <= 128:
-        return [Tiling(16, 1, 32, 4, 3, 0, 2), Tiling(16, 4, 64, 1, 4, 0, 2)]
-    if width <= 256:
-        decode = Tiling(16, 1, 32, 4, 2, width // 64 if facts.shared_kib >= 160 else 3, 1)
-        # On SM100, a soft cap spills unless all of Q is in shared memory.
-        return [decode, Tiling(16, 8, 64, 1, 3, width // 64 if "sm100" in facts.families else 3, 1)]
-    return [Tiling(16, 1, 32, 2, 2, 8, 1), Tiling(16, 4, 32, 1, 2, 8, 1)]
-
-
-_TENSOR_TILINGS = {  # by the widths of keys and of values
-    (64, 64): [TensorTiling(2, 128), TensorTiling(1, 128)],
-    (128, 128): [TensorTiling(2, 128), TensorTiling(1, 128)],
-    (192, 128): [TensorTiling(2, 64), TensorTiling(1, 128)],
-}
-
-
-def _tcgen05_configs(key: KernelKey, decode: Tiling) -> list[Config]:
-    """Decode stays on mma.sync, which multiplies 16 rows four times as fast as memory delivers their keys."""
-    features = _features(key)
-    if features.get("fp8_alignment") == 8:  # its producer would spill
-        return []
-    tilings = _TENSOR_TILINGS.get((features["width"], features.get("value_width", features["width"])), [])
-    return [Config(f"tcgen05-{x.tile_rows}rows", "sm100", decode, x) for x in tilings]
+    def tilings(self) -> list[AnyTiling]:
+        """One for each of its kernels, in the order of its variants."""
+        return [x for x in dict.fromkeys((self.decode, self.drafts, self.prefill)) if x]
 
 
 def _features(key: KernelKey) -> dict[str, Any]:
     """The builders' parameters that the call decides. Those that it does not use are left out."""
-    fields, width = key.fields, width_of(key["head_dim"])
-    features: dict[str, Any] = {"dtype": key.dtype, "width": width}
-    if fields.get("value_dim", "auto") not in ("auto", key["head_dim"]):
+    fields, head_dim = key.fields, key["head_dim"]
+    features: dict[str, Any] = {"dtype": key.dtype, "width": width_of(head_dim)}
+    if fields.get("value_dim", "auto") not in ("auto", head_dim):
         features["value_width"] = fields["value_dim"]
     if fields.get("softcap"):
         features["softcap"] = True
+    if fields.get("batch_invariant"):
+        features["invariant"] = True
     if fields.get("kv_dtype") == "fp8":
-        features["fp8_alignment"] = 8 if key["head_dim"] % 16 else 16
+        features["fp8_alignment"] = 8 if head_dim % 16 else 16
     return features
 
 
-# It also splits chunks of a few hundred tokens, which pays only where their contexts are long.
-_LONG_CONTEXTS = SplitPolicy(contexts=(8192, 16384), max_waves=6)
+def has_own_width(key: KernelKey) -> bool:
+    """On wgmma, the heads of 72 and 80 that vision towers have are worth a width of 80."""
+    return 64 < key["head_dim"] <= 80 and key.fields.get("kv_dtype") != "fp8"
 
 
 def candidates(key: KernelKey) -> list[Config]:
-    facts, fp8 = ARCHITECTURES[key.arch], key.fields.get("kv_dtype") == "fp8"
-    decode, *prefill = (_fp8_tilings if fp8 else _tilings)(facts, width_of(key["head_dim"]))
-    if key.fields.get("softcap"):  # it would spill from 32 rows a warp
+    facts = ARCHITECTURES[key.arch]
+    features = _features(key)
+    fp8, widths = (
+        "fp8_alignment" in features,
+        (features["width"], features.get("value_width", features["width"])),
+    )
+    decode, *prefill = tilings.mma_sync(facts, width_of(key["head_dim"]), fp8)
+    if "softcap" in features or "invariant" in features:  # 32 rows a warp leave no register for either
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
-    if "sm90" in facts.families:
-        both = [Config("wgmma", "sm90"), Config("wgmma-mma-decode", "sm90", decode)]
-        # In decode, one warpgroup cannot widen FP8 as fast as memory delivers it.
-        default, *others = both[1:] if fp8 else both
+    if WGMMA in facts.families:
+        wgmma = tilings.wgmma(widths, fp8)
+        configs = [
+            Config("wgmma", WGMMA, wgmma),
+            Config("wgmma-mma-decode", WGMMA, wgmma, decode, apart=False),
+        ]
+        if wgmma.warpgroups == 3:  # which leave the producer too few registers for a short decode's pace
+            configs.reverse()
+        if has_own_width(key):
+            configs.insert(0, replace(configs[0], name="wgmma-80", width=80))
     else:
-        default, *others = (Config(f"mma-{x.tile_rows}rows", "sm80", decode, x) for x in prefill)
-    others.append(replace(default, name=f"{default.name}-long", split_policy=_LONG_CONTEXTS))
-    return [default, *others, *(_tcgen05_configs(key, decode) if "sm100" in facts.families else ())]
+        configs = [Config(f"mma-{x.tile_rows}rows", MMA_SYNC, x, decode, prefill[-1]) for x in prefill]
+
+    if "invariant" in features:  # one kernel for all sizes, which no tuning can replace
+        return [Config("invariant", configs[0].family, configs[0].prefill)]
+    if WGMMA in facts.families and fp8:  # one warpgroup cannot widen FP8 as fast as memory delivers it
+        return configs[1:]
+    if TCGEN05 in facts.families and features.get("fp8_alignment") != 8:  # there, its producer would spill
+        # Decode stays on mma.sync, which multiplies 16 rows four times as fast as memory delivers their keys.
+        tensor_tilings = tilings.TCGEN05_TILINGS.get(widths, [])
+        configs += [Config(f"tcgen05-{x.tile_rows}rows", TCGEN05, x, decode) for x in tensor_tilings]
+    return configs
 
 
 def variants(key: KernelKey, config: Config) -> list[Variant]:
-    """The decode kernel first and the prefill kernel last, or one that is both."""
-    facts, features = ARCHITECTURES[key.arch], _features(key)
+    facts = ARCHITECTURES[key.arch]
 
-    def variant(tiling: Tiling | TensorTiling | None) -> Variant:
-        if tiling is None:
-            return Variant("jitattn.kernels.paged_attention.sm90:build", **features)
-        if isinstance(tiling, TensorTiling):
-            tiles = {**tiling._asdict(), "polynomial": facts.slow_exp}
-            return Variant("jitattn.kernels.paged_attention.sm100:build", **features, **tiles)
-        params = {**features, "pdl": facts.pdl, **tiling._asdict()}
-        if "fp8_alignment" in features:
-            params["native_fp8"] = facts.fp8
-        return Variant("jitattn.kernels.paged_attention.sm80:build", **params)
+    def variant(tiling: AnyTiling) -> Variant:
+        family = {WgmmaTiling: WGMMA, TensorTiling: TCGEN05, Tiling: MMA_SYNC}[type(tiling)]
+        params = _features(key) | tiling._asdict()
+        if family == WGMMA:
+            params["width"] = config.width or params["width"]
+        if family == TCGEN05:
+            params["polynomial"] = facts.slow_exp
+        if family == MMA_SYNC:
+            params |= {"pdl": facts.pdl} | ({"native_fp8": facts.fp8} if "fp8_alignment" in params else {})
+        return Variant(f"jitattn.kernels.paged_attention.{family}:build", **params)
 
-    return [variant(tiling) for tiling in dict.fromkeys((config.decode, config.prefill))]
+    return [variant(tiling) for tiling in config.tilings()]

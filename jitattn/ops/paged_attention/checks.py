@@ -73,6 +73,16 @@ def _numbers(call: Call) -> dict[str, Any]:
     block = arguments.bounded("causal_block_size", call.causal_block_size, 1, UNBOUNDED)
     if not call.causal and (block > 1 or call.prefix_lens is not None):
         raise ValueError(f"{'causal_block_size' if block > 1 else 'prefix_lens'} needs causal=True")
+    splits = arguments.bounded("num_splits", call.num_splits, 0, MAX_SPLITS)
+    if call.batch_invariant and splits > 1:
+        raise ValueError(
+            f"batch_invariant=True keeps requests whole, so num_splits must be 0 or 1, got {splits}"
+        )
+    if call.batch_invariant and has_fp8_cache(call) and call.k_new is not None:
+        raise ValueError(
+            "batch_invariant=True cannot take k_new with an FP8 cache, which rounds only the cached keys: "
+            "store the new keys first"
+        )
     softcap = arguments.real("softcap", call.softcap)
     if softcap != 0 and not 1e-30 <= softcap <= 1e30:  # the kernels divide by it in fp32
         raise ValueError(f"softcap must be 0, or a positive number from 1e-30 to 1e30, got {softcap}")
@@ -83,7 +93,8 @@ def _numbers(call: Call) -> dict[str, Any]:
         "softmax_scale": arguments.real("softmax_scale", scale),
         "causal": bool(call.causal),
         "causal_block_size": block,
-        "num_splits": arguments.bounded("num_splits", call.num_splits, 0, MAX_SPLITS),
+        "num_splits": splits,
+        "batch_invariant": bool(call.batch_invariant),
         "window_size": tuple(
             min(arguments.at_least("each bound of window_size", bound, -1), UNBOUNDED)
             for bound in arguments.pair("window_size", call.window_size)

@@ -11,7 +11,7 @@ from jitattn.core.fields import ALL, Choice, Scalar, Size, band
 from jitattn.core.keys import KernelKey
 from jitattn.ops._shared.arguments import HALVES
 from jitattn.ops.combine.config import MAX_SPLITS
-from jitattn.ops.paged_attention.candidates import Config, candidates, variants, width_of
+from jitattn.ops.paged_attention.candidates import Config, candidates, has_own_width, variants, width_of
 from jitattn.runtime.operator import Operator
 
 HEAD_DIMS = (*range(8, 257, 8), 512)
@@ -61,13 +61,15 @@ def _varlen_candidates(key: KernelKey) -> list[Config]:
 
 
 def shape_class(key: KernelKey) -> str:
-    words = [key.dtype, f"head_dim={width_of(key['head_dim'])}"]
+    words = [key.dtype, f"head_dim={80 if has_own_width(key) else width_of(key['head_dim'])}"]
     if _has_narrow_values(key):
         words.append(f"value_dim={key['value_dim']}")
     if key.fields.get("kv_dtype") == "fp8":
         words.append("kv_dtype=fp8")
     if key.fields.get("softcap"):
         words.append("softcap")
+    if key.fields.get("batch_invariant"):
+        words.append("batch_invariant")
     return " ".join(
         [*words, band("batch", key.batch, _BATCH_EDGES), band("tokens", key.tokens, _TOKEN_EDGES)]
     )
@@ -86,6 +88,7 @@ PAGED_ATTENTION = Operator(
         "page_size": Size(),
         "kv_dtype": Choice("auto", "fp8"),
         "softcap": _SoftCap(),
+        "batch_invariant": Choice(False, True),
     },
     configs=candidates,
     shape_class=shape_class,
@@ -100,6 +103,7 @@ VARLEN_ATTENTION = Operator(
         "head_dim": _HeadDim(),
         "value_dim": Choice("auto", MLA_DIMS[1]),
         "softcap": _SoftCap(),
+        "batch_invariant": Choice(False, True),
     },
     configs=_varlen_candidates,
     shape_class=shape_class,

@@ -49,7 +49,7 @@ def _can_load(device: int, dtype: torch.dtype, head_dim: int) -> bool:
 
     The answer is kept, so that one miss is paid for and logged once.
     """
-    call = (device, 1, 1, 1, 0, dtype, head_dim, 1, "auto", False)
+    call = (device, 1, 1, 1, 0, dtype, head_dim, 1, "auto", False, False)
     if (verdict := _trials.get(call)) is None:
         try:
             PAGED_ATTENTION.select(*call)

@@ -24,6 +24,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
 
     # `max_seqlen_q` only sets the height of a tile: a longer request takes several.
     height = tokens if q.is_cpu else max(1, min(tokens, call.max_seqlen_q))
+    alone = call.batch_invariant and q.is_cpu  # each row with just its own keys, since sizes decide the bits
     owners, firsts = _tiles(call, height)
     most_keys = _capacity(call) + (0 if call.k_new is None else len(call.k_new))
     together = 1 if q.is_cpu else max(1, _BUDGET // max(1, most_keys * heads * head_dim))
@@ -34,15 +35,15 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
         rows = (some.start + i).clamp(0, tokens - 1)
         lows, highs = some.spans(i)
         targets = rows.masked_fill(i >= some.live, tokens)
-        step = max(1, _BUDGET // max(1, heads * positions.numel()))
+        step = 1 if alone else max(1, _BUDGET // max(1, heads * positions.numel()))
         for row in range(0, i.shape[1], step):
             part = slice(row, row + step)
             visible = (positions[:, None] >= lows[:, part, None]) & (
                 positions[:, None] < highs[:, part, None]
             )
-            result, total = _attend(
-                q[rows[:, part]].float(), keys, values, visible, scale, call.softcap, call.sinks
-            )
+            seen = visible[0, 0] if alone else slice(None)
+            operands = (q[rows[:, part]].float(), keys[:, seen], values[:, seen], visible[..., seen])
+            result, total = _attend(*operands, scale, call.softcap, call.sinks)
             out[targets[:, part]] = result.masked_fill(some.overruns[..., None, None], torch.nan)
             lse[targets[:, part]] = total.masked_fill(some.overruns[..., None], torch.nan)
     return out[:tokens], lse[:tokens].T.contiguous()
