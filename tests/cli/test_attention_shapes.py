@@ -22,7 +22,7 @@ def paged(**fields):
 @pytest.mark.parametrize("op", ["paged_attention", "varlen_attention"])
 def test_omitted_fields_build_no_feature(op):
     assert variants({"op": op}) == paged(head_dim=[64, 128, 256], kv_dtype="auto", softcap=False)
-    assert len(variants({"op": op})) == 3
+    assert len(variants({"op": op})) == 4  # heads of 64 have a decode kernel too
 
 
 @pytest.mark.parametrize("card", arch.TARGETS)
@@ -40,7 +40,8 @@ def test_a_model_needs_few_artifacts(model, card):
 
 
 def test_head_dimensions_share_the_kernels_of_their_width():
-    assert paged(head_dim=[72, 80, 96]) == paged(head_dim=96) != paged(head_dim=104)
+    assert paged(head_dim=[88, 96]) == paged(head_dim=96) != paged(head_dim=104)
+    assert paged(head_dim=[72, 80]) == paged(head_dim=80) != paged(head_dim=96)
 
 
 @pytest.mark.parametrize(

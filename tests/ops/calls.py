@@ -261,7 +261,7 @@ def paged_attention(device):
         )
 
     # With a wide table, requests may be cut, and may share a prefix.
-    wide = spaced(device, range(2**14), 2).view(2, -1)
+    wide = spaced(device, [page % 6 for page in range(2**14)], 2).view(2, -1)
     room = {
         "partial_rows": range(1000, 2**20),
         "spare_rows": range(1000, 2**20),

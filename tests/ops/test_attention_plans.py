@@ -214,7 +214,7 @@ def test_attention_needs_no_kernel_for_an_unusual_head_dimension(new_process, mo
     with pytest.warns(RuntimeWarning, match="no kernel for head dimension 96") as caught:
         for _ in range(2):
             check_rows(jitattn.attention(q, k, v).view(q.shape), sequence_attention(q, k, v))
-    assert len(caught) == jitattn.stats()["misses"] == 1
+    assert (len(caught), jitattn.stats()["misses"]) == (1, 2)  # of the decode kernel and the prefill kernel
     with pytest.raises(jitattn.JitAttnError):
         jitattn.attention(*sequences("cpu", 5, 9, head_dim=128))
 

@@ -22,6 +22,7 @@ _OPERATORS = {
     "varlen_attention": "varlen_attention",
 }
 _MORE_BENCHMARKS = {
+    "batch_invariance": "paged_attention",
     "drawn_steps": "paged_attention",
     "named_steps": "paged_attention",
     "paged_features": "paged_attention",

@@ -26,6 +26,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "softcap": {"softcap": 3.0},
     "fp8": {"fp8": True},
     "late": {"late": True},
+    "invariant": {"batch_invariant": True},
 }
 
 
@@ -58,6 +59,7 @@ class Attention(Sizes):
     window: tuple[int, int] = (-1, -1)
     sinks: bool = False
     softcap: float = 0.0
+    batch_invariant: bool = False
     strict: bool = False
     late: bool = False
 
@@ -67,6 +69,7 @@ class Attention(Sizes):
     def options(self, q: Tensor) -> dict[str, Any]:
         """The keywords that both operators take."""
         options = {"causal": self.causal, "window_size": self.window, "softcap": self.softcap}
+        options["batch_invariant"] = self.batch_invariant
         if self.sinks:
             options["sinks"] = 4 + torch.randn(self.heads, device=q.device)
         return options | {"return_lse": True} if self.strict else options

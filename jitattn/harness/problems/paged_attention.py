@@ -91,7 +91,7 @@ class Step(Attention):
             self.checker(q, keys_of, options.get("sinks")),
             4 * self.pairs() * self.heads * self.head_dim,
             self.cache_bytes() + 2 * q.nbytes,
-            partial(self._peers, q, caches, options),
+            lambda: self._peers(q, caches, dict(options)),
         )
 
     def _peers(self, q: Tensor, caches: list[Tensor], options: dict[str, Any]) -> dict[str, Call]:
@@ -111,6 +111,8 @@ class Step(Attention):
             )
             return partial(fa3.flash_attn_with_kvcache, query, *caches, **theirs)
 
+        if options.pop("batch_invariant"):
+            return {"the default": partial(jitattn.paged_attention, q, *caches, **options)}
         found, tokens, length = peers.peer("FlashAttention-3", planned), self.queries[0], self.lengths[0]
         plain = Step((tokens,) * len(self.queries), (length,) * len(self.queries), page_size=self.page_size)
         if self == plain and peers.served_by_mma_sync():  # it has no pages, and gets a contiguous copy
@@ -182,8 +184,12 @@ def selftest() -> dict[str, Cases]:
     for queries, page_size in product(((1, 1, 1, 1), chunks), (4, 256)):
         name = f"bf16 D=128 layer masks s_q={queries[0]} page={page_size}"
         cases[name] = LayerStep(queries, lengths, page_size=page_size, **strict("bf16", 128, ""))
-    shared = tuple(1024 + length for length in lengths)
-    cases["bf16 D=128 shared prefix"] = Step((1, 1, 3, 1), shared, shared=1024, **strict("bf16", 128, ""))
+    for words in ("invariant late", "invariant fp8 window"):
+        cases[f"bf16 D=128 {words}"] = ragged["decodes beside a chunk"](**strict("bf16", 128, words))
+    shared = tuple(1024 + length for length in lengths) * 17  # so many that sharing pays
+    cases["bf16 D=128 shared prefix"] = Step(
+        (1, 1, 3, 1) * 17, shared, shared=1024, **strict("bf16", 128, "")
+    )
     return {"paged_attention": cases}
 
 
@@ -234,6 +240,8 @@ def bench(seed: int) -> dict[str, Benchmark]:
         "64 with 4 drafts each, H=64/8 fp8": Step((4,) * 64, log_normal(2000), 64, fp8=True),
         "64 x 256 after a shared prefix of 8K": _even(64, 1, 8192 + 256, shared=8192),
     }
+    named = {name: replace(step, width=traffic.MAX_CONTEXT) for name, step in named.items()}
+    invariant = {**named, "2 chunks of 2,048 after 6K": _even(2, 2048, 8192), "1 x 32K": _even(1, 1, 32768)}
     draw, drawn = Random(seed), {}
     for index in range(DRAWN_STEPS):
         kind, fields = traffic.step(draw)
@@ -241,7 +249,10 @@ def bench(seed: int) -> dict[str, Benchmark]:
     return {
         "paged_attention": Benchmark(plain, host=True),
         "paged_features": Benchmark({_with_features(step): step for step in features}),
-        "named_steps": Benchmark({name: replace(x, width=traffic.MAX_CONTEXT) for name, x in named.items()}),
+        "named_steps": Benchmark(named),
+        "batch_invariance": Benchmark(
+            {name: replace(x, batch_invariant=True) for name, x in invariant.items()}
+        ),
         "drawn_steps": Benchmark(drawn, slice(10)),
     }
 
