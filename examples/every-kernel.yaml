@@ -8,10 +8,11 @@ kernels:
   - {op: mla_sparse_prefill, head_dim: [576, 512]}
   - op: paged_attention
     dtype: [bf16, fp16]
-    head_dim: [64, 80, 96, 128, 192, 256, 512] # each serves the narrower heads too
+    head_dim: [64, 96, 128, 192, 256, 512] # each serves the narrower heads too
     kv_dtype: [auto, fp8]
     softcap: [false, true]
     batch_invariant: [false, true]
+  - {op: paged_attention, dtype: [bf16, fp16], head_dim: 80, softcap: [false, true]} # a width of Hopper's
   - op: paged_attention # FP8 rows that are no multiple of 16 bytes have kernels of their own
     dtype: [bf16, fp16]
     head_dim: [56, 88, 120, 184, 248]

@@ -184,8 +184,13 @@ def selftest() -> dict[str, Cases]:
     for queries, page_size in product(((1, 1, 1, 1), chunks), (4, 256)):
         name = f"bf16 D=128 layer masks s_q={queries[0]} page={page_size}"
         cases[name] = LayerStep(queries, lengths, page_size=page_size, **strict("bf16", 128, ""))
-    for words in ("invariant late", "invariant fp8 window"):
-        cases[f"bf16 D=128 {words}"] = ragged["decodes beside a chunk"](**strict("bf16", 128, words))
+    for dtype, head_dim, words in [
+        ("bf16", 128, "late"),
+        ("bf16", 128, "fp8 window"),
+        ("fp16", 64, "softcap"),
+    ]:
+        fields = strict(dtype, head_dim, f"invariant {words}")
+        cases[f"{dtype} D={head_dim} invariant {words}"] = ragged["decodes beside a chunk"](**fields)
     shared = tuple(1024 + length for length in lengths) * 17  # so many that sharing pays
     cases["bf16 D=128 shared prefix"] = Step(
         (1, 1, 3, 1) * 17, shared, shared=1024, **strict("bf16", 128, "")

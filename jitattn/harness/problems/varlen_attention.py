@@ -61,6 +61,7 @@ def selftest() -> dict[str, Cases]:
     """Sequences with more keys than queries, as many, fewer, and none."""
     kinds = [("bf16", 128, 0, ""), ("fp16", 64, 0, "window sinks"), ("bf16", 128, 0, "late")]
     kinds += [("bf16", 192, 128, ""), ("fp16", 192, 128, "softcap"), ("bf16", 192, 128, "late")]
+    kinds += [("bf16", 192, 128, "invariant")]
     cases = {
         " ".join([dtype, f"D={head_dim}/{value_dim or head_dim}", *words.split()]): Sequences(
             (150, 71, 9, 3), (777, 71, 4, 0), value_dim=value_dim, **strict(dtype, head_dim, words)
