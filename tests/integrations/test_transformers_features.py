@@ -23,7 +23,7 @@ transformers = pytest.importorskip("transformers")
 from sweep_transformers import kernels_in_fp32  # noqa: E402
 
 from jitattn.integrations import transformers as integration  # noqa: E402
-from jitattn.integrations.transformers import kernels, masks  # noqa: E402
+from jitattn.integrations.transformers import masks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:jitattn has no kernel")
 
@@ -343,14 +343,14 @@ def test_gemma3_with_no_image_in_its_token_types(calls):
 @pytest.fixture(params=[CacheMissError, JitAttnError], ids=["on_miss=error", "no compiler"])
 def no_artifacts(request, monkeypatch):
     """CPU tensors claim to be on a GPU, for which no kernel can be had. The result lists the attempts."""
-    attempts, can_load = [], kernels.can_load
+    attempts, can_load = [], fallback.can_load
 
     def load_variants(self, key, variants):
         attempts.append(variants)
         raise request.param("not cached")
 
     monkeypatch.setattr(manager.Manager, "load_variants", load_variants)
-    monkeypatch.setattr(kernels, "can_load", lambda _, *rest: can_load(torch.device("cuda", 99), *rest))
+    monkeypatch.setattr(fallback, "can_load", lambda _, *rest: can_load(torch.device("cuda", 99), *rest))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda self: 99, raising=False)
     monkeypatch.setattr(arch, "_card", lambda device: "sm90")

@@ -13,8 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from jitattn.integrations.transformers import batching, kernels, masks, models, sdpa
 from jitattn.integrations.transformers.masks import Layout, Rule, Sequences
+from jitattn.ops.paged_attention import fallback
 from jitattn.ops.paged_attention.config import USUAL_HEAD_DIMS
-from jitattn.ops.paged_attention.fallback import warn_once
 
 __all__ = ["register"]
 
@@ -59,7 +59,7 @@ def register() -> None:
 def _choose(self: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
     """Leave a model that would never call `_forward` with its default implementation, and say so."""
     if requested_attention == "jitattn" and models.has_own_attention(type(self)):
-        warn_once("its default implementation", f"the attention layers of {type(self).__name__}")
+        fallback.warn_once("its default implementation", f"the attention layers of {type(self).__name__}")
         requested_attention = None
     return _transformers_choice(self, requested_attention, *args, **kwargs)
 
@@ -181,6 +181,6 @@ def _causes(
         return causes
     # A host may have been set up for the usual kernels alone, or for none if its model needed none.
     usual = layout.plain and widths[0] in USUAL_HEAD_DIMS
-    if not usual and not kernels.can_load(query.device, query.dtype, widths):
+    if not usual and not fallback.can_load(query.device, query.dtype, widths):
         causes.append(f"head dimension {widths[0]} that it can load or compile")
     return causes

@@ -7,21 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.core.errors import JitAttnError
 from jitattn.integrations.transformers.masks import Layout, Padding, Sequences, real_first
 from jitattn.ops._shared import arguments
 from jitattn.ops.paged_attention import api, fallback
 from jitattn.ops.paged_attention.call import Call
-from jitattn.ops.paged_attention.config import (
-    HEAD_DIMS,
-    MLA_DIMS,
-    PAGED_ATTENTION,
-    USUAL_HEAD_DIMS,
-    VARLEN_ATTENTION,
-)
-from jitattn.runtime.manager import CallMemo
-
-_trials = CallMemo()
+from jitattn.ops.paged_attention.config import HEAD_DIMS, MLA_DIMS, USUAL_HEAD_DIMS
 
 
 @torch.compiler.assume_constant_result
@@ -34,29 +24,6 @@ def missing(device: torch.device, dtype: torch.dtype, widths: tuple[int, int]) -
     elif widths[0] != widths[1] and widths != MLA_DIMS:
         causes.append(f"keys of {widths[0]} with values of {widths[1]}")
     return tuple(causes)
-
-
-@torch.compiler.assume_constant_result
-def can_load(device: torch.device, dtype: torch.dtype, widths: tuple[int, int]) -> bool:
-    """Whether this host has the kernels or may compile them. A miss is paid for and logged only once."""
-    if device.type != "cuda":
-        return True
-    # Packed sequences of equal widths need no trial of their own: they run on paged attention's variants.
-    call: tuple[Any, ...]
-    operator, call = VARLEN_ATTENTION, (device.index, 1, 1, 1, dtype, *widths, False, False)
-    if widths[0] == widths[1]:
-        operator, call = (
-            PAGED_ATTENTION,
-            (device.index, 1, 1, 1, 0, dtype, widths[0], 1, "auto", False, False),
-        )
-    if (verdict := _trials.get(call)) is None:
-        try:
-            operator.select(*call)
-            verdict = (True,)
-        except JitAttnError:
-            verdict = (False,)
-        _trials.remember(call, verdict)
-    return verdict[0]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:

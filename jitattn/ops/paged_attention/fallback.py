@@ -10,7 +10,7 @@ from jitattn.core import arch
 from jitattn.core.errors import JitAttnError
 from jitattn.ops._shared.arguments import HALVES, short_name
 from jitattn.ops._shared.torch_private import run_while_tracing
-from jitattn.ops.paged_attention.config import HEAD_DIMS, PAGED_ATTENTION, USUAL_HEAD_DIMS
+from jitattn.ops.paged_attention.config import HEAD_DIMS, PAGED_ATTENTION, USUAL_HEAD_DIMS, VARLEN_ATTENTION
 from jitattn.runtime.manager import CallMemo
 
 _warned: set[tuple[str, str]] = set()
@@ -39,20 +39,26 @@ def missing_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> t
             arch.device_arch(device.index)
         except JitAttnError:
             causes.append(f"the architecture of device {device}")
-    if not causes and head_dim not in USUAL_HEAD_DIMS and not _can_load(device.index, dtype, head_dim):
+    if not causes and head_dim not in USUAL_HEAD_DIMS and not can_load(device, dtype, (head_dim, head_dim)):
         causes.append(f"head dimension {head_dim} that it can load or compile")
     return tuple(causes)
 
 
-def _can_load(device: int, dtype: torch.dtype, head_dim: int) -> bool:
-    """A shapes file builds these kernels only if it names them, and the host may be unable to compile.
+@run_while_tracing
+def can_load(device: torch.device, dtype: torch.dtype, widths: tuple[int, int]) -> bool:
+    """Whether this host has the kernels for keys and values of these widths, or may compile them.
 
-    The answer is kept, so that one miss is paid for and logged once.
+    A shapes file builds some only if it names them. The answer is kept, so one miss is paid for and logged.
     """
-    call = (device, 1, 1, 1, 0, dtype, head_dim, 1, "auto", False, False)
+    if device.type != "cuda":
+        return True
+    # Packed sequences of equal widths need no trial of their own: they run on paged attention's variants.
+    operator = PAGED_ATTENTION if widths[0] == widths[1] else VARLEN_ATTENTION
+    fields = (0, dtype, widths[0], 1, "auto") if operator is PAGED_ATTENTION else (dtype, *widths)
+    call = (device.index, 1, 1, 1, *fields, False, False)
     if (verdict := _trials.get(call)) is None:
         try:
-            PAGED_ATTENTION.select(*call)
+            operator.select(*call)
             verdict = (True,)
         except JitAttnError:
             verdict = (False,)
