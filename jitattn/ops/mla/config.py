@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
-from jitattn.core.arch import ARCHITECTURES
+from jitattn.core.arch import ARCHITECTURES, MMA_SYNC, TCGEN05, WGMMA
 from jitattn.core.fields import ALL, Choice, Field, Size, band
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
@@ -52,9 +52,9 @@ class Config(NamedConfig):
         return self.tiling.blocks_per_sm if self.tiling else 1
 
 
-_WGMMA = Config("wgmma", "sm90")
-_TCGEN05 = [Config("tcgen05", "sm100", overlaps=True), Config("tcgen05-serial", "sm100")]
-_TCGEN05_128_ROWS = Config("tcgen05-128rows", "sm100", overlaps=True, sharers=2)
+_WGMMA_CONFIG = Config("wgmma", WGMMA)
+_TCGEN05_CONFIGS = [Config("tcgen05", TCGEN05, overlaps=True), Config("tcgen05-serial", TCGEN05)]
+_TCGEN05_128_ROWS = Config("tcgen05-128rows", TCGEN05, overlaps=True, sharers=2)
 
 
 def _mma_16_rows(key: KernelKey) -> Config:
@@ -65,17 +65,17 @@ def _mma_16_rows(key: KernelKey) -> Config:
     elif key.dtype == "fp8" and facts.fp8:
         tile_keys = 32
     tiling = Tiling(row_warps=1, column_warps=4, tile_keys=tile_keys, stages=stages, blocks_per_sm=2)
-    return Config("mma-16rows", "sm80", tiling)
+    return Config("mma-16rows", MMA_SYNC, tiling)
 
 
 def _mma_32_rows(*, shared_q_words: int) -> Config:
     tiling = Tiling(row_warps=2, column_warps=2, tile_keys=16, shared_q_words=shared_q_words, blocks_per_sm=2)
-    return Config("mma-32rows", "sm80", tiling)
+    return Config("mma-32rows", MMA_SYNC, tiling)
 
 
 def _mma_64_rows(*, shared_q_words: int) -> Config:
     tiling = Tiling(row_warps=4, column_warps=2, tile_keys=32, shared_q_words=shared_q_words, blocks_per_sm=1)
-    return Config("mma-64rows", "sm80", tiling)
+    return Config("mma-64rows", MMA_SYNC, tiling)
 
 
 def _mma_configs(key: KernelKey) -> list[Config]:
@@ -94,7 +94,7 @@ def _mma_configs(key: KernelKey) -> list[Config]:
 def candidates(key: KernelKey) -> list[Config]:
     """A batch-invariant call has one kernel for every batch and count of tokens, which no tuning replaces."""
     invariant = bool(key.fields.get("batch_invariant"))
-    if "sm90" in ARCHITECTURES[key.arch].families:
+    if WGMMA in ARCHITECTURES[key.arch].families:
         configs = _on_hopper(key, invariant)
     else:
         configs = _elsewhere(key, key.tokens if key.op == "mla_decode" and not invariant else 1)
@@ -104,14 +104,14 @@ def candidates(key: KernelKey) -> list[Config]:
 def _on_hopper(key: KernelKey, invariant: bool) -> list[Config]:
     small = _mma_16_rows(key)
     if key.op == "mla_decode":  # small tiles spread a few short requests over more SMs
-        return [_WGMMA, small]
+        return [_WGMMA_CONFIG, small]
     if key.heads > _WARP_ROWS:
-        return [_WGMMA]
+        return [_WGMMA_CONFIG]
     if key.op == "mla_sparse_prefill":  # mma.sync starts sooner, and wgmma has more keys on their way
         small_wins = key.tokens < _PREFILL_TOKEN_EDGES[0] and not invariant
     else:  # mma.sync widens faster, but at d = 512 it is slower to start
         small_wins = key["head_dim"] == 576 or invariant or key.batch >= _BATCH_EDGES[0]
-    return [small, _WGMMA] if small_wins else [_WGMMA, small]
+    return [small, _WGMMA_CONFIG] if small_wins else [_WGMMA_CONFIG, small]
 
 
 def _elsewhere(key: KernelKey, tokens: int) -> list[Config]:
@@ -120,8 +120,8 @@ def _elsewhere(key: KernelKey, tokens: int) -> list[Config]:
     fitting = [x for x in configs if tokens * key.heads <= x.tile_rows and tokens < _TOKEN_EDGES[-1]]
     default = fitting[0] if fitting else configs[-1]
     others = [config for config in configs if config is not default]
-    if "sm100" in ARCHITECTURES[key.arch].families:
-        others += _TCGEN05 + [_TCGEN05_128_ROWS] * (key.dtype == "fp8" and not fitting)
+    if TCGEN05 in ARCHITECTURES[key.arch].families:
+        others += _TCGEN05_CONFIGS + [_TCGEN05_128_ROWS] * (key.dtype == "fp8" and not fitting)
     return [default, *others]
 
 
@@ -133,7 +133,7 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
         params["pdl"] = facts.pdl
         if operation == "decode":
             params["native_fp8"] = facts.fp8 and key.dtype == "fp8"
-    if config.family == "sm100":
+    if config.family == TCGEN05:
         params["overlaps"] = config.overlaps
     if config.sharers > 1:
         params["rows"] = config.tile_rows

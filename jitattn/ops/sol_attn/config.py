@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jitattn.core.arch import ARCHITECTURES
+from jitattn.core.arch import ARCHITECTURES, MMA_SYNC, TCGEN05, WGMMA
 from jitattn.core.fields import ALL, Choice, Size, band
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
@@ -73,22 +73,26 @@ def _mma(*, warp_rows: int, stages: int, blocks_per_sm: int) -> Tiling:
     )
 
 
-_WGMMA = Config(
+_WGMMA_CONFIG = Config(
     "wgmma",
-    "sm90",
+    WGMMA,
     tiling=WarpgroupTiling(consumers=3, stages=7, consumer_registers=160, producer_registers=32),
 )
 # A name gives a warp's rows and keys.
-_TMA_32_ROWS = Config("mma-32x32-tma", "sm80", tiling=_mma(warp_rows=32, stages=3, blocks_per_sm=2), tma=True)
-_TMA = Config("mma-16x64-tma", "sm80", tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2), tma=True)
-_CP_ASYNC = Config("mma-16x64", "sm80", tiling=_mma(warp_rows=16, stages=2, blocks_per_sm=3))
-_CP_ASYNC_2_BLOCKS = Config("mma-16x64-2blocks", "sm80", tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2))
+_TMA_32_ROWS = Config(
+    "mma-32x32-tma", MMA_SYNC, tiling=_mma(warp_rows=32, stages=3, blocks_per_sm=2), tma=True
+)
+_TMA = Config("mma-16x64-tma", MMA_SYNC, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2), tma=True)
+_CP_ASYNC = Config("mma-16x64", MMA_SYNC, tiling=_mma(warp_rows=16, stages=2, blocks_per_sm=3))
+_CP_ASYNC_2_BLOCKS = Config(
+    "mma-16x64-2blocks", MMA_SYNC, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2)
+)
 # At a head dimension of 64, a stage is half as large.
 _NARROW_TMA = replace(_TMA, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=3))
 _NARROW_CP_ASYNC = replace(_CP_ASYNC, tiling=_mma(warp_rows=16, stages=4, blocks_per_sm=3))
-_TCGEN05 = [
-    Config("tcgen05-4blocks", "sm100", tiling=TensorTiling(row_tiles=2, stages=7)),
-    Config("tcgen05-2blocks", "sm100", tiling=TensorTiling(row_tiles=1, stages=7)),
+_TCGEN05_CONFIGS = [
+    Config("tcgen05-4blocks", TCGEN05, tiling=TensorTiling(row_tiles=2, stages=7)),
+    Config("tcgen05-2blocks", TCGEN05, tiling=TensorTiling(row_tiles=1, stages=7)),
 ]
 
 
@@ -102,8 +106,8 @@ def is_int8(key: KernelKey) -> bool:
 
 def candidates(key: KernelKey) -> list[Config]:
     facts = ARCHITECTURES[key.arch]
-    if "sm90" in facts.families:
-        return [_WGMMA]
+    if WGMMA in facts.families:
+        return [_WGMMA_CONFIG]
     if _head_dim(key) != HEAD_DIM:
         return [_NARROW_TMA] * facts.tma + [_NARROW_CP_ASYNC]
     # The INT8 kernel spills if it is held to three blocks an SM.
@@ -112,7 +116,8 @@ def candidates(key: KernelKey) -> list[Config]:
         return [cp_async] if is_int8(key) else [cp_async, _CP_ASYNC_2_BLOCKS]
     # With 32 rows a warp, the kernel spills on SM100, and on SM120 if it writes partial results.
     if facts.shared_kib >= 200:
-        return [_TMA, _CP_ASYNC_2_BLOCKS] + _TCGEN05 * ("sm100" in facts.families and not is_int8(key))
+        has_tcgen05 = TCGEN05 in facts.families and not is_int8(key)
+        return [_TMA, _CP_ASYNC_2_BLOCKS] + _TCGEN05_CONFIGS * has_tcgen05
     return [_TMA_32_ROWS] * (key.splits == 1) + [_TMA, cp_async]
 
 
@@ -123,11 +128,11 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
     router = "int8.route" if is_int8(key) else "route"
     result = [Variant(f"{folder}.{router}:build", dtype=dtype, pdl=ARCHITECTURES[key.arch].pdl, **width)]
     module, settings = "sm120" if config.tma else config.family, config.tiling._asdict()
-    if config.family == "sm100":
+    if config.family == TCGEN05:
         settings["polynomial"] = ARCHITECTURES[key.arch].slow_exp
     if is_int8(key):
         module = f"int8.{config.family}"
-        settings |= {"tma": config.tma} if config.family == "sm80" else {}
+        settings |= {"tma": config.tma} if config.family == MMA_SYNC else {}
     result.append(Variant(f"{folder}.{module}:build", dtype=dtype, split=split, **width, **settings))
     return [*result, combine_variant(key, "fp32", dtype)] if split else result
 
