@@ -130,6 +130,9 @@ def shapes(
     dtype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="bf16 or fp16. Default: the config's.")
     ] = None,
+    batch_invariant: Annotated[
+        bool | None, typer.Option("--batch-invariant", help="For an engine's batch-invariant mode.")
+    ] = None,
     module: Modules = None,
     as_json: Json = False,
 ) -> None:
@@ -142,6 +145,7 @@ def shapes(
         return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**20).strip()[1:-1]
 
     options: dict[str, Any] = {"tp": tp, "page_size": page_size, "kv_dtype": kv_dtype, "dtype": dtype}
+    options["batch_invariant"] = batch_invariant
     options = {name: value for name, value in options.items() if value is not None}
     if model and not logs:
         result = from_model.shapes_of(model_config.read(model), **options)

@@ -32,6 +32,7 @@ class _Serving:
     page_size: int | None
     caches: tuple[str, ...]  # `auto` for one of the model's dtype, and `fp8`
     dtypes: tuple[str, ...]
+    batch_invariant: bool | None  # None leaves the field out
 
     @property
     def fp8_cache(self) -> bool:
@@ -54,6 +55,7 @@ def shapes_of(
     page_size: int | None = None,
     kv_dtype: str = "auto",
     dtype: str = "auto",
+    batch_invariant: bool = False,
 ) -> dict[str, Any]:
     """A shapes file, as a mapping, for one of `tp` ranks. It names no architecture.
 
@@ -68,12 +70,14 @@ def shapes_of(
         if cache not in dtypes:
             raise config.error(f"--kv-dtype must be fp8 or the model's dtype, {dtypes[0]}, got {cache}")
         dtypes = (cache,)
-    serving = _Serving(tp, page_size, _caches(nesting, cache), dtypes)
+    serving = _Serving(tp, page_size, _caches(nesting, cache), dtypes, batch_invariant or None)
     if "_class_name" in config.fields:  # diffusers writes it, and transformers does not
         if page_size is not None or cache != "auto":
             raise config.error(
                 "a diffusion model has no KV cache, so --page-size and --kv-dtype do not apply"
             )
+        if batch_invariant:
+            raise config.error("--batch-invariant does not apply to a diffusion model")
         entries = [_diffusion(config, serving)]
     else:
         if name := nesting[-1].first(*_BLOCK_SPARSE):
@@ -164,6 +168,7 @@ def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int) -> Itera
         page_size=serving.page_size,
         kv_dtype=("auto", "fp8") if fp8 else None,  # a pass with no cache, as when profiling, is `auto`
         softcap=True if cap else None,
+        batch_invariant=serving.batch_invariant,
     )
     yield _entry(layer, "store_kv_cache", **common, layout="unified", kv_dtype=serving.kv_dtypes)
 
@@ -181,11 +186,14 @@ def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
         yield from _sparse(layer, serving, heads, rank + rope, fp8_cache=serving.fp8_cache)
     else:
         dtype = serving.dtypes * ("auto" in serving.caches) + ("fp8",) * serving.fp8_cache
-        yield _entry(layer, "mla_decode", heads=heads, dtype=dtype, page_size=serving.page_size)
+        common = {"page_size": serving.page_size, "batch_invariant": serving.batch_invariant}
+        yield _entry(layer, "mla_decode", heads=heads, dtype=dtype, **common)
         yield _entry(
             layer, "store_kv_cache", layout="unified", dtype=serving.dtypes, kv_dtype=serving.kv_dtypes
         )
 
+    if serving.batch_invariant:  # prompts then read the latents too, so that they round as decoding does
+        return
     # Dense prefill expands the latents, a chunk at a time. A sparse model uses it for short prompts.
     key_dim, value_dim = layer.integer("qk_nope_head_dim") + rope, layer.integer("v_head_dim")
     if key_dim != value_dim and (key_dim, value_dim) != _NARROW_VALUES:
@@ -204,4 +212,6 @@ def _sparse(
         raise layer.error("sparse MLA runs only in bf16, and the dtype is fp16: pass --dtype bf16")
     padded = heads + -heads % _SPARSE_PADDING
     for op in ("mla_sparse_prefill", "mla_sparse_decode")[: 1 + fp8_cache]:
-        yield _entry(layer, op, heads=(heads, padded), head_dim=head_dim)
+        yield _entry(
+            layer, op, heads=(heads, padded), head_dim=head_dim, batch_invariant=serving.batch_invariant
+        )

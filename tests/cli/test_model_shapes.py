@@ -243,6 +243,12 @@ def test_a_name_is_looked_up_by_the_hubs_client(cli, run, write, tmp_path, monke
     assert "pip install huggingface_hub" in cli("shapes", "--model", "some/llama").err
 
 
+def test_batch_invariant_kernels_replace_the_usual_ones(kernels):
+    assert kernels(LLAMA, "--batch-invariant")[0] == {**kernels(LLAMA)[0], "batch_invariant": True}
+    decode, store = kernels(saved("deepseek_v3"), "--batch-invariant")
+    assert (decode["op"], decode["batch_invariant"], store["op"]) == ("mla_decode", True, "store_kv_cache")
+
+
 def test_sparse_layers_that_no_kernel_serves_are_named(run, caplog):
     assert run({**LLAMA, "sparse_attention_config": {}}).out == run(LLAMA).out
     assert caplog.text.count("only dense ones are covered") == 1

@@ -135,6 +135,15 @@ class Traffic:
         assert error.max() < tolerance, self.spans
 
 
+def check_invariance(traffic, run):
+    """Request 0's rows have the same bits in one prompt as in chunks and decodes beside other requests."""
+    traffic.lengths = [0] * 4
+    whole = run({0: 200}).clone()
+    traffic.lengths = [0] * 4
+    steps = [{0: 135, 1: 3}, {0: 1, 1: 150}, {0: 63, 2: 63}, {0: 1, 1: 1, 2: 1}]
+    assert torch.equal(torch.cat([run(step)[: step[0]].clone() for step in steps]), whole)
+
+
 def heads_oracle(distance, q, k, v, window=None, softcap=0, sinks=None, scales=None, causal=True, chunk=0):
     if scales is not None:
         k, v = rounded(k, scales[0]), rounded(v, scales[1])

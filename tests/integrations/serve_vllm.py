@@ -26,12 +26,14 @@ FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
 CASES = {  # the model's kind, the largest error, and more flags
     "llama": ("llama", 0.1, []),
     "llama-fp8": ("llama", 0.3, FP8),
+    "llama-invariant": ("llama", 0.1, []),
     "gemma2": ("gemma2", 0.1, []),
     "gpt-oss": ("gpt_oss", 0.2, []),
     "llama4": ("llama4_text", 0.1, []),
     "bert": ("bert", 0.03, ["--runner", "pooling"]),
     "mla": ("deepseek_v3", 0.1, []),
     "mla-fp8": ("deepseek_v3", 0.4, FP8),
+    "mla-invariant": ("deepseek_v3", 0.1, []),
     "sparse": ("deepseek_v32", 0.3, []),
     "sparse-fp8": ("deepseek_v32", 0.4, FP8),
 }
@@ -62,6 +64,7 @@ class Server(contextlib.AbstractContextManager):
         flags += ("--host", "127.0.0.1", "--port", self.port)
         flags += ("--kv-cache-memory-bytes", cache_bytes, "--gpu-memory-utilization", 0.02)
         environment = os.environ | {"VLLM_CACHE_ROOT": f"{model}-{name}", "VLLM_NO_USAGE_STATS": "1"}
+        environment["VLLM_BATCH_INVARIANT"] = str(int(name.endswith("-invariant")))
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*SERVE, *map(str, (model, *flags))], env=environment, stdout=log, stderr=log, process_group=0

@@ -10,7 +10,9 @@ import torch
 from engine_models import KINDS
 from engine_support import DEVICE, HEADS, LONGEST, SCALE, Traffic, models, started
 from sglang.srt import runtime_context, utils
-from sglang.srt.arg_groups.overrides import resolved_view
+from sglang.srt.arg_groups import resolution_hooks
+from sglang.srt.arg_groups.cuda_graph_hook import with_phase
+from sglang.srt.arg_groups.overrides import declare_resolution, resolved_view
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -218,6 +220,25 @@ def test_chunked_local_attention(started, resolve, models):
     runner.draft()
 
 
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_deterministic_inference(started, resolve, models, kind):
+    arguments = resolve(kind, enable_deterministic_inference=True, **dict.fromkeys(CHAIN))
+    assert not resolved_view(arguments).disable_radix_cache
+    if kind == "llama":
+        runner = plain_runner(arguments, 16, RadixAttention(HEADS, 64, SCALE, 2, 0), engines.heads_oracle)
+    else:
+        layer = RadixAttention(HEADS, 576, SCALE, 1, 0, v_head_dim=512)
+        runner = Runner(
+            arguments, pools.MLATokenToKVPool(SLOTS, 16, torch.bfloat16, 512, 64, 1, DEVICE, False), layer
+        )
+        runner.start(
+            lambda batch, q, k: layer(q, k, k[:, :512], batch), engines.latent_oracle, (HEADS, 576), (576,)
+        )
+    started(models(kind), batch_invariant=True)
+    runner.serve(verify=False)
+    engines.check_invariance(runner.traffic, runner.eager)
+
+
 def test_cross_attention(started, resolve, models):
     """A request's row starts with its encoder's slots. Only the first step brings the encoder's keys."""
     runner = plain_runner(resolve("llama"), 1, RadixAttention(HEADS, 64, SCALE, 2, 0), engines.heads_oracle)
@@ -268,6 +289,25 @@ def test_options(resolve, gemma3):
         assert (ours.attention_backend, ours.page_size) == ("jitattn", 64)
     eagle = resolved_view(resolve("llama", **dict.fromkeys(CHAIN) | {"speculative_algorithm": "EAGLE"}))
     assert (eagle.attention_backend, eagle.speculative_eagle_topk) == ("jitattn", 1)
+
+
+@pytest.mark.parametrize(("kind", "graphs"), [("deepseek_v3", "disabled"), ("llama", "breakable")])
+def test_prefill_graphs_are_off_for_dense_mla(resolve, kind, graphs):
+    """SGLang's CPU engine has none, so the default of a GPU is declared just before our step."""
+
+    def as_on_a_gpu(arguments, previous):
+        config = with_phase(resolved_view(arguments).cuda_graph_config, "prefill", backend="breakable")
+        declare_resolution(arguments, "test", cuda_graph_config=config)
+        previous(arguments)
+        found.append(resolved_view(arguments).cuda_graph_config.prefill.backend)
+
+    found, hooks = [], resolution_hooks._HOOKS["handle_model_specific_adjustments"]
+    hooks.append(as_on_a_gpu)
+    try:
+        resolve(kind)
+    finally:
+        hooks.pop()
+    assert found == [graphs]
 
 
 def test_other_hooks_stop_the_resolution(resolve, monkeypatch):

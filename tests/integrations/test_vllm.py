@@ -165,6 +165,19 @@ def test_sparse_mla(started, configure, models, cache, fp8):
     runner.serve()
 
 
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_batch_invariance(started, configure, models, monkeypatch, kind):
+    config = configure(kind)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    runner = Runner(config)
+    started(models(kind), batch_invariant=True)
+    runner.oracle = getattr(runner, "oracle", engines.heads_oracle)
+    runner.serve()
+    engines.check_invariance(
+        runner.traffic, lambda step: runner.forward(runner.builder.build(0, runner.load(step)))
+    )
+
+
 def test_encoder(started, configure, models):
     runner = Runner(configure("llama"), EncoderOnlyAttention, per_layer_sliding_window=40)
     started(models("llama"))

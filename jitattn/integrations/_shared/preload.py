@@ -26,15 +26,19 @@ class AttentionKind(NamedTuple):
     index_topk: int | None = None
 
 
-def preload_kinds(kinds: list[AttentionKind], dtype: torch.dtype, fp8: bool, device: torch.device) -> None:
+def preload_kinds(
+    kinds: list[AttentionKind], dtype: torch.dtype, fp8: bool, device: torch.device, invariant: bool
+) -> None:
     """Raises ShapesError for a layer that no kernel serves, on the CPU too."""
     for kind in dict.fromkeys(kinds):
-        _load(shapes_of_kind(kind, dtype, fp8), device)
+        _load(shapes_of_kind(kind, dtype, fp8, invariant), device)
 
 
-def shapes_of_kind(kind: AttentionKind, dtype: torch.dtype, fp8: bool) -> dict[str, Any]:
+def shapes_of_kind(
+    kind: AttentionKind, dtype: torch.dtype, fp8: bool, invariant: bool = False
+) -> dict[str, Any]:
     config = Config(kind._asdict(), "jitattn's attention backend")
-    return shapes_of(config, dtype=str(dtype), kv_dtype="fp8" if fp8 else "auto")
+    return shapes_of(config, dtype=str(dtype), kv_dtype="fp8" if fp8 else "auto", batch_invariant=invariant)
 
 
 def _load(shapes: dict[str, Any], device: torch.device) -> None:

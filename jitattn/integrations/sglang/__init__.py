@@ -25,6 +25,8 @@ def register() -> None:
     register_attention_backend(NAME)(_create)
     choices.add_attention_backend_choices([NAME])
     choices.add_draft_attention_backend_choices([NAME])
+    choices.add_deterministic_attention_backend_choices([NAME])
+    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
     choices.add_chunked_prefix_cache_attention_backend(NAME)
 
 

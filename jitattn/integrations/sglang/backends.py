@@ -6,7 +6,6 @@ so there are no buffers to refill before a replay.
 
 from __future__ import annotations
 
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +15,11 @@ from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
 import jitattn
-from jitattn.integrations._shared.mla import attend_dense
+from jitattn.integrations._shared.mla import attend_ragged
 
 _FP8, _WINDOW = torch.float8_e4m3fn, IdSpaceKind.SLIDING_WINDOW
 
@@ -66,6 +65,7 @@ class _Backend(AttentionBackend):
         self.window_pool = self.kv_layers.routes_to(_WINDOW)
         local = any(getattr(x, "use_irope", False) for x in runner.model.modules())
         self.chunk = local and runner.model_config.attention_chunk_size
+        self.invariant = get_exec().deterministic.enable_deterministic_inference
         self.max_context_len = runner.model_config.context_len
         if self.draft_tokens and not runner.is_draft_worker:  # or SGLang fills a mask of the whole context
             requests = self.req_to_token_pool.size
@@ -150,6 +150,7 @@ class PagedBackend(_Backend):
             sinks=sinks,
             k_descale=k_scale,
             v_descale=v_scale,
+            batch_invariant=self.invariant,
         )
         return out.flatten(1)
 
@@ -167,17 +168,9 @@ class DenseBackend(_Backend):
             self.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc.for_layer(batch, layer), k, v)
         q, cache = q.reshape(-1, heads, 576), self._pages(self.kv_layers.read(layer.layer_id).key())
         queries = q.clamp(-448, 448).to(_FP8) if cache.dtype == _FP8 else q
-        # A call's requests have one length of query. Only a short prefill after a prefix has several.
-        parts, request, row = [], 0, 0
-        for tokens, run in groupby(self.query_lens):
-            requests = slice(request, request := request + len(list(run)))
-            rows = slice(row, row := row + tokens * (requests.stop - requests.start))
-            call = (queries[rows], cache, step.tables[0][requests], step.seq_lens[requests], layer.scaling)
-            if tokens:
-                parts.append(attend_dense(*call, (self.one, self.one))[0])  # SGLang scales no latents
-        if row < len(q):
-            parts.append(q.new_zeros(len(q) - row, heads, layer.v_head_dim))
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
+        call = (queries, cache, step.tables[0], step.seq_lens, layer.scaling)
+        descales = (self.one, self.one)  # SGLang scales no latents
+        return attend_ragged(self.query_lens, *call, descales, self.invariant).flatten(1)
 
     forward_decode = forward_extend
 

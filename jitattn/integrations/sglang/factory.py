@@ -9,6 +9,7 @@ import torch
 from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_exec
 
 from jitattn.integrations._shared.preload import preload_kinds
 from jitattn.integrations.sglang.backends import DenseBackend, PagedBackend
@@ -23,7 +24,9 @@ def create(runner: Any) -> Any:
     _check(runner, layers)
     if runner.use_mla_backend:
         _join_deepseek(sparse=_is_sparse(runner))
-    preload_kinds(kinds_of(config, layers), config.dtype, fp8, runner.req_to_token_pool.req_to_token.device)
+    device = runner.req_to_token_pool.req_to_token.device
+    invariant = get_exec().deterministic.enable_deterministic_inference
+    preload_kinds(kinds_of(config, layers), config.dtype, fp8, device, invariant)
     if runner.is_draft_worker:
         _join_drafting()
     return _backend(runner)

@@ -25,7 +25,6 @@ _SERVED: dict[str, tuple[object, ...]] = {
     "dllm_algorithm": (None,),
     "dcp_size": (1,),
     "attn_cp_size": (1,),
-    "enable_deterministic_inference": (False,),
     "enable_hisparse": (False,),
     "enable_kv_cache_sharding": (False,),
     "enable_mis": (False,),
@@ -66,9 +65,11 @@ def _unserved_model(options: Any, config: Any) -> Iterator[str]:
         yield f"cross attention with {_flag('page_size', options.page_size)}"
     try:
         for kind in kinds_of(config):
+            if kind.index_topk and options.enable_deterministic_inference:
+                yield "deterministic sparse MLA"  # whose indexer is SGLang's
             shapes_of_kind(kind, config.dtype, options.kv_cache_dtype == "fp8_e4m3")
     except ValueError as error:
-        yield f"these layers ({error})"
+        yield f"a kernel for these layers ({error})"
 
 
 def adjust(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -136,7 +137,8 @@ def _expand_prompts(server_args: Any) -> None:
         (Phase.PREFILL, "backend") in server_args._cuda_graph_config_locked,
     )
     ours = (given.prefill_attention_backend or given.attention_backend) == NAME
-    if ours and not asked and graphs.prefill.backend != Backend.DISABLED:
+    expands = ours and not given.enable_deterministic_inference
+    if expands and not asked and graphs.prefill.backend != Backend.DISABLED:
         graphs = with_phase(graphs, Phase.PREFILL, backend=Backend.DISABLED)
         declare_resolution(server_args, NAME, cuda_graph_config=graphs)
         _LOG.warning("jitattn turns prefill graphs off, because they keep MLA's prompts from being expanded")

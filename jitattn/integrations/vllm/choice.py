@@ -28,6 +28,7 @@ class Choice(PagedBackend):
         unasked = {
             "ALiBi": model and model.uses_alibi,
             "diffusion": model and model.is_diffusion,
+            "DCP with batch invariance": layer.use_dcp and layer.use_batch_invariant,
             "DCP with a window or an encoder": layer.use_dcp
             and (layer.has_sliding_window or layer.attn_type != "decoder"),
         }

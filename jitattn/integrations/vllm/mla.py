@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.attention import mla_attention as dense
 from vllm.model_executor.layers.attention import sparse_mla_attention as sparse
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
 import jitattn
-from jitattn.integrations._shared.mla import attend_dense, attend_sparse
+from jitattn.integrations._shared.mla import attend_dense, attend_ragged, attend_sparse
 from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
 from jitattn.integrations.vllm.common import FP8_CACHES, Backend
 from jitattn.integrations.vllm.prefill import ExpandingPrefill
@@ -30,7 +31,8 @@ def _preload(builder: Any, layer_names: list[str], index_topk: int | None = None
         sizes = (x.kv_lora_rank, x.qk_nope_head_dim, x.qk_rope_head_dim, index_topk)
         for ranks in (1, builder.dcp_world_size):  # a rank decodes for all the heads of its DCP group
             kinds.append(AttentionKind(x.num_heads * ranks, None, x.v_head_dim, None, *sizes))
-    preload_kinds(kinds, config.model_config.dtype, x.kv_cache_dtype.startswith("fp8"), builder.device)
+    fp8 = x.kv_cache_dtype.startswith("fp8")
+    preload_kinds(kinds, config.model_config.dtype, fp8, builder.device, envs.VLLM_BATCH_INVARIANT)
 
 
 def _joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
@@ -43,8 +45,17 @@ class DenseBuilder(dense.MLACommonMetadataBuilder):
     reorder_batch_threshold = _LONGEST_DECODE
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
+        self.invariant = envs.VLLM_BATCH_INVARIANT
+        if self.invariant:  # an expanded prompt would round by its chunks, so every request is a decode
+            self.query_len_support = dense.QueryLenSupport.VARLEN
+            self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         _preload(self, layer_names)
+
+    def _build_decode(self, **step: Any) -> Any:
+        decode = super()._build_decode(**step)
+        decode.query_lens = step["query_start_loc_cpu"].diff().tolist() if self.invariant else None
+        return decode
 
 
 class DenseImpl(ExpandingPrefill, dense.MLACommonImpl):
@@ -71,13 +82,16 @@ class DenseImpl(ExpandingPrefill, dense.MLACommonImpl):
     def forward_mqa(self, q: Any, cache: Tensor, batch: Any, layer: Any) -> tuple[Tensor, Any]:
         """With an FP8 cache, the layer has quantised q."""
         call = (_joined(q), cache[:, :, None], batch.decode.block_table, batch.decode.seq_lens, self.scale)
-        out, lse = attend_dense(*call, (layer._q_scale, layer._k_scale))
+        descales = (layer._q_scale, layer._k_scale)
+        if batch.decode.query_lens is not None:
+            return attend_ragged(batch.decode.query_lens, *call, descales, True), None
+        out, lse = attend_dense(*call, descales, False)
         return out, lse.transpose(1, 2).flatten(0, 1) if self.need_to_return_lse_for_decode else None
 
 
 class DenseBackend(Backend):
     parts = ("JITATTN_MLA", DenseImpl, DenseBuilder)
-    is_mla = staticmethod(lambda: True)
+    is_mla = supports_batch_invariance = staticmethod(lambda: True)
     get_supported_head_sizes = staticmethod(lambda: [576])
     get_supported_kernel_block_sizes = staticmethod(lambda spec=None: list(PAGE_SIZES))
     get_preferred_block_size = staticmethod(lambda default: 64)
@@ -114,6 +128,7 @@ class SparseBackend(DenseBackend):
     supported_dtypes: ClassVar = [torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "fp8_ds_mla", *FP8_CACHES]
     is_sparse = staticmethod(lambda: True)
+    supports_batch_invariance = staticmethod(lambda: False)  # the indexer is vLLM's
     get_supported_kernel_block_sizes = staticmethod(lambda spec=None: [MultipleOf(64)])  # as the indexer
     customize_spec = staticmethod(align_blocks_to_rows)
 

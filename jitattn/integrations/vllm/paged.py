@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
@@ -55,7 +56,7 @@ class PagedBuilder(AttentionMetadataBuilder):
             for x in layers
             for ranks in (1, self.ranks)
         ]
-        preload_kinds(kinds, layers[0].dtype, layers[0].impl.fp8, device)
+        preload_kinds(kinds, layers[0].dtype, layers[0].impl.fp8, device, envs.VLLM_BATCH_INVARIANT)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         x, share = common_attn_metadata, None
@@ -96,6 +97,7 @@ class PagedImpl(AttentionImpl):
         self.left = -1 if sliding_window is None else sliding_window - 1
         self.encoder = attn_type in ("encoder", "encoder_only")  # which has no cache
         self.kv_cache_dtype, self.fp8 = kv_cache_dtype, kv_cache_dtype in FP8_CACHES
+        self.invariant = envs.VLLM_BATCH_INVARIANT
         all_to_all = get_current_vllm_config().parallel_config.dcp_comm_backend == "a2a"
         self.reduce = dcp.dcp_a2a_lse_reduce if all_to_all else dcp.cp_lse_ag_out_rs
 
@@ -136,6 +138,7 @@ class PagedImpl(AttentionImpl):
             max_seqlen_q=batch.max_query_len,
             softmax_scale=self.scale,
             softcap=self.softcap,
+            batch_invariant=self.invariant,
         )
         q, out, window = q[:n], output[:n], (self.left, -1 if causal else self.left)
         rules: dict[str, Any] = {"causal": causal, "window_size": window, "sinks": self.sinks}
@@ -164,5 +167,5 @@ class PagedBackend(Backend):
     forward_includes_kv_cache_update = False
     get_supported_head_sizes = staticmethod(lambda: list(HEAD_DIMS))
     supports_attn_type = staticmethod(lambda attn_type: True)
-    supports_sink = supports_sliding_window = staticmethod(lambda: True)
+    supports_sink = supports_sliding_window = supports_batch_invariance = staticmethod(lambda: True)
     supports_non_causal = supports_per_head_quant_scales = staticmethod(lambda: True)

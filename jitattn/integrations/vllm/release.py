@@ -25,6 +25,7 @@ HOOKS = {
     _MLA + "MLACommonImpl.forward_mqa": "q kv_c_and_k_pe_cache attn_metadata layer",
     _MLA + "MLACommonImpl.forward_mha": "q kv_c_normed k_pe kv_c_and_k_pe_cache attn_metadata k_scale output "
     "output_scale",
+    _MLA + "MLACommonMetadataBuilder._build_decode": "query_start_loc_cpu ...",
     _MLA + "_canonicalize_sparse_mla_kv_cache_dtype": "attn_backend kv_cache_dtype",
     _MLA + "_get_kv_b_proj_input_dtype": "kv_b_proj use_fp8_prefill",
     _SPARSE + "SparseMLACommonImpl._forward_mqa_kernel": "q kv_cache topk_indices valid_counts ...",
