@@ -41,6 +41,7 @@ class Barrier(barriers.NamedBarriers):
     TURN_0 = auto()
     TURN_1 = auto()
     TURN_2 = auto()
+    TURN_AFTER_THIRD = auto()
     QUERIES_0 = auto()
     QUERIES_1 = auto()
     QUERIES_2 = auto()

@@ -71,7 +71,7 @@ class Schedule:
         return Schedule(at, (requests + WARP_THREADS) & -WARP_THREADS)
 
     def _word(self, array: int, number: Int32 | int) -> Int64:
-        return self.at + _HEADER_BYTES + Int64(2 * array * self.half + number) * WORD_BYTES
+        return self.at + _HEADER_BYTES + (Int64(self.half) * (2 * array) + Int64(number)) * WORD_BYTES
 
     def _place(self, number: Int32) -> Parked:
         return Parked(Entry, self._word(len(Count), 0) + Int64(number) * size_of(Entry))

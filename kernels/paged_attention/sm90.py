@@ -164,8 +164,10 @@ class AttentionSm90(Specialised):
             rows > _GROUP_ROWS,
             (warpgroup_of(warp) + 1) * _GROUP_ROWS >= rows,
         )
-        mine = Barrier.TURN_0 + warpgroup_of(warp)
-        following = ptx.select(is_last, Barrier.TURN_0, mine + 1)
+        # A third that idled may begin an item while two still take turns at the last: it has its own barrier.
+        first = ptx.select(rows > 2 * _GROUP_ROWS, Barrier.TURN_AFTER_THIRD, Barrier.TURN_0)
+        mine = ptx.select(warpgroup_of(warp) == 0, first, Barrier.TURN_0 + warpgroup_of(warp))
+        following = ptx.select(is_last, first, Barrier.TURN_1 + warpgroup_of(warp))
 
         # Prologue: the first tile's scores and probabilities. The first warpgroup gets the first turn.
         sK, k_empty = self._wait(ring, state)

@@ -122,3 +122,16 @@ def test_an_invariant_call_waits_for_its_kernel_under_the_fallback_policy(new_pr
     for invariant in (False, True):
         jitattn.paged_attention(**decode(), batch_invariant=invariant)
     assert waits == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "causal", "warpgroups"),
+    [(8, 2048, True, 3), (8, 2048, False, 2), (2, 8192, True, 2), (1, 2048, True, 2), (128, 128, True, 2)],
+)
+def test_only_many_short_causal_prompts_take_three_warpgroups(
+    launches, sequences, tokens, causal, warpgroups
+):
+    q, k = (torch.empty(sequences * tokens, heads, 128, dtype=torch.bfloat16) for heads in (8, 2))
+    starts = torch.arange(sequences + 1, dtype=torch.int32) * tokens
+    jitattn.varlen_attention(q, k, k, starts, starts, tokens, tokens, causal=causal)
+    assert [variant.params["warpgroups"] for variant, _ in launches] == [warpgroups]

@@ -9,7 +9,8 @@ from features import CODED, MLA, PLAIN, Kernel, check, on, packed, paged
 from features import only_listed_kernels as only_listed_kernels
 
 import jitattn
-from jitattn.ops.paged_attention import room
+from jitattn.ops.paged_attention import reference, room
+from jitattn.ops.paged_attention.call import Call
 from jitattn.runtime import manager
 
 pytestmark = pytest.mark.operators("paged_attention", "varlen_attention")
@@ -66,6 +67,17 @@ def test_packed_sequences_are_cut_too(gpu, poisoned):
     case = packed(MLA, [(3, 50), (1, 6000), (0, 10), (130, 2000), (9, 0)], causal=True, heads=(2, 2))
     result = poisoned(jitattn.varlen_attention, **on(gpu, case), return_lse=True)
     check(result, oracles.varlen_attention(**case), case)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("head_dim", [64, 80, 96, 128])
+def test_a_block_goes_from_tiles_of_any_height_to_any_other(gpu, poisoned, head_dim):
+    """A warpgroup that has no rows in one item runs ahead into the next."""
+    lengths = [(n, n) for n in (1100, 1216, 1280, 1400)]
+    case = on(gpu, packed(Kernel("bf16", head_dim), lengths, causal=True, heads=(32, 32)))
+    result = poisoned(jitattn.varlen_attention, **case, return_lse=True)
+    call = Call(case["q"], None, None, case["k"], case["v"], case["cu_seqlens_q"], 1400, causal=True)
+    check(result, reference.attend(call), case)
 
 
 def test_only_the_long_request_is_cut(gpu):

@@ -25,18 +25,20 @@ class Config(NamedConfig):
     """A call takes the first of `decode` and `drafts` whose tile holds each request's rows, or `prefill`.
 
     A request's rows are its query tokens times the heads that share a KV head. Where `apart`, a call that
-    takes `prefill` first launches `decode` for the requests that fit it.
+    takes `prefill` first launches `decode` for the requests that fit it. `prompts` takes the place of
+    `prefill` in a large batch of short causal prompts.
     """
 
     prefill: AnyTiling
     decode: Tiling | None = None
     drafts: Tiling | None = None
+    prompts: WgmmaTiling | None = None
     apart: bool = True
     width: int = 0  # that its wgmma kernel is compiled for, where that is narrower than `width_of` says
 
     def tilings(self) -> list[AnyTiling]:
         """One for each of its kernels, in the order of its variants."""
-        return [x for x in dict.fromkeys((self.decode, self.drafts, self.prefill)) if x]
+        return [x for x in dict.fromkeys((self.decode, self.drafts, self.prompts, self.prefill)) if x]
 
 
 def _features(key: KernelKey) -> dict[str, Any]:
@@ -64,17 +66,16 @@ def candidates(key: KernelKey) -> list[Config]:
     features = _features(key)
     fp8, widths = (
         "fp8_alignment" in features,
-        (features["width"], features.get("value_width", features["width"])),
+        (width := features["width"], features.get("value_width", width)),
     )
-    decode, *prefill = tilings.mma_sync(facts, width_of(key["head_dim"]), fp8)
+    decode, *prefill = tilings.mma_sync(facts, width, fp8)
     if "softcap" in features or "invariant" in features:  # 32 rows a warp leave no register for either
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
     if WGMMA in facts.families:
         wgmma = tilings.wgmma(widths, fp8)
-        configs = [
-            Config("wgmma", WGMMA, wgmma),
-            Config("wgmma-mma-decode", WGMMA, wgmma, decode, apart=False),
-        ]
+        prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
+        alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
+        configs = [alone, replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)]
         if wgmma.warpgroups == 3:  # which leave the producer too few registers for a short decode's pace
             configs.reverse()
         if has_own_width(key):

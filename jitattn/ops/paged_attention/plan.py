@@ -46,6 +46,8 @@ def _launches(call: Call, config: Config, group: int) -> list[tuple[AnyTiling, i
     longest = min(call.max_seqlen_q, tokens)
     has_drafts = config.drafts is not None and longest * group <= config.drafts.tile_rows
     others = config.drafts if config.drafts and has_drafts else config.prefill
+    if config.prompts and _are_short_prompts(call, group):
+        others = config.prompts
     if not config.decode:
         return [(others, 0, UNBOUNDED)]
     # Two tiles of FP8 on the decode kernel still beat one on the next.
@@ -56,6 +58,16 @@ def _launches(call: Call, config: Config, group: int) -> list[tuple[AnyTiling, i
     if config.apart and not has_drafts and 0 < most >= shortest:
         return [(config.decode, 0, most), (others, most + 1, UNBOUNDED)]
     return [(others, 0, UNBOUNDED)]
+
+
+def _are_short_prompts(call: Call, group: int) -> bool:
+    """Causal, of up to 4,096 keys, with a few tiles for each request and a few waves of them in all."""
+    (tokens, heads, _), requests = call.q.shape, len(call.cu_seqlens_q) - 1
+    keys = capacity(call) + (
+        call.max_seqlen_k if call.varlen else call.max_seqlen_q * (call.k_new is not None)
+    )
+    is_short = call.causal and call.window_size[0] < 0 and keys <= 4096
+    return is_short and tokens * group >= 1024 * requests and tokens * heads >= 2**17
 
 
 def _settings(call: Call, plan: Plan) -> dict[str, Any]:

@@ -39,6 +39,8 @@ _WGMMA = {
     (256, 256): WgmmaTiling(warpgroups=2, registers=232, tile_keys=64, stages=5),
     (512, 512): WgmmaTiling(warpgroups=2, registers=232, tile_keys=32, stages=4),
 }
+# At a width of 128. Its shorter steps waste less on the diagonal, and it has fewer items to start.
+SHORT_PROMPTS = WgmmaTiling(warpgroups=3, registers=160, tile_keys=64, stages=10)
 TCGEN05_TILINGS = {
     (64, 64): [TensorTiling(row_tiles=2, tile_keys=128), TensorTiling(row_tiles=1, tile_keys=128)],
     (128, 128): [TensorTiling(row_tiles=2, tile_keys=128), TensorTiling(row_tiles=1, tile_keys=128)],
