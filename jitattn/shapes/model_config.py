@@ -92,7 +92,7 @@ class Config:
             for scope, field in itertools.product([outer.get("quantization"), outer], _CACHE_FIELDS):
                 scheme = scope.get(field) if isinstance(scope, dict) else None
                 if isinstance(scheme, dict):
-                    scheme = f"{scheme.get('type')}{scheme.get('num_bits')}"
+                    scheme = f"{scheme.get('type')}{scheme.get('num_bits')}".removesuffix(".0")
                 if isinstance(scheme, str) and (cache := _CACHES.get(scheme.strip().lower())):
                     return cache
         return None

@@ -263,6 +263,7 @@ MODELOPT = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     ("field", "declaration"),
     [
         ("quantization_config", {"quant_method": "compressed-tensors", **FP8_SCHEME}),
+        ("quantization_config", {"kv_cache_scheme": {"num_bits": 8.0, "type": "float"}}),
         ("quantization_config", {"quant_method": "modelopt", "kv_cache_scheme": "fp8"}),
         ("quantization_config", {"quant_method": "fp8", "kv_cache_quant_algo": "FP8"}),
         ("quantization_config", MODELOPT),
