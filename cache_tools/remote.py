@@ -126,6 +126,8 @@ class Remote:
     """
 
     def __init__(self, url: str, timeout: float, *, checks_signatures: bool = False) -> None:
+        if typo := re.match(r"(?i)\s*(https?|ftp|s3|gc?s):(?!//)", url):  # which would pass for a folder
+            raise ValueError(f"the remote's URL needs two slashes after {typo[1]}:")
         self._written, self._checks_signatures = url, checks_signatures
         self.protocol = url.partition("://")[0] if "://" in url else "file"
         self.read_only = self.protocol in ("http", "https")

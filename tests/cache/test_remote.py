@@ -384,6 +384,15 @@ def test_other_unencrypted_protocols_are_refused_before_they_are_opened(url, mon
         settings.open_remote(url).read(support.entry(1).name)
 
 
+@pytest.mark.parametrize("url", ["s3:/bucket/kernels", "https:/user:secret@cache.test", "gs:bucket"])
+def test_a_url_that_lacks_a_slash_is_not_taken_for_a_folder(cli, store, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    store.publish(support.entry(1))
+    result = cli("cache", "push", "--remote", url)
+    assert result.code == 2 and "two slashes" in result.err and "secret" not in result.err
+    assert not list(tmp_path.glob("*:*"))
+
+
 @pytest.mark.parametrize(
     "password", ["left?right", "left#right", "left/right", "left right", "left@right/right"]
 )
