@@ -140,6 +140,8 @@ class Operator(Generic[C]):
         if len(call) != len(self._checks) + 1:
             names = ", ".join(["device_index", *self.fields])
             raise TypeError(f"{self.name}.load takes ({names}), got {len(call)} values")
+        if call[0] is None:
+            raise TypeError(f"{self.name}.load needs a GPU's device_index, and got the None of a CPU tensor")
         device = call[0] if type(call[0]) is int else as_int("device_index", call[0])
         values = {
             name: check(name, value) for (name, check), value in zip(self._checks, call[1:], strict=True)

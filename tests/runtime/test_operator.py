@@ -59,7 +59,7 @@ def test_a_key_normalises_and_prints_as_code():
         (lambda: TOY.load(0, 1, 5), TypeError, r"takes \(device_index, batch, tokens, dtype, causal\)"),
         (lambda: TOY.load(0, 0, 5, "bf16", False), ValueError, "batch must be from 1"),
         (lambda: TOY.load(0, 1, 5, "fp32", False), ValueError, "dtype cannot be 'fp32'"),
-        (lambda: TOY.load(None, 1, 5, "bf16", False), TypeError, "device_index"),
+        (lambda: TOY.load(None, 1, 5, "bf16", False), TypeError, "device_index, .* CPU tensor"),
         (lambda: CompileManager().load(KernelKey("tooy", "90")), ValueError, "did you mean 'toy'"),
         (
             lambda: CompileManager().load(KernelKey("toy", "90", casual=1)),
