@@ -92,6 +92,12 @@ def _default_store() -> Store | None:
     return Store(root, private=True) if os.path.isabs(root) else None
 
 
+def _refuse_url(what: str, text: object) -> None:
+    """It would pass for a relative path, and messages would show any password in it."""
+    if re.search(r"(^|:)[a-z][a-z0-9]*://", str(text)):
+        raise ValueError(f"{what} must be a folder: a URL goes in JITATTN_REMOTE or --remote")
+
+
 def open_cache(
     cache_dir: StrPath | None = None, layers: Sequence[StrPath] | None = None, remote: str | None = None
 ) -> Cache:
@@ -99,6 +105,9 @@ def open_cache(
     if isinstance(layers, str):
         raise TypeError("layers must be a list of folders, not one string")
     root = cache_dir or variable("JITATTN_CACHE_DIR")
+    _refuse_url("the cache", root)
+    for layer in [variable("JITATTN_CACHE_LAYERS")] if layers is None else layers:
+        _refuse_url("a layer", layer)
     store = Store(os.path.expanduser(root)) if root else _default_store()
     folders = _paths("JITATTN_CACHE_LAYERS") if layers is None else layers
     cache = Cache(store, [Store(folder) for folder in folders])

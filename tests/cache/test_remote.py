@@ -394,6 +394,17 @@ def test_a_url_that_lacks_a_slash_is_not_taken_for_a_folder(cli, store, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("name", "value"), [("DIR", "s3://bucket/kernels"), ("LAYERS", "/kernels:https://user:secret@cache.test")]
+)
+def test_a_url_is_no_cache_or_layer(cli, shapes, tmp_path, monkeypatch, name, value):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(f"JITATTN_CACHE_{name}", value)
+    result = cli("warmup", "--shapes", shapes)
+    assert result.code == 2 and "JITATTN_REMOTE" in result.err and "secret" not in result.err
+    assert not list(tmp_path.glob("*:*"))
+
+
+@pytest.mark.parametrize(
     "password", ["left?right", "left#right", "left/right", "left right", "left@right/right"]
 )
 @pytest.mark.usefixtures("elsewhere")
