@@ -84,7 +84,8 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
         except ValueError:
             current[build] = None
     if (today := current[build]) is None:
-        return {**row, **facts, "state": "stale", "reason": _NO_BUILDER}
+        reason = "this release has no such builder" if variant.builder.startswith("jitattn.") else _NO_BUILDER
+        return {**row, **facts, "state": "stale", "reason": reason}
     if stored.get("dsl") in DSL_VERSIONS:
         today = {**today, "dsl": stored["dsl"]}
     changes = differences({**today, "params": variant.params, "target": stored.get("target")}, stored)
