@@ -106,10 +106,10 @@ def open_cache(
         raise TypeError("layers must be a list of folders, not one string")
     root = cache_dir or variable("JITATTN_CACHE_DIR")
     _refuse_url("the cache", root)
-    for layer in [variable("JITATTN_CACHE_LAYERS")] if layers is None else layers:
-        _refuse_url("a layer", layer)
     store = Store(os.path.expanduser(root)) if root else _default_store()
-    folders = _paths("JITATTN_CACHE_LAYERS") if layers is None else layers
+    folders = _paths("JITATTN_CACHE_LAYERS") if layers is None else list(layers)
+    for layer in [variable("JITATTN_CACHE_LAYERS")] if layers is None else folders:
+        _refuse_url("a layer", layer)
     cache = Cache(store, [Store(folder) for folder in folders])
     if url := variable("JITATTN_REMOTE") if remote is None else remote:
         cache.remote = open_remote(url)
