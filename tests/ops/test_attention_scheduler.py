@@ -36,7 +36,7 @@ STAND_INS = {
 
 
 @pytest.fixture(scope="module")
-def device():
+def kernels():
     names = [f"paged_attention.{x}" for x in ("cutting", "work", "requests", "rules", "heads")] + [
         "attention.mask"
     ]
@@ -58,26 +58,28 @@ def divisor(value):
     return SimpleNamespace(value=I32(value), divide=lambda x: divmod(x, I32(value)))
 
 
-def schedule(device, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), left=2**30, coarseness=1):
+def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), left=2**30, coarseness=1):
     """Each entry's splits, and its items' work. Requests are causal, with new keys after the cached ones."""
     starts, absent = [0, *itertools.accumulate(n for n, _ in lengths)], vector()
     tokens, cached = I32(starts[-1]), vector([keys for _, keys in lengths])
-    requests = device.requests.Requests(
+    requests = kernels.requests.Requests(
         len(lengths), tokens, vector(starts), absent, cached, absent, I32(2**30), tokens, 0, 2**30
     )
-    rules = device.rules.Rules(
+    rules = kernels.rules.Rules(
         True, divisor(1), absent, absent, absent, I32(left), 2**30, False, absent, absent
     )
     q = SimpleNamespace(shape=(tokens, group * kv_heads, 128))
-    batch = device.work.Batch(
-        device.heads.Heads("bf16", 128), *tile, False, q, None, kv_heads, divisor(group), rules
+    batch = kernels.work.Batch(
+        kernels.heads.Heads("bf16", 128), *tile, False, q, None, kv_heads, divisor(group), rules
     )
-    cutter = device.cutting.Cutter(*tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks))
+    cutter = kernels.cutting.Cutter(
+        *tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks)
+    )
 
     entries = [requests.entry(I32(r)) for r in range(len(lengths))]
     loads = [cutter.load(entry) for entry in entries]
     terms = [cutter.terms(load) for load in loads]
-    totals = device.cutting.Totals(*map(F32, reduce(device.cutting.add_terms, terms)))
+    totals = kernels.cutting.Totals(*map(F32, reduce(kernels.cutting.add_terms, terms)))
     (is_even, spare), remaining, cut = cutter.waves(totals), totals.work, []
     for entry, load, (work, *_) in zip(entries, loads, terms, strict=True):
         if is_even and coarseness == 1:
@@ -106,12 +108,12 @@ REQUESTS = st.lists(
     st.sampled_from([2**30, 2**30, 0, 1000]),
     st.sampled_from([1, 1, 4]),
 )
-def test_every_row_meets_each_of_its_keys_once(device, lengths, blocks, heads, tile, left, coarseness):
+def test_every_row_meets_each_of_its_keys_once(kernels, lengths, blocks, heads, tile, left, coarseness):
     (group, kv_heads), options = (
         heads,
         {"blocks": blocks, "tile": tile, "left": left, "coarseness": coarseness},
     )
-    cut = schedule(device, lengths, group=group, kv_heads=kv_heads, **options)
+    cut = schedule(kernels, lengths, group=group, kv_heads=kv_heads, **options)
     for (tokens, cached), (splits, items) in zip(lengths, cut, strict=True):
         assert 1 <= splits <= 256
         pieces = defaultdict(list)
@@ -139,11 +141,11 @@ def makespan(cut, blocks):
 
 @pytest.mark.parametrize("blocks", [24, 108, 132, 170])
 @pytest.mark.parametrize("seed", range(6))
-def test_ragged_decodes_end_together(device, blocks, seed):
+def test_ragged_decodes_end_together(kernels, blocks, seed):
     draw = np.random.default_rng(seed)
     contexts = np.minimum(draw.lognormal(math.log(2000), 1.2, draw.integers(2, 60)), 2**17).astype(int)
     contexts[draw.integers(len(contexts))] = 2**17
-    longest, mean = makespan(schedule(device, [(1, keys) for keys in contexts], blocks=blocks), blocks)
+    longest, mean = makespan(schedule(kernels, [(1, keys) for keys in contexts], blocks=blocks), blocks)
     assert longest <= 1.4 * mean + 4
 
 
@@ -158,5 +160,5 @@ def test_ragged_decodes_end_together(device, blocks, seed):
         ([(400, 15984)], [1]),
     ],
 )
-def test_only_what_leaves_blocks_idle_is_cut(device, lengths, expected):
-    assert [splits for splits, _ in schedule(device, lengths, blocks=132, kv_heads=8)] == expected
+def test_only_what_leaves_blocks_idle_is_cut(kernels, lengths, expected):
+    assert [splits for splits, _ in schedule(kernels, lengths, blocks=132, kv_heads=8)] == expected

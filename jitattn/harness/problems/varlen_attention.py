@@ -72,7 +72,7 @@ def selftest() -> dict[str, Cases]:
     cases["bf16 D=128/128 one long sequence"] = Sequences(ragged, RAGGED, **strict("bf16", 128, ""))
     cases["bf16 D=72/72 late, full"] = Sequences(tower, tower, causal=False, **strict("bf16", 72, "late"))
     prompts = tuple(range(1, 130, 4))
-    many_heads = strict("bf16", 128, "late") | {"heads": 64}
+    many_heads: dict[str, Any] = {**strict("bf16", 128, "late"), "heads": 64}
     cases["bf16 D=128/128 late, many short prompts"] = Sequences(prompts, prompts, **many_heads)
     return {"varlen_attention": cases}
 
