@@ -12,17 +12,26 @@ kernels:
     kv_dtype: [auto, fp8]
     softcap: [false, true]
     batch_invariant: [false, true]
-  - {op: paged_attention, dtype: [bf16, fp16], head_dim: 80, softcap: [false, true]} # a width of Hopper's
+    query_masks: [false, true]
+  - op: paged_attention # a width of Hopper's
+    dtype: [bf16, fp16]
+    head_dim: 80
+    softcap: [false, true]
+    query_masks: [false, true]
   - op: paged_attention # FP8 rows that are no multiple of 16 bytes have kernels of their own
     dtype: [bf16, fp16]
     head_dim: [56, 88, 120, 184, 248]
     kv_dtype: fp8
     softcap: [false, true]
     batch_invariant: [false, true]
-  - op: varlen_attention # it shares all but those for narrower values
+    query_masks: [false, true]
+  - op: paged_attention # varlen_attention shares these kernels, as it does those above
     dtype: [bf16, fp16]
     head_dim: 192
-    value_dim: [auto, 128]
+    value_dim: 128
+    kv_dtype: [auto, fp8]
     softcap: [false, true]
     batch_invariant: [false, true]
+    query_masks: [false, true]
+  - {op: varlen_attention}
   - {op: store_kv_cache, dtype: [bf16, fp16], kv_dtype: [auto, fp8]}

@@ -11,7 +11,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Uint32
 
 from ..common import ptx
 from ..mma.fragments import column_of, lane_column, row_of
@@ -28,6 +28,7 @@ class Mask:
     token_causal: Any = 0  # unless this is set
     prefixes: Sequence[Int32] = ()  # and those within a prefix see all of the first such
     window: tuple[Int32, Int32] | None = None  # a query sees at most this many keys before it, and after it
+    reach: Callable[[Int32], list[Int32]] | None = None  # but at least to these first and last keys, or -1
 
     def visible(self, position: Int32) -> tuple[Int32, Int32]:
         """The span `(start, stop)` of the keys that the query at `position` sees.
@@ -44,7 +45,12 @@ class Mask:
         if self.window is None:
             return Int32(0), cutlass.max(stop, 0)
         left, right = self.window
-        return cutlass.max(position - left, 0), position + 1 + cutlass.min(stop - position - 1, right)
+        start, stop = cutlass.max(position - left, 0), position + 1 + cutlass.min(stop - position - 1, right)
+        if self.reach is None:
+            return start, stop
+        first, last = self.reach(position)
+        start = ptx.select(Uint32(first) < Uint32(start), first, start)
+        return start, cutlass.max(stop, cutlass.min(last, self.keys - 1) + 1)
 
 
 def in_spans(spans: list[tuple[Int32, Int32]], first_key: Int32) -> Visible:
@@ -63,6 +69,17 @@ def in_bits(words: list[list[Int32]]) -> Visible:
     """Each row sees the columns whose bits are set in its words."""
     shifted = [[word >> lane_column() for word in row] for row in words]
     return lambda row, column: (shifted[row][column // 32] & (1 << column % 32)) != 0
+
+
+def in_trees(trees: list[list[Int32]], first_key: Int32, keys: int) -> Visible:
+    """Of keys 0 to 63, each row sees those whose bits are set in its two words. It sees all others."""
+    # One of the two shifts is by a huge count, and gives 0, unless both are by none.
+    text = (
+        "{ .reg .b64 h, a, b; mov.b64 h, {$1, $2}; shr.u64 a, h, $3; shl.b64 b, h, $4; or.b64 a, a, b; "
+        "cvt.u32.u64 $0, a; }"
+    )
+    starts = [first_key + column for column in range(0, keys, 32)]
+    return in_bits([[~ptx.pure(text, Int32, ~low, ~high, x, -x) for x in starts] for low, high in trees])
 
 
 def apply(

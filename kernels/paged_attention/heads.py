@@ -9,6 +9,7 @@ class Heads:
     The cache has that dtype too, unless `fp8_alignment` gives the bytes to which its e4m3 rows are aligned.
     Wide values are cut into `parts` of `columns`, for each of which the scores are computed again.
     If `invariant`, a row's bits depend on no other row: see `attention.softmax.RowSoftmax`.
+    With `query_masks`, each query may have a span and a tree of its own.
     """
 
     def __init__(
@@ -20,13 +21,14 @@ class Heads:
         fp8_alignment: int = 0,
         native_fp8: bool = True,
         invariant: bool = False,
+        query_masks: bool = False,
     ) -> None:
         self.dtype, self.width, self.value_width, self.softcap = dtype, width, value_width or width, softcap
         self.fp8_alignment, self.native_fp8, self.fp8 = fp8_alignment, native_fp8, fp8_alignment > 0
         self.columns = min(self.value_width, _MOST_COLUMNS)
         self.parts = self.value_width // self.columns
         self.product_dtype = "fp16" if self.fp8 else dtype
-        self.invariant = invariant
+        self.invariant, self.query_masks = invariant, query_masks
         self.has_second_pass = self.fp8 and not invariant  # for new keys, which stay in 16 bits
         self.key_bytes = (1 if self.fp8 else 2) * (width + self.value_width)  # with its value
 

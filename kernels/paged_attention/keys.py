@@ -63,7 +63,7 @@ class Keys:
         entries = ptx.select(self.table.at == 0, Int64(0), self.table.row(work.request))
         return Run(
             either(cutlass.min(work.cached, work.end), work.end),
-            work.keys - work.live - batch.rules.left,
+            batch.rules.lowest(work),
             either(work.request, 0),
             work.hole_start,
             work.hole_length,

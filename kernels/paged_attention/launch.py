@@ -93,6 +93,11 @@ class PagedAttention:
         hole_start_step: Int64,
         hole_stops: Int64,
         hole_stop_step: Int64,
+        spans: Int64,
+        span_step: Int64,
+        span_end_step: Int64,
+        tree_mask: Int64,
+        tree_mask_step: Int64,
         sinks: Int64,
         sink_step: Int64,
         sink_dtype: Int32,
@@ -144,6 +149,9 @@ class PagedAttention:
             Int32(masks_pages),
             Vector(hole_starts, hole_start_step),
             Vector(hole_stops, hole_stop_step),
+            *self._if_compiled(
+                Matrix(spans, span_step, span_end_step), Matrix(tree_mask, tree_mask_step, Int64(WORD_BYTES))
+            ),
         )
         pages = PageTable(table, request_step, entry_step, Divisor.of(k_cache.shape[1]))
 
@@ -209,6 +217,9 @@ class PagedAttention:
         if partial_rows > 0:
             merges = Merges(schedule, outputs, Divisor.of(heads), Divisor.of(columns // COLUMNS), more_passes)
             self.combine.launch(merges, sm_count, stream)
+
+    def _if_compiled(self, *masks: Matrix) -> list[Matrix | None]:
+        return [x if self.attention.heads.query_masks else None for x in masks]
 
     def _attend_to_new(self, batch: Batch, keys: Keys, scores: Scores, results: Results, *rest: Any) -> None:
         second = self.of_new_keys

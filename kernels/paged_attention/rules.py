@@ -1,13 +1,15 @@
 """A call's arguments that hide keys, and each request's `Mask` from them."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Uint32
 
 from ..attention.mask import Mask
 from ..common import ptx
-from ..common.memory import Vector
+from ..common.memory import Matrix, Vector
 from ..common.ptx import Divisor
 
 _UNBOUNDED = 2**30
@@ -15,6 +17,13 @@ _UNBOUNDED = 2**30
 
 def window_side(keys: Int32) -> Int32:
     return ptx.select(keys < 0, _UNBOUNDED, keys)
+
+
+def of_query(pairs: Matrix, entry: Any, position: Int32) -> list[Int32]:
+    """The two words of the query at a position of an `Entry` or a `Work`. A dead one's are -1."""
+    token = position - (entry.keys - entry.live)
+    is_live = Uint32(token) < Uint32(entry.live)
+    return [pairs.get(entry.start + token, Int32(word), Int32(-1), is_live) for word in range(2)]
 
 
 @dataclass(frozen=True)
@@ -29,14 +38,26 @@ class Rules:
     has_gaps: Int32  # some cached keys may be hidden from every query: a hole, or a page that is none
     hole_starts: Vector
     hole_stops: Vector
+    spans: Matrix | None  # these two have a row for each query, and are None unless `Heads.query_masks`
+    trees: Matrix | None
 
-    def mask(self, request: Int32, keys: Int32, real: Boolean | bool = True) -> Mask:
-        """Few tiles need it, so it is read each time, and holds no register in between."""
+    def mask(self, entry: Any) -> Mask:
+        """Of an `Entry` or a `Work`. Few tiles need it, so it is read each time, and holds no register."""
+        real = entry.live > 0
         token_causal, *prefixes = (
-            vector.get(request, Int32(0), real)
+            vector.get(entry.request, Int32(0), real)
             for vector in (self.token_causal, self.prefixes, self.padded_prefixes)
         )
-        return Mask(keys, self.causal != 0, self.block, token_causal, prefixes, (self.left, self.right))
+        window, reach = (self.left, self.right), partial(of_query, self.spans, entry) if self.spans else None
+        return Mask(entry.keys, self.causal != 0, self.block, token_causal, prefixes, window, reach)
+
+    def lowest(self, entry: Any) -> Int32:
+        """No query of the request sees a key before this one."""
+        position = entry.keys - entry.live
+        if self.spans is None:
+            return position - self.left
+        first = self.spans.get(entry.start, Int32(0), Int32(-1), (entry.live > 0) & (position > self.left))
+        return cutlass.min(position - self.left, window_side(first))
 
     def hole(self, request: Int32, cached: Int32, real: Boolean) -> tuple[Int32, Int32]:
         """Its first key and its length."""

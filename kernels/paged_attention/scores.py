@@ -13,6 +13,7 @@ from ..common.memory import Matrix
 from ..common.parking import Parked
 from ..mma import fragments
 from .keys import Keys
+from .rules import of_query
 from .work import Batch, Work
 
 
@@ -51,9 +52,11 @@ class WarpScores:
     ) -> "WarpScores":
         """The warp's part of a tile has this `origin` and `shape`, in rows and keys."""
         work = kept.get()
-        rule = work.mask(batch)
+        rule = batch.rules.mask(work)
         start = rule.visible(work.position(batch, origin[0] + shape[0] - 1))[0]
         stop = rule.visible(work.position(batch, origin[0]))[1]
+        if batch.rules.trees is not None:
+            stop = ptx.select(batch.rules.trees.at != 0, cutlass.min(stop, work.keys - work.live), stop)
         common, scales = ptx.registers(3, Int32), ptx.registers(4, Float32)
         ptx.write(common, [start, cutlass.min(stop, keys.first_gap(batch, work))])
         ptx.write(scales, [scores.scale, scores.cap_scale])
@@ -102,6 +105,9 @@ class WarpScores:
             scale = self._mask(rS, scale, tile, rows)
             if self.batch.rules.has_gaps != 0:
                 self._mask_gaps(rS, tile, rows)
+            if cutlass.const_expr(heads.query_masks):
+                if self._trees().at != 0:
+                    self._mask_trees(rS, tile, rows)
         return scale
 
     def _mask(self, rS: cute.Tensor, scale: Float32, tile: Int32, rows: int) -> Float32:
@@ -109,10 +115,21 @@ class WarpScores:
             ptx.write(rS, fragments.scaled(rS, ptx.read(self.scales)[2:]))
         work = self.work.get()
         self.find_next_mask(work, tile + 1)
-        start, rule = self._first_position(work, tile), work.mask(self.batch)
+        start, rule = self._first_position(work, tile), self.batch.rules.mask(work)
         positions = [work.position(self.batch, row) for row in fragments.thread_rows(self.first_row, rows)]
         spans = [(low, cutlass.min(high, work.end)) for low, high in map(rule.visible, positions)]
         return mask.apply(rS, scale, mask.in_spans(spans, start), rows)
+
+    def _trees(self) -> Matrix:
+        assert self.batch.rules.trees is not None
+        return self.batch.rules.trees
+
+    def _mask_trees(self, rS: cute.Tensor, tile: Int32, rows: int) -> None:
+        work, batch = self.work.get(), self.batch
+        positions = [work.position(batch, row) for row in fragments.thread_rows(self.first_row, rows)]
+        trees = [of_query(self._trees(), work, position) for position in positions]
+        start = self._first_position(work, tile) - (work.keys - work.live)
+        mask.apply(rS, Float32(1), mask.in_trees(trees, start, self.warp_keys), rows)
 
     def _mask_gaps(self, rS: cute.Tensor, tile: Int32, rows: int) -> None:
         work, keys = self.work.get(), self.keys

@@ -12,7 +12,6 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from ..attention.mask import Mask
 from ..common import memory, ptx
 from ..common.hardware import PANEL_ROW_BYTES, VECTOR_BYTES, thread_index
 from ..common.memory import Matrix
@@ -77,7 +76,7 @@ class Batch:
         split, stream = ptx.divide(other, self.kv_heads * heads.parts)
 
         # The keys that some row sees, of those that this entry and this pass attend to.
-        rule, first_token = self.rules.mask(entry.request, entry.keys, real), self.group.divide(first_row)[0]
+        rule, first_token = self.rules.mask(entry), self.group.divide(first_row)[0]
         last_token = cutlass.min(self.group.divide(first_row + self.tile_rows - 1)[0], entry.live - 1)
         low = rule.visible(entry.keys - entry.live + first_token)[0]
         low = cutlass.max(low, entry.cached if self.of_new_keys else entry.low)
@@ -170,9 +169,6 @@ class Work:
 
     def tile_start(self, batch: Batch, tile: Int32) -> Int32:
         return self.origin + tile * batch.tile_keys
-
-    def mask(self, batch: Batch) -> Mask:
-        return batch.rules.mask(self.request, self.keys, self.live > 0)
 
     def get(self) -> "Work":
         """So that it serves in place of a parked one."""

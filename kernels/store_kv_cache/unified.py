@@ -1,4 +1,4 @@
-"""The store into K and V of [pages, S, H, D].
+"""The store into K and V of [pages, S, H, D], where V may be narrower.
 
 A thread moves the same 16 bytes of two neighbouring tokens, for K and for V, and a warp's threads take
 consecutive pieces of those tokens. An e4m3 cache gets 8 bytes for each 16. No shared memory.
@@ -68,6 +68,7 @@ def store_unified(
     row, chunk = ptx.divide(cute.arch.block_idx()[0] * THREADS + thread_index(), head_dim // VECTOR_VALUES)
     group, head = ptx.divide(row, heads)
     column = chunk * VECTOR_VALUES
+    has_value = column < gV.shape[2]
 
     # The rows do not wait for their slots: a skipped token costs its read, and none costs two latencies.
     loaded = []
@@ -76,7 +77,7 @@ def store_unified(
         inside = token < tokens
         slot = slots.fetch(mapping, step, wide, token, inside)
         key = memory.load(memory.address(gK, token, head, column), 4, when=inside)
-        value = memory.load(memory.address(gV, token, head, column), 4, when=inside)
+        value = memory.load(memory.address(gV, token, head, column), 4, when=inside & has_value)
         loaded.append((slot, key, value))
     scales = [quantizer.fetch_scale(head) for quantizer in quantizers]
 
@@ -86,15 +87,15 @@ def store_unified(
             key, value = quantizers[0].quantize(key, scales[0]), quantizers[1].quantize(value, scales[1])
         page, offset, stored = slots.locate(slot, pages, page_size)
         memory.store(memory.address(gKCache, page, offset, head, column), key, when=stored)
-        memory.store(memory.address(gVCache, page, offset, head, column), value, when=stored)
+        memory.store(memory.address(gVCache, page, offset, head, column), value, when=stored & has_value)
 
 
 def build(dtype: str) -> signature.Build:
     tokens, heads, pages, page_size = signature.sizes(4)
-    head_dim = cute.sym_int(divisibility=VECTOR_VALUES)
+    widths = [cute.sym_int(divisibility=VECTOR_VALUES) for _ in "kv"]
     return launch, (
-        *(signature.rows(dtype, tokens, heads, head_dim) for _ in "kv"),
-        *(signature.rows(dtype, pages, page_size, heads, head_dim) for _ in "kv"),
+        *(signature.rows(dtype, tokens, heads, width) for width in widths),
+        *(signature.rows(dtype, pages, page_size, heads, width) for width in widths),
         Int64(0),
         Int64(0),
         Int32(0),

@@ -172,6 +172,7 @@ _ABSENT = {
     **dict.fromkeys(("sinks", "sink_step", "sink_dtype"), 0),
     **dict.fromkeys(("k_descale", "k_request_step", "k_head_step"), 0),
     **dict.fromkeys(("v_descale", "v_request_step", "v_head_step"), 0),
+    **dict.fromkeys(("spans", "span_step", "span_end_step", "tree_mask", "tree_mask_step"), 0),
     "masks_pages": False,
     "window_left": -1,
     "window_right": -1,
@@ -232,6 +233,13 @@ def paged_attention(device):
     yield (
         partial(attend, call),
         {**plain, **masks, **steps, "padded_prefixes": padded, "masks_pages": True, "splits": 1},
+    )
+
+    spans = spaced(device, [-1] * 10 + [8, 9] * 2 + [-1] * 4, 11).view(9, 2)
+    masks = {"spans": spans, "tree_mask": spaced(device, [1, 3, 5, 9, 1, 3, 7, 0, 0], 13, torch.int64)}
+    yield (
+        partial(jitattn.paged_attention, q, k_cache, v_cache, k_new, v_new, num_splits=1, **options, **masks),
+        {**plain, **masks, "span_step": 88, "span_end_step": 44, "tree_mask_step": 104, "splits": 1},
     )
 
     # Many rows, and then few: each kernel of a config.

@@ -16,11 +16,16 @@ kernels:
   - {op: paged_attention, dtype: bf16, head_dim: [128, 256], kv_dtype: fp8, softcap: true}
   - {op: paged_attention, dtype: fp16, head_dim: 512, kv_dtype: fp8, softcap: true}
 
+  - {op: paged_attention, dtype: bf16, head_dim: 192, value_dim: 128, kv_dtype: [auto, fp8]}
+
   - {op: paged_attention, dtype: bf16, head_dim: 128, kv_dtype: [auto, fp8], batch_invariant: true}
   - {op: paged_attention, dtype: fp16, head_dim: 64, softcap: true, batch_invariant: true}
+
+  - {op: paged_attention, dtype: bf16, head_dim: 128, kv_dtype: [auto, fp8], query_masks: true}
+  - {op: paged_attention, dtype: bf16, head_dim: 128, batch_invariant: true, query_masks: true}
 
   - {op: varlen_attention, dtype: bf16, head_dim: 192, value_dim: 128, batch_invariant: [false, true]}
   - {op: varlen_attention, dtype: fp16, head_dim: 192, value_dim: 128, softcap: true}
 
   - {op: combine, dtype: bf16, out_dtype: bf16}
-  - {op: store_kv_cache, dtype: bf16}
+  - {op: store_kv_cache, dtype: bf16, kv_dtype: [auto, fp8]}

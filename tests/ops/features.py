@@ -43,14 +43,14 @@ def _listed(op):
     kernels = []
     for request, _ in needs.entries([SHAPES], "sm90"):
         for key, _ in needs.served_keys(request, "sm90") if request.operator.name == op else ():
-            fp8, value_dim = key.fields.get("kv_dtype") == "fp8", key.fields.get("value_dim", 0)
-            if not key["batch_invariant"]:
+            fp8, value_dim = key.fields.get("kv_dtype") == "fp8", 128 * (key["value_dim"] == 128)
+            if not key["batch_invariant"] and not key["query_masks"]:
                 kernels.append(Kernel(key.dtype, key["head_dim"], fp8, key["softcap"], value_dim))
     return list(dict.fromkeys(kernels))
 
 
 PAGED_KERNELS = _listed("paged_attention")
-VARLEN_KERNELS = [x for x in PAGED_KERNELS if not x.fp8] + _listed("varlen_attention")
+VARLEN_KERNELS = [x for x in PAGED_KERNELS if not x.fp8 and not x.value_dim] + _listed("varlen_attention")
 PLAIN, CAPPED = Kernel("bf16", 128), Kernel("bf16", 128, capped=True)
 CODED, MLA = Kernel("bf16", 128, fp8=True), Kernel("bf16", 192, value_dim=128)
 
@@ -99,6 +99,9 @@ def _free_old_pages(case):
 def paged(kernel, lengths, *, sinks=None, heads=HEADS, **options):
     """As `batch`. `sinks` is a dtype."""
     case = batch("cpu", lengths, heads=heads, head_dim=kernel.head_dim, dtype=DTYPES[kernel.dtype], **options)
+    for name in ("v_cache", "v_new") if kernel.value_dim else ():
+        if case.get(name) is not None:
+            case[name] = case[name][..., : kernel.value_dim]
     if case["k_cache"] is not None:
         _free_old_pages(case)
     for name in "kv" if kernel.fp8 else "":

@@ -41,6 +41,17 @@ def _visible(queries, keys, causal, window_size, block=1, prefix=0):
     return visible
 
 
+def _with_query_masks(visible, rows, spans, tree_mask):
+    queries, keys = visible.shape
+    for i, (first, last) in enumerate([] if spans is None else spans[rows].tolist()):
+        if last >= 0:
+            visible[i, first if first >= 0 else max(0, keys - queries + i) : last + 1] = True
+    for i, bits in enumerate([] if tree_mask is None else tree_mask[rows].tolist()):
+        hidden = [keys - queries + j for j in range(min(queries, 64)) if not bits >> j & 1]
+        visible[i, [key for key in hidden if key >= 0]] = False
+    return visible
+
+
 def _heads_attention(q, keys, values, visible, softmax_scale, softcap, sinks):
     """q [s, Hq, D] over keys [t, Hkv, D]: out [s, Hq, Dv] and the LSE [Hq, s]. A sink is a key of value 0."""
     scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
@@ -82,6 +93,8 @@ def paged_attention(
     causal_block_size=1,
     prefix_lens=None,
     window_size=(-1, -1),
+    spans=None,
+    tree_mask=None,
     softcap=0.0,
     sinks=None,
     k_descale=None,
@@ -90,7 +103,8 @@ def paged_attention(
     num_splits=None,
 ):
     """`max_seqlen_q` and `num_splits` change nothing."""
-    out, lse = torch.zeros(q.shape), torch.full((q.shape[1], len(q)), -math.inf)
+    out = torch.zeros(*q.shape[:2], (v_new if v_cache is None else v_cache).shape[-1])
+    lse = torch.full((q.shape[1], len(q)), -math.inf)
     for r, (start, stop) in enumerate(itertools.pairwise(cu_seqlens_q.tolist())):
         live = stop - start if seqused_q is None else int(seqused_q[r])
         rows, cached = slice(start, start + live), 0 if k_cache is None else int(cache_seqlens[r])
@@ -98,6 +112,7 @@ def paged_attention(
         visible = _visible(
             live, cached + live * (k_new is not None), causal, window_size, causal_block_size, prefix
         )
+        visible = _with_query_masks(visible, rows, spans, tree_mask)
         seen, keys, values = visible.any(0).nonzero()[:, 0], [], []
         for found, cache, new, descale in (
             (keys, k_cache, k_new, k_descale),
@@ -129,6 +144,8 @@ def varlen_attention(
     softmax_scale=None,
     causal=False,
     window_size=(-1, -1),
+    spans=None,
+    tree_mask=None,
     softcap=0.0,
     sinks=None,
 ):
@@ -136,6 +153,7 @@ def varlen_attention(
     bounds = (itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k))
     for (start, stop), (first, last) in zip(*bounds, strict=True):
         visible = _visible(stop - start, last - first, causal, window_size)
+        visible = _with_query_masks(visible, slice(start, stop), spans, tree_mask)
         seen = visible.any(0).nonzero()[:, 0]
         out[start:stop], lse[:, start:stop] = _heads_attention(
             q[start:stop], k[first + seen], v[first + seen], visible[:, seen], softmax_scale, softcap, sinks

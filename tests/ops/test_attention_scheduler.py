@@ -66,7 +66,7 @@ def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), 
         len(lengths), tokens, vector(starts), absent, cached, absent, I32(2**30), tokens, 0, 2**30
     )
     rules = kernels.rules.Rules(
-        True, divisor(1), absent, absent, absent, I32(left), 2**30, False, absent, absent
+        True, divisor(1), absent, absent, absent, I32(left), 2**30, False, absent, absent, None, None
     )
     q = SimpleNamespace(shape=(tokens, group * kv_heads, 128))
     batch = kernels.work.Batch(

@@ -40,7 +40,10 @@ PAGED = {
         {"op": "varlen_attention", "head_dim": 192, "value_dim": 128},
     ],
     "sm100": [{"head_dim": [96, 256]}, {"head_dim": 256, "kv_dtype": "fp8", "softcap": True}],
-    "sm120": [{"head_dim": [128, 256]}, {"head_dim": 56, "kv_dtype": "fp8", "softcap": True}],
+    "sm120": [
+        {"head_dim": [128, 256]},
+        {"head_dim": 56, "kv_dtype": "fp8", "softcap": True, "query_masks": True},
+    ],
 }
 # sm90 builds all choices of the other operators. sm100 and sm120 have many configs, and share these out.
 SHARES = {

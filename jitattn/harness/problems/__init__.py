@@ -26,6 +26,7 @@ _MORE_BENCHMARKS = {
     "drawn_steps": "paged_attention",
     "named_steps": "paged_attention",
     "paged_features": "paged_attention",
+    "query_masks": "paged_attention",
     "sol_attn_int8": "sol_attn",
     "sol_attn_64": "sol_attn",
 }

@@ -18,6 +18,7 @@ DEAD = -(2**30)  # where the keys of a dead row stop; it has no sink either
 _STRICT_TOLERANCE = {"bf16": 0.004, "fp16": 0.001}  # relative L2, of each request
 _LSE_TOLERANCE = 5e-4
 _TANH_ERROR = 2**-11  # relative, of the hardware's instruction
+_TREE_NODES = 64
 _SAMPLED_ROWS = 8  # at either end of a sampled request
 
 _FEATURES: dict[str, dict[str, Any]] = {
@@ -27,6 +28,9 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "fp8": {"fp8": True},
     "late": {"late": True},
     "invariant": {"batch_invariant": True},
+    "narrow": {"value_dim": 128},
+    "images": {"image": 290},
+    "trees": {"trees": True},
 }
 
 
@@ -38,6 +42,13 @@ def strict(dtype: str, head_dim: int, features: str) -> dict[str, Any]:
 
 def evenly(tokens: int, requests: int) -> tuple[int, ...]:
     return tuple(tokens * (r + 1) // requests - tokens * r // requests for r in range(requests))
+
+
+def _binary_tree(queries: int) -> Tensor:
+    bits = torch.full((queries,), -1)
+    for node in range(min(queries, _TREE_NODES)):
+        bits[node] = (bits[(node - 1) // 2] if node else 0) | torch.tensor(1) << node
+    return bits
 
 
 def kv_heads_of(key: KernelKey, group: int) -> int:
@@ -60,11 +71,19 @@ class Attention(Sizes):
     sinks: bool = False
     softcap: float = 0.0
     batch_invariant: bool = False
+    image: int = 0  # its tokens; text and images of this length take turns
+    trees: bool = False  # a request's first 64 queries are a binary tree, level by level
+    value_dim: int = 0  # where it differs from `head_dim`
     strict: bool = False
     late: bool = False
 
     def entry(self) -> dict[str, Any]:
-        return super().entry() | {"batch": len(self.queries), "tokens": sum(self.queries)}
+        sizes = {
+            "batch": len(self.queries),
+            "tokens": sum(self.queries),
+            "value_dim": self.value_dim or "auto",
+        }
+        return super().entry() | sizes | {"query_masks": self.image > 0 or self.trees}
 
     def options(self, q: Tensor) -> dict[str, Any]:
         """The keywords that both operators take."""
@@ -72,7 +91,18 @@ class Attention(Sizes):
         options["batch_invariant"] = self.batch_invariant
         if self.sinks:
             options["sinks"] = 4 + torch.randn(self.heads, device=q.device)
+        if self.image:
+            options["spans"] = self._spans().to(q.device, torch.int32)
+        if self.trees:
+            options["tree_mask"] = torch.cat([_binary_tree(n) for n in self.queries]).to(q.device)
         return options | {"return_lse": True} if self.strict else options
+
+    def _spans(self) -> Tensor:
+        sizes = enumerate(zip(self.queries, self.lengths, strict=True))
+        run = torch.cat([self.stops(r, torch.arange(n), keys)[0] for r, (n, keys) in sizes]) // self.image
+        return (self.image * run[:, None] + torch.tensor([0, self.image - 1])).where(
+            run[:, None] % 2 == 1, -1
+        )
 
     def pairs(self) -> float:
         """Of a query token and a key that it sees, where no request has fewer keys than queries."""
@@ -98,6 +128,13 @@ class Attention(Sizes):
         key = torch.arange(len(k), device=q.device)
         hidden = (key >= stop) | ((key < position - left) & (left >= 0))
         hidden |= (key > position + right) & (right >= 0)
+        if self.image:
+            run = position // self.image
+            hidden &= (key // self.image != run) | (run % 2 == 0) | (stop == DEAD)
+        if self.trees:
+            node, draft = row[:, None] + 1, key - position + row[:, None] + 1
+            is_ancestor = torch.stack([node >> level == draft for level in range(7)]).any(0)
+            hidden |= (node <= _TREE_NODES) & (draft > 0) & (draft <= _TREE_NODES) & ~is_ancestor
         scores = torch.einsum("nhgd,thd->hgnt", q.float().unflatten(1, (self.kv_heads, -1)), k.float())
         scores *= self.head_dim**-0.5
         if self.softcap:

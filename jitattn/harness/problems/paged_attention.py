@@ -54,7 +54,12 @@ class Step(Attention):
         reach = max(self.lengths) if self.window[0] < 0 else self.window[0]
         keys = sum(min(length, reach + n) for n, length in zip(self.queries, self.lengths, strict=True))
         keys -= self.shared * (len(self.lengths) - 1)
-        return keys * self.kv_heads * self.head_dim * (2 if self.fp8 else 4)
+        return (
+            keys
+            * self.kv_heads
+            * (self.head_dim + (self.value_dim or self.head_dim))
+            * (1 if self.fp8 else 2)
+        )
 
     def make(self, device: str) -> Problem:
         requests, starts, head = (
@@ -66,16 +71,18 @@ class Step(Attention):
         pages = Pages(self.lengths, self.page_size, device, self.width, self.shared)
         kind: dict[str, Any] = {"dtype": DTYPES["fp8"], "std": _FP8_STD} if self.fp8 else {"dtype": q.dtype}
         caches = [pages.cache(*head, **kind, nan=self.strict, late=late) for late in (self.late, False)]
-        options = self.options(q)
+        columns = self.value_dim or self.head_dim
+        caches[1], options = caches[1][..., :columns], self.options(q)
         options |= {"num_splits": self.splits, "page_table": pages.table}
         options |= {"cu_seqlens_q": ints(starts, device), "max_seqlen_q": max(self.queries)}
         options["cache_seqlens"] = ints(self.lengths, device)
-        descales, new = torch.ones(2, requests, self.kv_heads, device=device), q.new_empty(2, 0, *head)
+        descales, rows = torch.ones(2, requests, self.kv_heads, device=device), len(q) * self.blocks
+        new = [q.new_empty(rows, self.kv_heads, x).normal_() for x in (self.head_dim, columns)]
         if self.fp8:
             descales = (0.5 + torch.rand_like(descales)) / _FP8_STD
             options["k_descale"], options["v_descale"] = descales
         if self.blocks:
-            options["k_new"], options["v_new"] = new = q.new_empty(2, len(q), *head).normal_()
+            options["k_new"], options["v_new"] = new
             options["seqused_q"] = ints([self._live(r) for r in range(requests)], device)
             options["prefix_lens"] = ints([_PREFIX * (r == 1) for r in range(requests)], device)
             options["causal_block_size"] = _BLOCK
@@ -84,12 +91,12 @@ class Step(Attention):
             slots, rows = pages.slots(r), slice(starts[r], starts[r] + self._live(r))
             # As bytes, since not every build of torch can index FP8.
             codes = (x.flatten(0, 1).view(torch.uint8)[slots].view(x.dtype).float() for x in caches)
-            return [torch.cat([x * descales[i, r, :, None], new[i, rows]]) for i, x in enumerate(codes)]
+            return [torch.cat([x * descales[i, r, :, None], new[i][rows]]) for i, x in enumerate(codes)]
 
         return Problem(
             partial(jitattn.paged_attention, q, *caches, **options),
             self.checker(q, keys_of, options.get("sinks")),
-            4 * self.pairs() * self.heads * self.head_dim,
+            2 * self.pairs() * self.heads * (self.head_dim + columns),
             self.cache_bytes() + 2 * q.nbytes,
             lambda: self._peers(q, caches, dict(options)),
         )
@@ -113,6 +120,9 @@ class Step(Attention):
 
         if options.pop("batch_invariant"):
             return {"the default": partial(jitattn.paged_attention, q, *caches, **options)}
+        if self.image or self.trees:
+            options |= {"spans": None, "tree_mask": None}
+            return {"plain causal": partial(jitattn.paged_attention, q, *caches, **options)}
         found, tokens, length = peers.peer("FlashAttention-3", planned), self.queries[0], self.lengths[0]
         plain = Step((tokens,) * len(self.queries), (length,) * len(self.queries), page_size=self.page_size)
         if self == plain and peers.served_by_mma_sync():  # it has no pages, and gets a contiguous copy
@@ -174,6 +184,8 @@ def selftest() -> dict[str, Cases]:
         *[("bf16", 72, "fp8"), ("fp16", 160, "fp8"), ("bf16", 256, "fp8 window")],
         *[("bf16", 128, "fp8 softcap"), ("bf16", 256, "fp8 softcap"), ("fp16", 512, "fp8 softcap")],
         *[("bf16", 128, "late"), ("fp16", 64, "late"), ("bf16", 128, "fp8 late")],
+        *[("bf16", 128, "images window"), ("bf16", 128, "trees"), ("bf16", 128, "fp8 images")],
+        *[("bf16", 192, "narrow window sinks"), ("bf16", 192, "narrow fp8")],
     ]
     few = [("bf16", 128, ""), ("bf16", 128, "fp8 late"), ("fp16", 64, "window sinks"), ("bf16", 256, "late")]
     cases = {
@@ -186,11 +198,13 @@ def selftest() -> dict[str, Cases]:
         cases[name] = LayerStep(queries, lengths, page_size=page_size, **strict("bf16", 128, ""))
     for dtype, head_dim, words in [
         ("bf16", 128, "late"),
+        ("bf16", 128, "images"),
         ("bf16", 128, "fp8 window"),
         ("fp16", 64, "softcap"),
     ]:
         fields = strict(dtype, head_dim, f"invariant {words}")
         cases[f"{dtype} D={head_dim} invariant {words}"] = ragged["decodes beside a chunk"](**fields)
+    cases["bf16 D=128 trees of drafts"] = ragged["one long with drafts"](**strict("bf16", 128, "trees"))
     shared = tuple(1024 + length for length in lengths) * 17  # so many that sharing pays
     cases["bf16 D=128 shared prefix"] = Step(
         (1, 1, 3, 1) * 17, shared, shared=1024, **strict("bf16", 128, "")
@@ -205,7 +219,7 @@ def _even(requests: int, tokens: int, length: int, *heads: Any, **more: Any) -> 
 def _with_features(step: Step) -> str:
     sizes = f"R={len(step.queries)} s_q={step.queries[0]} L={step.lengths[0]} H={step.heads}/{step.kv_heads}"
     words = {f"window={step.window[0] + 1}": step.window[0] >= 0, "sinks": step.sinks, "fp8": step.fp8}
-    words[f"softcap={step.softcap:g}"] = step.softcap > 0
+    words |= {f"softcap={step.softcap:g}": step.softcap > 0, "images": step.image > 0, "trees": step.trees}
     return " ".join([sizes, f"D={step.head_dim}", *filter(words.get, words)])
 
 
@@ -232,6 +246,13 @@ def bench(seed: int) -> dict[str, Benchmark]:
         _even(2, 2048, 8192, 32, 16, softcap=50.0),  # Gemma 2
     ]
 
+    masked = [
+        _even(2, 4096, 8192, 32, 16, image=256),  # Gemma 3
+        _even(2, 4096, 8192, 32, 16, image=256, window=(1023, -1)),
+        _even(64, 8, 4096, trees=True),  # EAGLE
+        _even(8, 64, 1024, trees=True),
+    ]
+
     def log_normal(median: int) -> tuple[int, ...]:
         return tuple(traffic.log_normal(Random(0), 64, median, 1))
 
@@ -254,6 +275,7 @@ def bench(seed: int) -> dict[str, Benchmark]:
     return {
         "paged_attention": Benchmark(plain, host=True),
         "paged_features": Benchmark({_with_features(step): step for step in features}),
+        "query_masks": Benchmark({_with_features(step): step for step in masked}),
         "named_steps": Benchmark(named),
         "batch_invariance": Benchmark(
             {name: replace(x, batch_invariant=True) for name, x in invariant.items()}
@@ -277,6 +299,7 @@ def _drawn_at(key: KernelKey, ranged: Collection[str]) -> Cases:
         step = Step(queries, lengths, key.heads, kv_heads, key["head_dim"], key.dtype, splits=key.splits)
         step = replace(step, softcap=TUNED_SOFTCAP * key["softcap"], fp8=key["kv_dtype"] == "fp8")
         step = replace(step, page_size=key["page_size"], width=traffic.MAX_CONTEXT)
+        step = replace(step, value_dim=0 if key["value_dim"] == "auto" else key["value_dim"])
         cases[f"{kind}: {_ragged(step)} splits={key.splits or 'auto'}"] = step
     return cases
 

@@ -22,10 +22,6 @@ from jitattn.harness.problems.keys import RAGGED, ints, rising
 @dataclass(frozen=True)
 class Sequences(Attention):
     op = "varlen_attention"
-    value_dim: int = 0  # where it differs from `head_dim`
-
-    def entry(self) -> dict[str, Any]:
-        return super().entry() | {"value_dim": self.value_dim or "auto"}
 
     def make(self, device: str) -> Problem:
         starts, key_starts = ([0, *accumulate(each)] for each in (self.queries, self.lengths))

@@ -30,6 +30,8 @@ def paged_attention(
     causal_block_size: int = 1,
     prefix_lens: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
+    spans: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -45,12 +47,16 @@ def paged_attention(
         cu_seqlens_q[r] to [r + 1].
     k_cache, v_cache: [pages, page size, Hkv, D] in q's dtype or float8_e4m3fn, or None. They are only read.
     k_new, v_new: [T, Hkv, D], packed like q; they follow the request's `cache_seqlens` cached keys.
+        Where D is 192, the values, and so `out`, may have 128 columns.
     max_seqlen_q: the most query tokens of a request. It only chooses the kernel.
     page_table: int32 [R, pages]; with None, request r owns page r.
     seqused_q: int32 [R], the live rows of each request. Dead rows and rows with no keys give 0 and -inf.
     causal: queries are the last positions of their request, and see up to the end of their own block of
         `causal_block_size` positions; those within `prefix_lens` see all of that prefix.
     window_size: (left, right). The query at p sees only keys from p - left to p + right; -1 is no bound.
+    spans: int32 [T, 2], the first and last position of each query's image, or -1 outside one. The query
+        sees all of it, whatever `causal` and the window say. A first of -1 keeps the window's left bound.
+    tree_mask: int64 [T]. Where bit j is clear, the query does not see the key of its request's j-th query.
     softcap: above 0, a scaled score s becomes softcap * tanh(s / softcap).
     sinks: bf16, fp16 or fp32 [Hq], one more logit in each row's softmax, with no value. The LSE includes it.
     k_descale, v_descale: fp32, broadcastable to [R, Hkv]. They multiply the codes of an FP8 cache.
@@ -81,6 +87,8 @@ def paged_attention(
         k_descale,
         v_descale,
         batch_invariant,
+        spans,
+        tree_mask,
     )
     return attend(call)
 
@@ -97,6 +105,8 @@ def varlen_attention(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
+    spans: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     batch_invariant: bool = False,
@@ -127,6 +137,8 @@ def varlen_attention(
         softcap=softcap,
         sinks=sinks,
         batch_invariant=batch_invariant,
+        spans=spans,
+        tree_mask=tree_mask,
         varlen=True,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_k=max_seqlen_k,

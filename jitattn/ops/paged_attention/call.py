@@ -15,7 +15,7 @@ SINK_DTYPES = ("fp32", "bf16", "fp16")  # as the kernels number them
 
 
 class Call(NamedTuple):
-    """Down to `batch_invariant`, these are `paged_attention`'s."""
+    """Down to `tree_mask`, these are `paged_attention`'s."""
 
     q: Rows
     k_cache: Rows | None
@@ -40,6 +40,8 @@ class Call(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     batch_invariant: bool = False
+    spans: Tensor | None = None
+    tree_mask: Tensor | None = None
 
     # `varlen_attention`: request r's keys are rows cu_seqlens_k[r] to [r + 1] of `k_new`.
     varlen: bool = False

@@ -51,6 +51,8 @@ def _features(key: KernelKey) -> dict[str, Any]:
         features["softcap"] = True
     if fields.get("batch_invariant"):
         features["invariant"] = True
+    if fields.get("query_masks"):
+        features["query_masks"] = True
     if fields.get("kv_dtype") == "fp8":
         features["fp8_alignment"] = 8 if head_dim % 16 else 16
     return features
@@ -69,10 +71,12 @@ def candidates(key: KernelKey) -> list[Config]:
         (width := features["width"], features.get("value_width", width)),
     )
     decode, *prefill = tilings.mma_sync(facts, width, fp8)
-    if "softcap" in features or "invariant" in features:  # 32 rows a warp leave no register for either
+    if features.keys() & {"softcap", "invariant", "query_masks"}:  # 32 rows a warp leave them no register
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
     if WGMMA in facts.families:
-        wgmma = tilings.wgmma(widths, fp8)
+        # Three warpgroups would spill with this much, so it takes the two that FP8 has.
+        crowded = width == 64 and "query_masks" in features and features.keys() & {"softcap", "invariant"}
+        wgmma = tilings.wgmma(widths, fp8 or bool(crowded))
         prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
         alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
         configs = [alone, replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)]
@@ -87,9 +91,12 @@ def candidates(key: KernelKey) -> list[Config]:
         return [Config("invariant", configs[0].family, configs[0].prefill)]
     if WGMMA in facts.families and fp8:  # one warpgroup cannot widen FP8 as fast as memory delivers it
         return configs[1:]
-    if TCGEN05 in facts.families and features.get("fp8_alignment") != 8:  # there, its producer would spill
+    spills = fp8 and (features["fp8_alignment"] == 8 or features.keys() & {"value_width", "query_masks"})
+    if TCGEN05 in facts.families and not spills:
         # Decode stays on mma.sync, which multiplies 16 rows four times as fast as memory delivers their keys.
         tensor_tilings = tilings.TCGEN05_TILINGS.get(widths, [])
+        if "query_masks" in features:  # two tiles of rows would spill
+            tensor_tilings = tensor_tilings[1:]
         configs += [Config(f"tcgen05-{x.tile_rows}rows", TCGEN05, x, decode) for x in tensor_tilings]
     return configs
 

@@ -26,15 +26,14 @@ _VECTORS = (
 
 
 def value_dim(call: Call) -> int:
-    return (call.v_new if call.varlen and call.v_new is not None else call.q).shape[2]
+    values, head_dim = call.v_new if call.v_cache is None else call.v_cache, call.q.shape[2]
+    is_narrow = isinstance(values, Tensor) and (head_dim, *values.shape[-1:]) == MLA_DIMS
+    return MLA_DIMS[1] if is_narrow else head_dim
 
 
 def outputs(call: Call) -> Outputs:
     q = call.q
     arguments.check_rank("q", q, "[T, Hq, D]")
-    if call.varlen:
-        for name, tensor in (("k", call.k_new), ("v", call.v_new)):
-            _shape_of(name, tensor, q, "[Tk, Hkv, D]")
     tokens, heads, _ = q.shape
     out: Outputs = {"out": ((tokens, heads, value_dim(call)), q.dtype)}
     return {**out, "lse": ((heads, tokens), torch.float32)} if call.return_lse else out
@@ -64,8 +63,10 @@ def checked(call: Call) -> Call:
 
     changes = _numbers(call)
     if call.k_cache is None or not call.k_cache.numel():
-        of_the_cache = ("k_cache", "v_cache", "cache_seqlens", "page_table", "k_descale", "v_descale")
-        changes |= dict.fromkeys(of_the_cache)
+        of_the_cache = ("k_cache", "cache_seqlens", "page_table", "k_descale", "v_descale")
+        changes |= dict.fromkeys(of_the_cache)  # `v_cache` stays, for its width
+    if call.tree_mask is not None and changes["window_size"] != (-1, -1):
+        raise ValueError("tree_mask cannot go with window_size, which counts keys and not a draft's depth")
     return call._replace(**changes)
 
 
@@ -120,12 +121,12 @@ def _check_groups(q: Tensor, name: str, kv_heads: int) -> None:
         raise ValueError(f"q's {q.shape[1]} heads are not a multiple of {name}'s {kv_heads}")
 
 
-def _check_caches(q: Tensor, k_cache: Any, v_cache: Any) -> None:
+def _check_caches(q: Tensor, k_cache: Any, v_cache: Any, columns: int) -> None:
     axes, head_dim = "[pages, page size, Hkv, D]", q.shape[2]
     *sizes, _ = _shape_of("k_cache", k_cache, q, axes)
     dtype = arguments.check_dtype("k_cache", k_cache.dtype, (short_name(q.dtype), "fp8"))
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        _check_like(name, cache, q, k_cache.dtype, (*sizes, head_dim), axes)
+    for name, cache, width in (("k_cache", k_cache, head_dim), ("v_cache", v_cache, columns)):
+        _check_like(name, cache, q, k_cache.dtype, (*sizes, width), axes)
         arguments.check_aligned_rows(name, cache, 8 if dtype == "fp8" and head_dim % 16 else 16)
 
 
@@ -134,13 +135,13 @@ def _check_paged_keys(call: Call) -> int:
     q, k_cache = call.q, call.k_cache
     has_new = call.k_new is not None or call.v_new is not None
     if k_cache is not None or call.v_cache is not None:
-        _check_caches(q, k_cache, call.v_cache)
+        _check_caches(q, k_cache, call.v_cache, value_dim(call))
     elif not has_new:
         raise ValueError("there are no keys: pass k_cache and v_cache, k_new and v_new, or both")
     kv_heads = _shape_of("k_new", call.k_new, q, "[T, Hkv, D]")[1] if k_cache is None else k_cache.shape[2]
     if has_new:
-        for name, new in (("k_new", call.k_new), ("v_new", call.v_new)):
-            _check_like(name, new, q, q.dtype, (len(q), kv_heads, q.shape[2]), "[T, Hkv, D]")
+        for name, new, width in (("k_new", call.k_new, q.shape[2]), ("v_new", call.v_new, value_dim(call))):
+            _check_like(name, new, q, q.dtype, (len(q), kv_heads, width), "[T, Hkv, D]")
         if has_fp8_cache(call) and q.numel() > MAX_ELEMENTS:  # their results meet in the combine
             raise ValueError("with an FP8 cache and k_new, q must have at most 2**32 elements; divide it")
     _check_groups(q, "k_new" if k_cache is None else "k_cache", kv_heads)
@@ -173,6 +174,9 @@ def _check_metadata(call: Call) -> int:
     requests = starts.numel() - 1
     for name in _VECTORS:
         arguments.check_vector(name, getattr(call, name), q, "int32", requests, "R")
+    arguments.check_vector("tree_mask", call.tree_mask, q, "int64", len(q), "T")
+    if call.spans is not None:
+        _check_like("spans", call.spans, q, torch.int32, (len(q), 2), "[T, 2]")
     if call.varlen:
         _check_like("cu_seqlens_k", call.cu_seqlens_k, q, starts.dtype, (requests + 1,), "[R + 1]")
     if call.page_table is not None:

@@ -54,7 +54,7 @@ def _has_narrow_values(key: KernelKey) -> bool:
     return key.fields.get("value_dim", "auto") not in ("auto", key["head_dim"])
 
 
-def _varlen_candidates(key: KernelKey) -> list[Config]:
+def _candidates(key: KernelKey) -> list[Config]:
     if _has_narrow_values(key) and (key["head_dim"], key["value_dim"]) != MLA_DIMS:
         raise ValueError(f"value_dim {key['value_dim']} needs head_dim 192, got {key['head_dim']}")
     return candidates(key)
@@ -66,10 +66,7 @@ def shape_class(key: KernelKey) -> str:
         words.append(f"value_dim={key['value_dim']}")
     if key.fields.get("kv_dtype") == "fp8":
         words.append("kv_dtype=fp8")
-    if key.fields.get("softcap"):
-        words.append("softcap")
-    if key.fields.get("batch_invariant"):
-        words.append("batch_invariant")
+    words += filter(key.fields.get, ("softcap", "batch_invariant", "query_masks"))
     return " ".join(
         [*words, band("batch", key.batch, _BATCH_EDGES), band("tokens", key.tokens, _TOKEN_EDGES)]
     )
@@ -85,12 +82,14 @@ PAGED_ATTENTION = Operator(
         "splits": Size(min=0, max=MAX_SPLITS, auto=True),
         "dtype": Choice(*HALVES),
         "head_dim": _HeadDim(),
+        "value_dim": Choice("auto", MLA_DIMS[1]),
         "page_size": Size(),
         "kv_dtype": Choice("auto", "fp8"),
         "softcap": _SoftCap(),
         "batch_invariant": Choice(False, True),
+        "query_masks": Choice(False, True),
     },
-    configs=candidates,
+    configs=_candidates,
     shape_class=shape_class,
 )
 
@@ -104,7 +103,8 @@ VARLEN_ATTENTION = Operator(
         "value_dim": Choice("auto", MLA_DIMS[1]),
         "softcap": _SoftCap(),
         "batch_invariant": Choice(False, True),
+        "query_masks": Choice(False, True),
     },
-    configs=_varlen_candidates,
+    configs=_candidates,
     shape_class=shape_class,
 )

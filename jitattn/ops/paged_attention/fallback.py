@@ -54,8 +54,8 @@ def can_load(device: torch.device, dtype: torch.dtype, widths: tuple[int, int]) 
         return True
     # Packed sequences of equal widths need no trial of their own: they run on paged attention's variants.
     operator = PAGED_ATTENTION if widths[0] == widths[1] else VARLEN_ATTENTION
-    fields = (0, dtype, widths[0], 1, "auto") if operator is PAGED_ATTENTION else (dtype, *widths)
-    call = (device.index, 1, 1, 1, *fields, False, False)
+    fields = (0, dtype, widths[0], "auto", 1, "auto") if operator is PAGED_ATTENTION else (dtype, *widths)
+    call = (device.index, 1, 1, 1, *fields, False, False, False)
     if (verdict := _trials.get(call)) is None:
         try:
             operator.select(*call)

@@ -81,6 +81,7 @@ def _settings(call: Call, plan: Plan) -> dict[str, Any]:
         **plan.strided(call.padded_prefix_lens, "padded_prefixes", "padded_prefix_step"),
         **plan.strided(call.hole_starts, "hole_starts", "hole_start_step"),
         **plan.strided(call.hole_stops, "hole_stops", "hole_stop_step"),
+        **plan.strided(call.spans, "spans", "span_step", "span_end_step"),
         **plan.strided(call.sinks, "sinks", "sink_step"),
         **plan.strided(call.k_descale, "k_descale", "k_request_step", "k_head_step"),
         **plan.strided(call.v_descale, "v_descale", "v_request_step", "v_head_step"),
@@ -113,11 +114,11 @@ def operator_of(call: Call) -> tuple[Operator[Config], tuple[Any, ...]]:
     (tokens, heads, head_dim), dtype = call.q.shape, arguments.short_name(call.q.dtype)
     sizes, flags = (
         (max(len(call.cu_seqlens_q) - 1, 1), tokens, heads),
-        (call.softcap > 0, call.batch_invariant),
+        (call.softcap > 0, call.batch_invariant, call.spans is not None or call.tree_mask is not None),
     )
+    values = "auto" if value_dim(call) == head_dim else value_dim(call)
     if call.varlen:
-        values = "auto" if value_dim(call) == head_dim else value_dim(call)
         return VARLEN_ATTENTION, (*sizes, dtype, head_dim, values, *flags)
     page_size = 1 if call.k_cache is None else call.k_cache.shape[1]
     kv_dtype = "fp8" if has_fp8_cache(call) else "auto"
-    return PAGED_ATTENTION, (*sizes, call.num_splits, dtype, head_dim, page_size, kv_dtype, *flags)
+    return PAGED_ATTENTION, (*sizes, call.num_splits, dtype, head_dim, values, page_size, kv_dtype, *flags)

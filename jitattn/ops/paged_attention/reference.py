@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from jitattn.ops.paged_attention.call import UNBOUNDED, Call
+from jitattn.ops.paged_attention.checks import value_dim
 
 _BUDGET = 2**26  # elements of gathered keys, and of scores, alive at once
 
@@ -13,10 +14,9 @@ _BUDGET = 2**26  # elements of gathered keys, and of scores, alive at once
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The fp32 output [T, Hq, Dv] and LSE [Hq, T]."""
     q, (tokens, heads, head_dim) = call.q, call.q.shape
-    value_dim = head_dim if call.v_new is None else call.v_new.shape[2]
     scale = head_dim**-0.5 if call.softmax_scale is None else call.softmax_scale
     # The row after the last takes what is computed for padding.
-    out = q.new_zeros((tokens + 1, heads, value_dim), dtype=torch.float32)
+    out = q.new_zeros((tokens + 1, heads, value_dim(call)), dtype=torch.float32)
     lse = q.new_full((tokens + 1, heads), -torch.inf, dtype=torch.float32)
 
     if not q.numel() or len(call.cu_seqlens_q) < 2:
@@ -33,7 +33,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
         keys, values, positions = some.gather()
         i = firsts[tile : tile + together, None] + _indices(some.live, height)
         rows = (some.start + i).clamp(0, tokens - 1)
-        lows, highs = some.spans(i)
+        lows, highs = some.bounds(i)
         targets = rows.masked_fill(i >= some.live, tokens)
         step = 1 if alone else max(1, _BUDGET // max(1, heads * positions.numel()))
         for row in range(0, i.shape[1], step):
@@ -41,6 +41,10 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
             visible = (positions[:, None] >= lows[:, part, None]) & (
                 positions[:, None] < highs[:, part, None]
             )
+            if call.tree_mask is not None:
+                draft = (positions - some.total + some.live)[:, None]
+                bits = call.tree_mask[rows[:, part], None] >> draft.clamp(0, 63)
+                visible &= (bits & 1 != 0) | (draft < 0) | (draft > 63)
             seen = visible[0, 0] if alone else slice(None)
             operands = (q[rows[:, part]].float(), keys[:, seen], values[:, seen], visible[..., seen])
             result, total = _attend(*operands, scale, call.softcap, call.sinks)
@@ -87,7 +91,7 @@ class _Requests:
     def _column(self, vector: Tensor | None, default: int) -> Tensor:
         return torch.full_like(self.start, default) if vector is None else vector[self.some][:, None].long()
 
-    def spans(self, i: Tensor) -> tuple[Tensor, Tensor]:
+    def bounds(self, i: Tensor) -> tuple[Tensor, Tensor]:
         """For each of the rows `i`, the first position that it sees and the one after the last."""
         call, p = self.call, self.total - self.live + i
         left, right = (UNBOUNDED if bound < 0 else bound for bound in call.window_size)
@@ -97,16 +101,21 @@ class _Requests:
             prefix, padded = (self._column(x, 0) for x in (call.prefix_lens, call.padded_prefix_lens))
             limits = torch.where(p < padded, padded, block * (p // block + 1))
             highs = highs.minimum(torch.where(p < prefix, prefix, limits))
-        return (p - left).clamp(min=0), highs
+        lows = (p - left).clamp(min=0)
+        if call.spans is None:
+            return lows, highs
+        first, last = call.spans[(self.start + i).clamp(max=len(call.q) - 1)].long().unbind(-1)
+        return lows.where(first < 0, lows.minimum(first)), highs.maximum(last + 1)
 
     def gather(self) -> tuple[Tensor, Tensor, Tensor]:
         """Keys and values in fp32, and their positions. One that no query sees is 0, at position -1."""
         q = self.call.q
-        lowest = self.spans(self.start.new_zeros(1))[0]
+        lowest = self.bounds(self.start.new_zeros(1))[0]
         sources = [*self._cached(lowest), *self._new(lowest)]
         if not sources:
-            value_dim = (q if self.call.v_new is None else self.call.v_new).shape[2]
-            keys, values = (q.new_zeros((len(lowest), 0, 1, n)).float() for n in (q.shape[2], value_dim))
+            keys, values = (
+                q.new_zeros((len(lowest), 0, 1, n)).float() for n in (q.shape[2], value_dim(self.call))
+            )
             return keys, values, lowest[:, :0]
         keys, values, positions = (torch.cat(parts, 1) for parts in zip(*sources, strict=True))
         return keys, values.masked_fill((positions < 0)[..., None, None], 0), positions

@@ -25,7 +25,7 @@ def store_kv_cache(
 ) -> None:
     """Write token i to page `slot // S` at offset `slot % S`, where `slot = slot_mapping[i]`.
 
-    k, v: [T, Hkv, D], fp16 or bf16. D is a multiple of 8.
+    k, v: [T, Hkv, D], fp16 or bf16. D is a multiple of 8. In the unified layout, v's may be less than k's.
     k_cache, v_cache: both [pages, S, Hkv, D] (unified), or [pages, Hkv, D/x, S, x] and
         [pages, Hkv, D, S] (distinct). Their dtype is k's, or float8_e4m3fn.
     slot_mapping: [T], int32 or int64. A slot that is negative or past the cache's end is skipped.

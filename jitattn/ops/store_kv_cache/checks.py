@@ -20,12 +20,14 @@ def checked(call: Call) -> Call:
         raise ValueError(f"k has over 2**32 elements; divide its {tokens} tokens")
     dtype = arguments.check_dtype("k", k.dtype, HALVES)
     arguments.check_dtype("v", v.dtype, (dtype,))
-    arguments.check_shape("v", v, k.shape, "[T, Hkv, D]")
+    is_narrow = k_cache.dim() == 4 and v.dim() == 3 and 0 < v.shape[2] < head_dim and not v.shape[2] % 8
+    value_dim = v.shape[2] if is_narrow else head_dim
+    arguments.check_shape("v", v, (tokens, heads, value_dim), "[T, Hkv, D]")
     arguments.check_dtype("slot_mapping", slots.dtype, ("int32", "int64"))
     arguments.check_shape("slot_mapping", slots, (tokens,), "[T]")
     cache_dtype = arguments.check_dtype("k_cache", k_cache.dtype, (dtype, "fp8"))
     arguments.check_dtype("v_cache", v_cache.dtype, (cache_dtype,))
-    _check_caches(k_cache, v_cache, heads, head_dim)
+    _check_caches(k_cache, v_cache, heads, head_dim, value_dim)
     k_scale = _check_scale("k_scale", call.k_scale, call.k_scales, k, k_cache)
     v_scale = _check_scale("v_scale", call.v_scale, call.v_scales, k, k_cache)
     if call.v_cache is None:
@@ -35,7 +37,7 @@ def checked(call: Call) -> Call:
     return call._replace(k_scale=k_scale, v_scale=v_scale)
 
 
-def _check_caches(k_cache: Tensor, v_cache: Tensor, heads: int, head_dim: int) -> None:
+def _check_caches(k_cache: Tensor, v_cache: Tensor, heads: int, head_dim: int, value_dim: int) -> None:
     shape = k_cache.shape
     layout = LAYOUTS.get(len(shape))
     if layout is None or (layout == "distinct" and shape[2] * shape[4] != head_dim):
@@ -48,8 +50,8 @@ def _check_caches(k_cache: Tensor, v_cache: Tensor, heads: int, head_dim: int) -
     if layout == "distinct":
         check_distinct_shapes(k_cache, v_cache, heads, head_dim)
         return
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        arguments.check_shape(name, cache, (*shape[:2], heads, head_dim), "[pages, S, Hkv, D]")
+    for name, cache, width in (("k_cache", k_cache, head_dim), ("v_cache", v_cache, value_dim)):
+        arguments.check_shape(name, cache, (*shape[:2], heads, width), "[pages, S, Hkv, D]")
         arguments.check_aligned_rows(name, cache, 8 * cache.element_size())  # a thread writes 8 elements
 
 
