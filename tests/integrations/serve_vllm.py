@@ -39,7 +39,7 @@ CASES = {  # the model's kind, the largest error, and more flags
 }
 # vLLM's sparse indexer selects 2,048 tokens, so a prompt is longer than that.
 LONG, SIZES = 2300, {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 16}
-SIZES |= {"max_position_embeddings": 4096, "initializer_range": 0.04, "index_topk": 2048}
+SIZES |= {"max_position_embeddings": 4096, "initializer_range": 0.04}
 LLAMA_8B = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
 LLAMA_8B |= {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 73728}
@@ -113,7 +113,9 @@ def check(name, work, logs, servers):
     with TRANSFORMERS:
         import engine_models
 
-        model = engine_models.save(kind, work / name, **SIZES)
+        # vLLM takes any DeepSeek config with this key for a sparse one.
+        indexer = {"index_topk": 2048} if kind == "deepseek_v32" else {}
+        model = engine_models.save(kind, work / name, **SIZES, **indexer)
     if kind != "bert":
         flags = [*flags, "--max-num-batched-tokens", 1024, "--skip-tokenizer-init"]
     flags = [*flags, "--attention-backend", "JITATTN", "--max-num-seqs", 16]
