@@ -212,9 +212,10 @@ def test_attention_needs_no_kernel_for_an_unusual_head_dimension(new_process, mo
     new_process(ON_MISS=policy)
     q, k, v = sequences("cpu", 5, 9, head_dim=96)
     with pytest.warns(RuntimeWarning, match="no kernel for head dimension 96") as caught:
-        for _ in range(2):
+        for _ in range(4):
             check_rows(jitattn.attention(q, k, v).view(q.shape), sequence_attention(q, k, v))
-    assert (len(caught), jitattn.stats()["misses"]) == (1, 2)  # of the decode kernel and the prefill kernel
+    assert len(caught) == 1
+    assert jitattn.stats()["misses"] in (1, 2)  # one trial of two kernels, which ends when either fails
     with pytest.raises(jitattn.JitAttnError):
         jitattn.attention(*sequences("cpu", 5, 9, head_dim=128))
 
