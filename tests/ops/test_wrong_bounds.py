@@ -73,11 +73,22 @@ def test_the_layer_follows_both_rules(device, flags):
         (lambda x: x, 0, 4),
         (lambda x: x[:, :1], 0, 4),
         (lambda x: x[:, 1:2], 1, 3),
+        (lambda x: x.repeat(2, 1)[:3, 1:2], 1, 3),
         (lambda x: x.T.contiguous().T, 0, 4),
         (lambda x: x.repeat_interleave(2, 1)[:, :4:2], 0, 4),
         (lambda x: torch.cat([x[0, :3], x.flatten()])[3:].view(3, 4)[:, :2], 0, 4),
+        (lambda x: torch.cat([x[0, :3], x.flatten(), x[0, :1]])[3:15].view(3, 4)[:, :2], 0, 4),
     ],
-    ids=["whole", "narrow", "later columns", "column-major", "spaced", "part of a pool"],
+    ids=[
+        "whole",
+        "narrow",
+        "later columns",
+        "spare rows",
+        "column-major",
+        "spaced",
+        "part of a pool",
+        "of one of whole rows",
+    ],
 )
 @pytest.mark.parametrize(("wrong", "excess"), [(0, 1), (2, 1), (1, 2**30)])
 def test_an_mla_request_past_its_row_is_nan_alone(device, view, first, entries, wrong, excess):

@@ -78,7 +78,10 @@ def row_entries(table: Tensor) -> int:
     (rows, columns), (row_step, entry_step) = table.shape, table.stride()
     if not row_step > columns * entry_step > 0:
         return columns
-    room = table.untyped_storage().nbytes() // 4 - table.storage_offset() - (rows - 1) * row_step
+    size = table.untyped_storage().nbytes() // 4
+    room = size - table.storage_offset() - (rows - 1) * row_step
+    if not size % row_step and room % row_step > (columns - 1) * entry_step:
+        room %= row_step  # the view starts at a later column of a buffer of whole rows
     entries = -(-(row_step if row_step < room else room) // entry_step)  # `min` is slow for a decode step
     return entries if entries < 2**31 else 2**31 - 1
 
