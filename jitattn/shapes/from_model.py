@@ -21,6 +21,7 @@ Entry = dict[str, Any]
 
 _BLOCK_SPARSE = ("sparse_attention_config", "index_topk_blocks", "indexer_budget")  # MiniMax-M3, Qwen4
 _HALVES = ("bf16", "fp16")
+_IMAGE_SPANS = ("bagel", "gemma3", "molmo2", "molmo3", "moondream3", "paligemma", "shieldgemma2")
 _LATENT_RANK, _ROPE_DIM = 512, 64  # of the one dense MLA cache that the kernels read
 _NARROW_VALUES = (192, 128)  # the one pair of key and value widths that may differ
 _SPARSE_PADDING = 64  # FlashMLA's callers pad the heads of sparse attention to a multiple of this
@@ -85,7 +86,8 @@ def shapes_of(
                 "%s: no kernel serves the sparse layers that %s describes, so only dense ones are covered"
             )
             logging.getLogger("jitattn").warning(message, config.source, name)
-        entries = [entry for layer in nesting[-1].layers() for entry in _language(layer, serving)]
+        layers = nesting[-1].layers()
+        entries = [entry for x in layers for entry in _language(x, serving, _has_spans(nesting, x))]
     return {"version": VERSION, "kernels": list({repr(entry): entry for entry in entries}.values())}
 
 
@@ -142,7 +144,15 @@ def _diffusion(config: Config, serving: _Serving) -> Entry:
     )
 
 
-def _language(layer: Config, serving: _Serving) -> Iterator[Entry]:
+def _has_spans(nesting: list[Config], layer: Config) -> bool:
+    """Whether the tokens of an image see each other in this kind of layer."""
+    outer, text = nesting[0].fields, nesting[-1].fields
+    if text.get("use_bidirectional_attention") == "vision":  # Gemma 4, but not in its wider, global layers
+        return layer.fields.get("head_dim") == text.get("head_dim")
+    return bool(outer.get("is_mm_prefix_lm", outer.get("model_type") in _IMAGE_SPANS))
+
+
+def _language(layer: Config, serving: _Serving, spans: bool) -> Iterator[Entry]:
     total = layer.integer(*HEADS)
     heads = serving.heads(layer, total)
     if layer.first("kv_lora_rank"):
@@ -150,12 +160,15 @@ def _language(layer: Config, serving: _Serving) -> Iterator[Entry]:
     elif layer.first("compress_ratios", "compress_rates"):  # DeepSeek V4, whose cache is always FP8
         yield from _sparse(layer, serving, heads, layer.head_dim(total), fp8_cache=True)
     else:
-        yield from _paged(layer, serving, heads, layer.head_dim(total))
+        yield from _paged(layer, serving, heads, layer.head_dim(total), spans)
 
 
-def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int) -> Iterator[Entry]:
-    if layer.first("v_head_dim") and (value_dim := layer.integer("v_head_dim")) != head_dim:
-        raise layer.error(f"paged_attention needs v_head_dim to equal head_dim {head_dim}, got {value_dim}")
+def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int, spans: bool) -> Iterator[Entry]:
+    value_dim = layer.integer("v_head_dim") if layer.first("v_head_dim") else head_dim
+    if value_dim != head_dim and (head_dim, value_dim) != _NARROW_VALUES:
+        raise layer.error(
+            f"paged_attention needs v_head_dim to equal head_dim {head_dim}, or 128 at 192, got {value_dim}"
+        )
     cap = layer.fields.get("attn_logit_softcapping") or 0
     if type(cap) not in (int, float) or not 0 <= cap < math.inf:
         raise layer.error(f"attn_logit_softcapping must be a positive number or null, got {brief(cap)}")
@@ -165,10 +178,12 @@ def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int) -> Itera
         "paged_attention",
         heads=heads,
         **common,
+        value_dim=value_dim if value_dim != head_dim else None,
         page_size=serving.page_size,
         kv_dtype=("auto", "fp8") if fp8 else None,  # a pass with no cache, as when profiling, is `auto`
         softcap=True if cap else None,
         batch_invariant=serving.batch_invariant,
+        query_masks=(False, True) if spans else None,
     )
     yield _entry(layer, "store_kv_cache", **common, layout="unified", kv_dtype=serving.kv_dtypes)
 

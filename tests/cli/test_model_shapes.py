@@ -78,6 +78,26 @@ def test_each_kind_of_layer_gets_an_entry(kernels, model_type, changes, layers):
     assert [(x["heads"], x["head_dim"], x.get("softcap")) for x in paged] == layers
 
 
+@pytest.mark.parametrize(
+    ("model_type", "text", "masked"),
+    [
+        ("gemma3", {}, [True]),
+        ("gemma3_text", None, [False]),
+        ("gemma4", {"use_bidirectional_attention": "vision"}, [True, False]),
+        ("gemma4", {}, [False, False]),
+    ],
+)
+def test_layers_whose_image_tokens_see_each_other_get_both_kernels(kernels, model_type, text, masked):
+    config = saved(model_type, **({"text_config": text} if text else {}))
+    paged = [x.get("query_masks") for x in kernels(config) if x["op"] == "paged_attention"]
+    assert paged == [[False, True] if x else None for x in masked]
+
+
+def test_narrow_values(kernels):
+    paged, store = kernels({**LLAMA, "head_dim": 192, "v_head_dim": 128})
+    assert (paged["head_dim"], paged["value_dim"], store["head_dim"]) == (192, 128, 192)
+
+
 def test_layers_that_differ_by_a_field_of_their_own(kernels):
     config = {**LLAMA, "head_dim": 256, "global_head_dim": 512, "num_attention_heads_per_layer": [32, 16, 32]}
     paged = [(x["heads"], x["head_dim"]) for x in kernels(config) if x["op"] == "paged_attention"]

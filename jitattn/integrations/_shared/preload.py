@@ -24,6 +24,7 @@ class AttentionKind(NamedTuple):
     qk_nope_head_dim: int | None = None
     qk_rope_head_dim: int | None = None
     index_topk: int | None = None
+    is_mm_prefix_lm: bool = False  # the tokens of an image see each other
 
 
 def preload_kinds(
