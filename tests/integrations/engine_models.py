@@ -1,5 +1,6 @@
 """Seeded models of two layers for the engines to serve, and their right answers from transformers in fp32."""
 
+import image_models
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BertTokenizer
 
@@ -10,7 +11,15 @@ _YARN = {"rope_type": "yarn", "factor": 2.0, "mscale": 1.0, "mscale_all_dim": 1.
 _LATENT = {"first_k_dense_replace": 2, "moe_layer_freq": 1}
 _GEMMA = {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16, "hidden_act": "gelu_pytorch_tanh"}
 _LOCAL = {"attention_chunk_size": 128, "no_rope_layers": [1, 0], "interleave_moe_layer_step": 3}
+# transformers and vLLM read MiMo's layers from different fields, and count its window differently.
+_MIMO = {"num_key_value_heads": 2, "mlp_layer_types": ["dense"] * 2, "sliding_window": 24}
+_MIMO_VLLM = {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 0], "layernorm_epsilon": 1e-5}
+_MIMO_VLLM |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 192}
+_MIMO_VLLM |= {"swa_v_head_dim": 128, "add_swa_attention_sink_bias": True, "partial_rotary_factor": 0.334}
+_MIMO_VLLM |= {"rope_theta": 5e6, "swa_rope_theta": 1e4}
 KINDS = {
+    "gemma3": _GROUPED | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+    "mimo_v2_flash": _MIMO | _MIMO_VLLM,
     "llama": _GROUPED,
     "gemma2": _GROUPED | _GEMMA | {"sliding_window": 24},
     "gpt_oss": _GROUPED | {"sliding_window": 24, "num_local_experts": 4},
@@ -23,6 +32,8 @@ KINDS = {
 
 def save(kind, folder, **changes):
     fields = _SMALL | KINDS[kind] | changes
+    if kind == "gemma3":
+        return image_models.save(fields, folder)
     if kind.startswith("deepseek"):
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     if kind == "deepseek_v3":

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import engine_support as engines
+import image_models
 import pytest
 import torch
 import vllm_host
@@ -22,13 +23,15 @@ from vllm.model_executor.layers.attention import (
     MLAAttention,
 )
 from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.models.mimo_v2 import MiMoV2Attention
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backend import AttentionImpl, CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionImpl, CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import get_attn_backend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+import jitattn
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations.vllm import choice, release
 
@@ -66,6 +69,9 @@ class Runner:
             layer.process_weights_after_loading()
             assert layer.prefill_backend.get_name() == "JITATTN"
             shapes = (HEADS, 192), (576,)
+        elif kind is MiMoV2Attention:
+            layer = kind(128, HEADS, 2, 192, 128, **options | {"prefix": NAME.removesuffix(".attn")}).attn
+            layer.impl.scale, shapes = SCALE, ((HEADS, 192), (2, 192), (2, 128))
         else:
             layer, shapes = kind(HEADS, 64, SCALE, num_kv_heads=2, **options), ((HEADS, 64), (2, 64), (2, 64))
         self.layer, cached = layer.to(DEVICE), layer.get_kv_cache_config(config)
@@ -136,6 +142,70 @@ def test_paged(started, configure, models, kind, dtype, cache, block_size, windo
     runner.replay((4, 48, 48), [dict.fromkeys(range(4), 12), {1: 1, 3: 45}, {2: 2}])
     out = runner.forward(runner.builder.build(0, runner.load({3: 130, 2: 4}).replace(causal=False)))
     runner.traffic.check(out, partial(runner.oracle, causal=False))
+
+
+IMAGES = {0: [(3, 22), (23, 40), (160, 172)], 1: [], 2: [(0, 23), (140, 149)], 3: [(9, 20)]}
+
+
+@pytest.mark.parametrize(
+    ("cache", "window", "clamp", "masked"),
+    [
+        ("auto", None, False, True),
+        ("fp8", 24, False, True),
+        ("auto", 8, False, True),
+        ("auto", 8, True, True),
+        ("auto", None, False, False),
+    ],
+)
+def test_image_tokens(started, configure, models, monkeypatch, cache, window, clamp, masked):
+    config = configure("gemma3", kv_cache_dtype=cache, skip_tokenizer_init=False)
+    config.cache_config.sliding_window = None
+    options = {"mm_prefix_clamp_sliding_window": clamp, "use_mm_prefix": masked}
+    runner = Runner(config, per_layer_sliding_window=window, **options)
+    started(models("gemma3" if masked else "llama"), kv_dtype=cache)
+    attend, given = jitattn.paged_attention, []
+    monkeypatch.setattr(
+        jitattn, "paged_attention", lambda *x, **y: given.append("spans" in y) or attend(*x, **y)
+    )
+
+    def oracle(distance, q, k, v):
+        keys, queries = torch.arange(len(k)), distance[:, :1]
+        visible = (distance >= 0) & (distance < (window or LONGEST))
+        for first, last in next(images) if masked else ():
+            inside = (first <= queries) & (queries <= last) & (first <= keys) & (keys <= last)
+            visible |= inside & (distance < window) if clamp else inside
+        k, v = (engines.rounded(x, 1) if cache == "fp8" else x for x in (k, v))
+        return engines.heads_oracle(visible.long() - 1, q, k, v)
+
+    # Prompts, the rest of an image after a cached start, a mixed batch, and then text, decodes and drafts.
+    steps = [{1: 9, 0: 165}, {0: 20, 2: 150}, {2: 1, 3: 30, 0: 1}, {3: 50, 1: 7}, {0: 1, 2: 1}, {3: 3, 0: 3}]
+    for step in steps:
+        ranges = dict(enumerate(IMAGES[r] for r in step))
+        common = runner.load(step, (4, sum(step.values()) + 5, 165)).replace(mm_req_doc_ranges=ranges)
+        images = iter(ranges.values())
+        runner.traffic.check(runner.forward(runner.builder.build(0, common)), oracle)
+    assert given == [masked] * 3 + [False] * 3
+    # The model's window, 24, bounds an image. A narrower one would hide keys from a replayed query.
+    support = runner.builder.get_cudagraph_support(config, runner.builder.kv_cache_spec)
+    assert support == AttentionCGSupport["NEVER" if window == 8 and not clamp else "UNIFORM_BATCH"]
+
+
+@pytest.mark.parametrize(("cache", "window"), [("auto", 100), ("fp8", -1)])
+def test_narrow_values(started, configure, models, cache, window):
+    config = configure("llama", kv_cache_dtype=cache)
+    runner = Runner(config, MiMoV2Attention, sliding_window_size=window, add_swa_attention_sink_bias=True)
+    assert runner.layer.get_attn_backend().get_name() == "JITATTN"
+    started(models("mimo_v2_flash"), kv_dtype=cache)
+    sinks, scales = runner.layer.impl.sinks.normal_(2).cpu(), (1, 1) if cache == "fp8" else None
+    runner.oracle = partial(engines.heads_oracle, window=max(window, 0), sinks=sinks, scales=scales)
+    runner.serve()
+
+
+def test_narrow_values_that_we_do_not_serve_are_declined(configure):
+    config = configure("llama")
+    assert choice.Choice.supports_head_size_v(192, 128) and not choice.Choice.supports_head_size_v(128, 64)
+    config.cache_config.cache_dtype = "fp8_e5m2"
+    assert not choice.Choice.supports_head_size_v(192, 128)
 
 
 @pytest.mark.parametrize(("dtype", "cache", "block_size"), [("float16", "auto", 16), ("bfloat16", "fp8", 64)])
@@ -213,7 +283,7 @@ def test_chunked_local_attention(started, configure, models):
     [
         ({}, "JITATTN", None),
         ({"head_size": 576, "use_mla": True}, "JITATTN_MLA", None),
-        ({"use_mm_prefix": True}, "TRITON_ATTN", "multimodal token full attention not supported"),
+        ({"use_mm_prefix": True}, "JITATTN", None),
         ({"kv_cache_dtype": "fp8_e5m2"}, "TRITON_ATTN", "kv_cache_dtype not supported"),
         ({"head_size": 320, "use_mla": True}, "TRITON_MLA", "head_size not supported"),
     ],
@@ -230,6 +300,16 @@ def test_a_layer_gets_our_backend_for_its_kind_or_the_default(
     layer = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto"} | asked
     assert get_attn_backend(**layer).get_name() == expected
     assert [reason in line for line in lines] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize("mode", ["use_dcp", "use_batch_invariant", "use_adaptive_verification"])
+def test_modes_that_leave_images_to_the_default(configure, mode):
+    configure("llama")
+    layer = choice.AttentionSelectorConfig(64, torch.bfloat16, "auto", None, **{mode: True})
+    obstacles = partial(
+        choice._obstacles, choice.PagedBackend, choice.current_platform.get_device_capability()
+    )
+    assert not obstacles(layer) and obstacles(layer._replace(use_mm_prefix=True))
 
 
 @pytest.mark.parametrize(
@@ -262,13 +342,24 @@ def test_other_hooks_stop_the_first_layer(configure, monkeypatch):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="serve_vllm.py runs the engine on a GPU")
-@pytest.mark.parametrize(("kind", "drafts"), [("gemma2", 0), ("deepseek_v3", 0), ("llama", 3)])
+@pytest.mark.parametrize(
+    ("kind", "drafts"), [("gemma2", 0), ("deepseek_v3", 0), ("mimo_v2_flash", 0), ("llama", 3)]
+)
 def test_generate(models, kind, drafts):
     options = {"attention_backend": "JITATTN"}
+    if kind == "mimo_v2_flash":  # in config.json, it would widen transformers' window by one
+        options["hf_overrides"] = {"sliding_window_size": 24}
     if drafts:
         drafter = {"method": "draft_model", "model": models(kind), "num_speculative_tokens": drafts}
         options["speculative_config"] = drafter | options
     engines.check_generation("vllm_host", models(kind), drafts and 0.8, **options)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="serve_vllm.py runs the engine on a GPU")
+def test_generate_from_images(models):
+    answers = engines.python("-m", "vllm_images", models("gemma3"))
+    print("error", worst := image_models.logprob_error(models("gemma3"), answers))
+    assert worst < 0.04  # it is about 0.02, and 0.1 with no spans
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="it would need two GPUs")

@@ -19,6 +19,7 @@ from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 import jitattn
 from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
+from jitattn.integrations.vllm import images
 from jitattn.integrations.vllm.common import FP8_CACHES, Backend, refuse
 from jitattn.ops.paged_attention.config import HEAD_DIMS
 
@@ -36,10 +37,14 @@ class Metadata:
     slot_mapping: Tensor
     causal: bool
     share_lens: Tensor | None  # under DCP, how many of the keys before this step's are on this rank
+    spans: Tensor | None  # new in each step that has an image, and never in a graph
 
 
 class PagedBuilder(AttentionMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        has_images = vllm_config.model_config.is_mm_prefix_lm
+        return images.graph_support(vllm_config) if has_images else AttentionCGSupport.ALWAYS
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -51,9 +56,14 @@ class PagedBuilder(AttentionMetadataBuilder):
             refuse(shared_keys_under_dcp=any(x.kv_sharing_target_layer_name for x in layers))
             most = vllm_config.scheduler_config.max_num_batched_tokens
             self.share_lens = torch.zeros(most, dtype=torch.int32, device=device)
+        masked = [vllm_config.model_config.is_mm_prefix_lm and x.use_mm_prefix for x in layers]
+        self.has_images = any(masked)
+        refuse(image_tokens_under_dcp=self.has_images and self.ranks > 1)
         kinds = [
-            AttentionKind(x.num_heads * ranks, x.head_size, x.head_size_v, x.impl.softcap)
-            for x in layers
+            AttentionKind(
+                x.num_heads * ranks, x.head_size, x.head_size_v, x.impl.softcap, is_mm_prefix_lm=mask
+            )
+            for x, mask in zip(layers, masked, strict=True)
             for ranks in (1, self.ranks)
         ]
         preload_kinds(kinds, layers[0].dtype, layers[0].impl.fp8, device, envs.VLLM_BATCH_INVARIANT)
@@ -68,7 +78,7 @@ class PagedBuilder(AttentionMetadataBuilder):
             share.copy_(get_dcp_local_seq_lens(before, self.ranks, self.rank, run))
         queries = x.num_actual_tokens, x.query_start_loc, int(x.max_query_len)
         keys = x.seq_lens, x.max_seq_len, x.block_table_tensor[: x.num_reqs], x.slot_mapping
-        return Metadata(*queries, *keys, x.causal, share)
+        return Metadata(*queries, *keys, x.causal, share, images.spans_of(x) if self.has_images else None)
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """The drafter advances `seq_lens` in place, and nothing here derives from it."""
@@ -102,11 +112,11 @@ class PagedImpl(AttentionImpl):
         self.reduce = dcp.dcp_a2a_lse_reduce if all_to_all else dcp.cp_lse_ag_out_rs
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Any, ...]:
-        """vLLM's [blocks, Hkv, S, 2D], of any strides, as K and V [blocks, S, Hkv, D], and their scales."""
+        """vLLM's [blocks, Hkv, S, D + Dv], of any strides, as K and V with S before Hkv, and their scales."""
         scales: tuple[Any, Any] = (None, None)
         if self.fp8:
             kv_cache, scales = kv_cache.view(torch.float8_e4m3fn), (layer._k_scale, layer._v_scale)
-        return *kv_cache.transpose(1, 2).chunk(2, dim=3), *scales
+        return *kv_cache.transpose(1, 2).split(self.head_size, dim=3), *scales
 
     def do_kv_cache_update(self, layer: Any, k: Tensor, v: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if kv_cache.numel():  # it is empty in an encoder, and while vLLM profiles its memory
@@ -147,6 +157,8 @@ class PagedImpl(AttentionImpl):
             return output
         k_cache, v_cache, k_scale, v_scale = self._caches(layer, kv_cache)
         cached = {"page_table": batch.block_table, "k_descale": k_scale, "v_descale": v_scale}
+        if batch.spans is not None and causal and layer.use_mm_prefix:
+            rules["spans"] = batch.spans[int(layer.mm_prefix_clamp_sliding_window)]
         if batch.share_lens is None:
             attend(q, k_cache, v_cache, cache_seqlens=batch.seq_lens, **cached, **rules, out=out)
             return output
@@ -168,4 +180,4 @@ class PagedBackend(Backend):
     get_supported_head_sizes = staticmethod(lambda: list(HEAD_DIMS))
     supports_attn_type = staticmethod(lambda attn_type: True)
     supports_sink = supports_sliding_window = supports_batch_invariance = staticmethod(lambda: True)
-    supports_non_causal = supports_per_head_quant_scales = staticmethod(lambda: True)
+    supports_non_causal = supports_mm_prefix = supports_per_head_quant_scales = staticmethod(lambda: True)

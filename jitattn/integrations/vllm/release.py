@@ -32,6 +32,8 @@ HOOKS = {
     _PREFILL + "run_prefill_new_tokens": "q k v return_softmax_lse out output_scale",
     _PREFILL + "run_prefill_context_chunk": "chunk q k v out",
     "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "block_size ...",
+    "vllm.v1.attention.backends.utils:fill_mm_prefix_query_ranges": "out mm_prefix_range query_start_loc_cpu "
+    "seq_lens_cpu",
     "vllm.v1.attention.ops.dcp:cp_lse_ag_out_rs": "cp_group return_lse ...",
 }
 
