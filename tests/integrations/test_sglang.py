@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F811
 from functools import partial
+from types import SimpleNamespace
 
 import engine_support as engines
 import pytest
@@ -18,6 +19,7 @@ from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
 from sglang.srt.mem_cache import memory_pool as pools
 from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
@@ -26,14 +28,18 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
+from sglang.srt.speculative.eagle_utils import build_tree_kernel_efficient, per_step_draft_out_cache_loc
+from sglang.srt.speculative.eagle_worker_common import prepare_for_draft
 from transformers import AutoConfig
 
+import jitattn
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations.sglang import options
 
 SLOTS, FP8 = 4 * LONGEST, torch.float8_e4m3fn
 CHAIN = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1, "speculative_num_steps": 3}
 CHAIN |= {"speculative_num_draft_tokens": 4}
+TREE = CHAIN | {"speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
 
 
 @pytest.fixture
@@ -64,10 +70,10 @@ def resolve(models, monkeypatch):
 class Runner:
     """What a backend reads of a ModelRunner, around the engine's pools. It drafts for itself."""
 
-    is_draft_worker = True
     draft_attention_backend = hisparse_coordinator = None
 
-    def __init__(self, arguments, pool, layer):
+    def __init__(self, arguments, pool, layer, drafts=True):
+        self.is_draft_worker = drafts
         self.server_args, self.model_config = arguments, ModelConfig.from_server_args(arguments)
         self.device, self.model, self.token_to_kv_pool = DEVICE, layer, pool
         self.page_size, self.kv_cache_dtype = pool.page_size, pool.dtype
@@ -162,6 +168,24 @@ def test_paged(started, resolve, models, kind, dtype, cache, page_size):
     runner.check(runner.eager({0: 30, 2: 4}), oracle=partial(oracle, causal=False))
 
 
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_narrow_values(started, resolve, models, cache):
+    """MiMo-V2's layers: keys of 192, values of 128, a window and sinks."""
+    model, sinks = models("llama", head_dim=192, v_head_dim=128), 2 + torch.randn(HEADS)
+    arguments, scales = resolve(model), (0.25, 0.0625) if cache == "fp8" else None
+    assert resolved_view(arguments).attention_backend == "jitattn"
+    layer = RadixAttention(HEADS, 192, SCALE, 2, 0, v_head_dim=128, sliding_window_size=23)
+    layer.k_scale, layer.v_scale = torch.tensor(scales or (2.0, 2.0), device=DEVICE)
+    sizes = (SLOTS, 16, FP8 if scales else torch.bfloat16, 2, 192, 1, DEVICE, False)
+    pool = pools.MHATokenToKVPool(*sizes, v_head_dim=128, enable_alt_stream=False)
+    runner, on_device = Runner(arguments, pool, layer), sinks.to(DEVICE)
+    started(model, kv_dtype=cache)
+    oracle = partial(engines.heads_oracle, window=24, sinks=sinks, scales=scales)
+    shapes = (HEADS, 192), (2, 192), (2, 128)
+    runner.start(lambda batch, *qkv: layer(*qkv, batch, sinks=on_device), oracle, *shapes)
+    runner.serve()
+
+
 @pytest.mark.parametrize("cache", ["bfloat16", "fp8_e4m3"])
 @pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
 def test_mla(started, resolve, models, monkeypatch, kind, cache):
@@ -203,11 +227,20 @@ def test_mla(started, resolve, models, monkeypatch, kind, cache):
     runner.draft()
 
 
-def plain_runner(arguments, page_size, layer, oracle):
+def plain_runner(arguments, page_size, layer, oracle, **role):
     pool = pools.MHATokenToKVPool(
-        SLOTS, page_size, torch.bfloat16, 2, 64, 1, DEVICE, False, enable_alt_stream=False
+        SLOTS,
+        page_size,
+        torch.bfloat16,
+        2,
+        64,
+        1,
+        DEVICE,
+        False,
+        enable_alt_stream=False,
+        enable_kv_cache_copy=True,
     )
-    runner = Runner(arguments, pool, layer)
+    runner = Runner(arguments, pool, layer, **role)
     runner.start(lambda batch, *qkv: layer(*qkv, batch), oracle, (HEADS, 64), (2, 64), (2, 64))
     return runner
 
@@ -260,19 +293,133 @@ def test_cross_attention(started, resolve, models):
         runner.check(runner.run(batch, runner.backend))
 
 
+def gemma(folder, version, **text):
+    """The config of a Gemma that takes images."""
+    text |= {"num_attention_heads": HEADS, "num_key_value_heads": 2, "head_dim": 64}
+    fields = {"architectures": [f"Gemma{version}ForConditionalGeneration"], "dtype": "bfloat16"}
+    AutoConfig.for_model(f"gemma{version}", text_config=text, vision_config={}, **fields).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
 @pytest.fixture
 def gemma3(tmp_path):
-    AutoConfig.for_model("gemma3", architectures=["Gemma3ForConditionalGeneration"]).save_pretrained(tmp_path)
-    return str(tmp_path)
+    return gemma(tmp_path, 3)
+
+
+def masked_oracle(visible, *qkv):
+    return engines.heads_oracle(visible.long() - 1, *qkv)
+
+
+@pytest.mark.parametrize("window", [0, 24])
+@pytest.mark.parametrize(("version", "setting"), [(3, None), (4, "vision"), (4, None)])
+def test_images(started, resolve, tmp_path, monkeypatch, version, setting, window):
+    """The masks are transformers'. Images are longer than the window, adjacent, cut and cached."""
+    model = gemma(tmp_path, version, **{"use_bidirectional_attention": setting} if setting else {})
+    arguments = resolve(model, enable_multimodal=True, **dict.fromkeys(CHAIN))
+    assert resolved_view(arguments).attention_backend == "jitattn"
+    layer = RadixAttention(HEADS, 64, SCALE, 2, 0, sliding_window_size=window - 1)
+    runner = plain_runner(arguments, 16, layer, None)
+    if version == 3:
+        started(model)
+    images = {0: [(3, 40), (41, 50), (175, 180)], 2: [(140, 160)], 3: [(0, 5)]}
+    image_of, inputs = torch.full((4, LONGEST), -1), {}
+    for r, offsets in images.items():
+        items = {Modality.IMAGE: offsets, Modality.AUDIO: [(60, 70)]}
+        inputs[r] = MultimodalInputs([MultimodalDataItem(modality=k, offsets=x) for k, x in items.items()])
+        for first, last in offsets:
+            image_of[r, first : last + 1] = first
+    applies, attend = version == 3 or bool(setting and window), jitattn.paged_attention
+    monkeypatch.setattr(jitattn, "paged_attention", lambda *x, **y: calls.append(y) or attend(*x, **y))
+
+    def oracle(distance, *qkv):
+        ids = image_of[next(requests), : distance.shape[1]]
+        own = ids[-len(distance) :, None]
+        together = (own == ids) & (own >= 0) & applies
+        return masked_oracle(((distance >= 0) | together) & (distance < (window or LONGEST)), *qkv)
+
+    for step, has_image in zip(engines.STEPS, (True, False, True, True, True, True, False), strict=True):
+        batch = runner.load(step, ForwardMode.DECODE if max(step.values()) == 1 else ForwardMode.MIXED)
+        batch.mm_inputs, requests, calls = [inputs.get(r) for r in step], iter(step), []
+        runner.check(runner.run(batch, runner.backend, runner.backend.init_forward_metadata), oracle=oracle)
+        assert (calls[0]["spans"] is not None) == (applies and has_image)
+
+
+def random_tree(drafts):
+    """Each draft's parent, and the same as SGLang has it: a candidate's index over top-k is its parent's."""
+    parents = [0] + [int(torch.randint(i, ())) for i in range(1, drafts)]
+    return parents, [parent * drafts + i for i, parent in enumerate(parents)]
+
+
+@pytest.mark.parametrize("drafts", [8, 13])
+def test_verifying_trees(started, resolve, models, drafts):
+    """Every replay has new trees, which SGLang's kernel writes to the backend's buffer."""
+    arguments = resolve("llama", **TREE | {"speculative_num_draft_tokens": drafts})
+    runner = plain_runner(arguments, 16, RadixAttention(HEADS, 64, SCALE, 2, 0), None, drafts=False)
+    started(models("llama", is_mm_prefix_lm=True))  # trees take the kernels of images
+    runner.eager({0: 170, 1: 135, 2: 1, 3: 16})
+    backend, graph = runner.backend, None
+
+    def oracle(distance, *qkv):
+        parents, visible = next(remaining)[0], torch.ones_like(distance, dtype=torch.bool)
+        seen = visible[:, -drafts:].copy_(torch.eye(drafts))
+        for i, parent in enumerate(parents):
+            seen[i] |= seen[parent].clone()
+        return masked_oracle(visible, *qkv)
+
+    for requests in engines.REPLAYED:
+        trees = [random_tree(drafts) for _ in requests]
+        batch = runner.load(dict.fromkeys(requests, drafts), ForwardMode.TARGET_VERIFY, 4)
+        index, mask = torch.tensor([x for _, x in trees], device=DEVICE), backend.verify_mask
+        chosen, lengths = index[:, 1:].contiguous(), batch.seq_lens[: len(trees)]
+        sizes = (0, drafts, drafts - 1, drafts, mask.mode, mask.buffer)
+        build_tree_kernel_efficient(lengths, index, chosen, index * 0, lengths, *sizes)
+        record = backend.init_forward_metadata_in_graph
+        graph, remaining = (
+            graph or engines.replayable(partial(runner.run, batch, backend, record)),
+            iter(trees),
+        )
+        runner.check(graph(), oracle=oracle)
+    runner.check(runner.eager({0: 5, 1: 9}), oracle=engines.heads_oracle)
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_drafting_trees(started, resolve, monkeypatch, page_size):
+    """SGLang places three branches after prefixes that end at, inside and just before a page's end."""
+    runner = plain_runner(resolve("llama", **TREE), page_size, RadixAttention(HEADS, 64, SCALE, 2, 0), None)
+    prefixes, layer, pool = {0: 32, 1: 37, 2: 47}, runner.model, runner.token_to_kv_pool
+    runner.eager(prefixes)
+    batch = runner.load(dict.fromkeys(prefixes, 1), ForwardMode.DECODE)
+    batch.seq_lens -= 1
+    runner.spec_algorithm = SimpleNamespace(is_standalone=lambda: True)
+    batch.token_to_kv_pool_allocator, batch.device = pool, DEVICE
+    monkeypatch.setattr(ForwardBatch, "init_new", lambda batch, *_, **__: batch)
+    prepare_for_draft(SimpleNamespace(), runner.req_to_token_pool, batch, None, runner, 3, 3)
+    steps = DraftBackendFactory(runner, 3, 3).create_decode_backend()
+    steps.init_forward_metadata(batch)
+    slots = per_step_draft_out_cache_loc(batch.out_cache_loc, 3, 3, 3)
+    q, *new = (torch.randn(2, 9, heads, 64).bfloat16() for heads in (HEADS, 2, 2))
+    for i, backend in enumerate(steps.attn_backends):
+        batch.out_cache_loc = slots[i]
+        with forward_context(ForwardContext(attn_backend=backend)):
+            out = layer(*(x[i].to(DEVICE) for x in (q, *new)), batch).cpu()
+        for row in range(9):
+            cached = (x[row // 3, : prefixes[row // 3]] for x in runner.traffic.inputs[1:])
+            k, v = (torch.cat([x, y[: i + 1, row]]) for x, y in zip(cached, new, strict=True))
+            expected = masked_oracle(torch.ones(1, len(k)), q[i, row, None], k, v).flatten()
+            assert (out[row] - expected).norm() < 0.02 * expected.norm()
 
 
 def test_what_is_not_served_goes_to_sglang_with_one_line(resolve, models, gemma3, monkeypatch):
     monkeypatch.setattr(options._LOG, "warning", lambda text, *values: lines.append(text % values))
     for kind, changes, reason in [
         ("llama", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
-        ("llama", {"speculative_eagle_topk": 2, "page_size": 1}, "--speculative-eagle-topk 2"),
+        ("gemma2", TREE | {"page_size": 1}, "--speculative-eagle-topk 3 with a window"),
+        ("deepseek_v3", TREE | {"page_size": 1}, "--speculative-eagle-topk 3 with MLA"),
+        ("llama", TREE | {"speculative_num_draft_tokens": 65, "speculative_eagle_topk": 8}, "tokens 65"),
         (models("llama", head_dim=20), {}, "head_dim"),
-        (gemma3, {"enable_multimodal": True}, "triton backend: it lacks image tokens"),
+        (gemma3, {"enable_multimodal": True} | TREE, "triton backend: it lacks --speculative-eagle-topk"),
     ]:
         lines = []
         chosen = resolved_view(resolve(kind, **changes)).attention_backend
@@ -280,15 +427,20 @@ def test_what_is_not_served_goes_to_sglang_with_one_line(resolve, models, gemma3
         assert [reason in line for line in lines] == [True]
 
 
-def test_options(resolve, gemma3):
+def test_options(resolve, models, gemma3):
     with pytest.raises(ValueError, match="--dsa-decode-backend trtllm"):
         resolve("deepseek_v32", dsa_decode_backend="trtllm")
     assert resolved_view(resolve("llama", attention_backend="triton")).page_size == 1
     for kind in ("gpt_oss", gemma3):
         ours = resolved_view(resolve(kind))
         assert (ours.attention_backend, ours.page_size) == ("jitattn", 64)
-    eagle = resolved_view(resolve("llama", **dict.fromkeys(CHAIN) | {"speculative_algorithm": "EAGLE"}))
-    assert (eagle.attention_backend, eagle.speculative_eagle_topk) == ("jitattn", 1)
+    for kind, topk in (("llama", 4), (models("llama", sliding_window=24), 1)):
+        eagle = resolved_view(resolve(kind, **dict.fromkeys(CHAIN) | {"speculative_algorithm": "EAGLE"}))
+        assert (eagle.attention_backend, eagle.page_size, eagle.speculative_eagle_topk) == (
+            "jitattn",
+            64,
+            topk,
+        )
 
 
 @pytest.mark.parametrize(("kind", "graphs"), [("deepseek_v3", "disabled"), ("llama", "breakable")])
@@ -317,11 +469,16 @@ def test_other_hooks_stop_the_resolution(resolve, monkeypatch):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="SGLang's CUDA model runner needs its compiled modules")
-@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v3", "llama"])
-def test_generate(models, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "drafts"),
+    [("gemma2", {}), ("gpt_oss", {}), ("deepseek_v3", {}), ("llama", CHAIN), ("llama", TREE)],
+)
+def test_generate(models, monkeypatch, kind, drafts):
     """DeepSeek expands its prefixes: whole up to 256 keys, and else in chunks. Llama drafts for itself."""
     monkeypatch.setenv("SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD", "1")
     monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "256")
-    drafts = CHAIN | {"speculative_draft_model_path": models(kind)} if kind == "llama" else {}
+    drafts = drafts and drafts | {"speculative_draft_model_path": models(kind)}
     # SGLang's draft model never sees a prompt's first token. Drafting so in transformers has 0.28 accepted.
-    engines.check_generation("sglang_host", models(kind), 0.2 if drafts else 0, **drafts)
+    # That is 0.84 of a chain's 3 drafts. A tree, of 7, must yield more.
+    least = {1: 0.2, 3: 1 / 7}[drafts["speculative_eagle_topk"]] if drafts else 0
+    engines.check_generation("sglang_host", models(kind), least, **drafts)

@@ -15,12 +15,13 @@ def register() -> None:
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-        from jitattn.integrations.sglang.options import NAME, adjust, validate
+        from jitattn.integrations.sglang.options import NAME, adjust, allow_trees, validate
     except ImportError:
         return
     if NAME in choices.ATTENTION_BACKEND_CHOICES:
         return
     register_resolution_hook("handle_model_specific_adjustments")(adjust)
+    register_resolution_hook("handle_speculative_decoding")(allow_trees)
     register_resolution_hook("handle_model_capability_adjustments")(validate)
     register_attention_backend(NAME)(_create)
     choices.add_attention_backend_choices([NAME])

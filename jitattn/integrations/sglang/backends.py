@@ -1,7 +1,8 @@
 """SGLang's backends for paged attention and dense MLA.
 
 A step's metadata comes from tensor operations on the batch alone. A CUDA graph records them with the layers,
-so there are no buffers to refill before a replay.
+so there are no buffers to refill before a replay. Only the spans of images come from the host: they belong
+to prefill, whose attention runs outside any graph.
 """
 
 from __future__ import annotations
@@ -15,11 +16,14 @@ from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
 import jitattn
 from jitattn.integrations._shared.mla import attend_ragged
+from jitattn.integrations.sglang.kinds import has_spans, image_layers
+from jitattn.integrations.sglang.masks import for_rows, image_spans, tree_bits
 
 _FP8, _WINDOW = torch.float8_e4m3fn, IdSpaceKind.SLIDING_WINDOW
 
@@ -48,10 +52,14 @@ def _in_chunks(step: Metadata, chunk: int, page_size: int) -> Metadata:
     return Metadata(_bounds(queries.flatten()), min(step.max_seqlen_q, chunk), keys.flatten(), tables)
 
 
+def verifies_trees(runner: Any) -> bool:
+    return not runner.is_draft_worker and (get_spec().speculative_eagle_topk or 1) > 1
+
+
 class _Backend(AttentionBackend):
     needs_cpu_seq_lens = False
     forward_metadata: Metadata
-    verify_mask = None
+    verify_mask: Any = None
 
     def __init__(self, runner: Any, **drafting: Any) -> None:
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
@@ -60,6 +68,8 @@ class _Backend(AttentionBackend):
         self.draft_step, self.draft_steps = map(
             drafting.get, ("speculative_step_id", "speculative_num_steps")
         )
+        self.branches, self.image_layers = drafting.get("topk", 1), image_layers(runner.model_config)
+        self.verifies_trees = verifies_trees(runner)
         self.one = self.req_to_token_pool.req_to_token.new_ones(1, dtype=torch.float32)
         self.draft_tokens = get_spec().speculative_num_draft_tokens
         self.window_pool = self.kv_layers.routes_to(_WINDOW)
@@ -69,14 +79,14 @@ class _Backend(AttentionBackend):
         self.max_context_len = runner.model_config.context_len
         if self.draft_tokens and not runner.is_draft_worker:  # or SGLang fills a mask of the whole context
             requests = self.req_to_token_pool.size
-            unread = self.one.new_zeros(requests * self.draft_tokens**2, dtype=torch.bool)
-            self.verify_mask = VerifyMask(unread, TreeMaskMode.QLEN_ONLY, requests, is_read=False)
+            visible = self.one.new_zeros(requests * self.draft_tokens**2, dtype=torch.bool)
+            self.verify_mask = VerifyMask(visible, TreeMaskMode.QLEN_ONLY, requests, self.verifies_trees)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """See the module's docstring."""
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
-        """A chain of drafts is causal, whatever its tokens are."""
+        """A step is planned after its drafts, and reads their tree where SGLang has written it."""
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
@@ -84,6 +94,15 @@ class _Backend(AttentionBackend):
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         batch, mode, slots = forward_batch, forward_batch.forward_mode, forward_batch.out_cache_loc
         seq_lens, requests = batch.seq_lens.int(), len(batch.seq_lens)
+        firsts = self.req_to_token_pool.req_to_token[:, :: self.page_size][batch.req_pool_indices]
+        self.spans = self.tree_mask = None
+        if self.image_layers and mode in (ForwardMode.EXTEND, ForwardMode.MIXED):
+            self.spans = image_spans(batch)
+        elif self.verifies_trees and mode.is_target_verify():
+            self.tree_mask = tree_bits(self.verify_mask.buffer, requests, self.draft_tokens)
+        elif self.branches > 1:
+            firsts, seq_lens = self._by_branch(firsts, seq_lens), seq_lens.repeat_interleave(self.branches)
+            requests *= self.branches
         if mode.is_decode_or_idle() or mode.is_target_verify():
             tokens = self.draft_tokens if mode.is_target_verify() else 1
             query_lens = [tokens] * requests
@@ -95,7 +114,6 @@ class _Backend(AttentionBackend):
                 seq_lens, slots = seq_lens + (self.draft_step + 1), slots[self.draft_step :: self.draft_steps]
         else:
             query_lens, starts = list(map(int, batch.extend_seq_lens_cpu)), _bounds(batch.extend_seq_lens)
-        firsts = self.req_to_token_pool.req_to_token[:, :: self.page_size][batch.req_pool_indices]
         self.query_lens, longest = query_lens, max(query_lens, default=0)
         if (encoded := batch.encoder_lens) is not None:  # a row has the encoder's slots, and then the text's
             self.cross_step = Metadata(starts, longest, encoded.int(), [firsts])
@@ -108,6 +126,17 @@ class _Backend(AttentionBackend):
         self.forward_metadata = Metadata(starts, longest, seq_lens, tables)
         if self.chunk:
             self.local_step = _in_chunks(self.forward_metadata, self.chunk, self.page_size)
+
+    def _by_branch(self, firsts: Tensor, seq_lens: Tensor) -> Tensor:
+        """Each branch of drafts is a request. After a row's full pages, SGLang gives each its own in turn.
+
+        It has copied the prefix's last, partial page to the first of them.
+        """
+        size, lengths = self.page_size, seq_lens[:, None, None]
+        own_pages = (lengths % size + self.draft_steps + size - 1) // size
+        branch, column = (torch.arange(n, device=firsts.device) for n in (self.branches, firsts.shape[1]))
+        columns = column + (column >= lengths // size) * branch[:, None] * own_pages
+        return firsts.gather(1, columns.flatten(1).clamp(max=len(column) - 1)).view(-1, len(column))
 
     @staticmethod
     def in_steps(runner: Any, backends: list[Any], **drafting: Any) -> DraftSteps:
@@ -135,6 +164,7 @@ class PagedBackend(_Backend):
             self.kv_layers.layer(layer.layer_id).store(layer, where, k, v, k_scale, v_scale)
         k_cache, v_cache = map(self._pages, self.kv_layers.read(layer.layer_id).kv())
         causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
+        spans = self.spans if has_spans(self.image_layers, layer) else None
         out = jitattn.paged_attention(
             q.reshape(-1, layer.tp_q_head_num, layer.head_dim),
             k_cache,
@@ -148,6 +178,8 @@ class PagedBackend(_Backend):
             window_size=(left, -1 if causal else left),
             softcap=layer.logit_cap or 0.0,
             sinks=sinks,
+            spans=for_rows(spans, len(q)),
+            tree_mask=for_rows(self.tree_mask, len(q)),
             k_descale=k_scale,
             v_descale=v_scale,
             batch_invariant=self.invariant,

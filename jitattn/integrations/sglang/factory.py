@@ -9,11 +9,11 @@ import torch
 from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import attention_backends, get_exec
 
 from jitattn.integrations._shared.preload import preload_kinds
-from jitattn.integrations.sglang.backends import DenseBackend, PagedBackend
-from jitattn.integrations.sglang.kinds import kinds_of
+from jitattn.integrations.sglang.backends import DenseBackend, PagedBackend, verifies_trees
+from jitattn.integrations.sglang.kinds import image_layers, kinds_of
 from jitattn.integrations.sglang.options import NAME
 from jitattn.ops.mla.config import PAGE_SIZES
 
@@ -26,7 +26,10 @@ def create(runner: Any) -> Any:
         _join_deepseek(sparse=_is_sparse(runner))
     device = runner.req_to_token_pool.req_to_token.device
     invariant = get_exec().deterministic.enable_deterministic_inference
-    preload_kinds(kinds_of(config, layers), config.dtype, fp8, device, invariant)
+    preload_kinds(kinds_of(config, layers, verifies_trees(runner)), config.dtype, fp8, device, invariant)
+    if image_layers(config) and attention_backends()[0] == NAME:
+        # The model makes masks for SGLang's backends alone, and Gemma 4 would warn that images are causal.
+        runner.model.prepare_attn_masks = lambda *args, **kwargs: None
     if runner.is_draft_worker:
         _join_drafting()
     return _backend(runner)
@@ -57,6 +60,8 @@ def _check(runner: Any, layers: list[Any]) -> None:
         "a window that spares the prompt": getattr(runner, "prefill_aware_swa", False),
         "a temperature that depends on the position": any(x.xai_temperature_len > 0 for x in layers),
         "a cap other than tanh": any(x.logit_cap and x.logit_capping_method != "tanh" for x in layers),
+        "a tree of drafts with a window or local chunks": verifies_trees(runner)
+        and any(x.sliding_window_size >= 0 or x.use_irope for x in layers),
         "MLA with a window or a cap": any(x.logit_cap or x.sliding_window_size >= 0 for x in latent),
     }
     for feature, present in unserved.items():

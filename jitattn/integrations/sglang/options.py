@@ -20,7 +20,6 @@ _FLAGS = (*_TARGET_FLAGS, "speculative_draft_attention_backend")
 _SERVED: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3"),
     "speculative_algorithm": (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
-    "speculative_eagle_topk": (None, 1),  # a tree of drafts needs a mask of its own
     "speculative_draft_window_size": (None,),
     "dllm_algorithm": (None,),
     "dcp_size": (1,),
@@ -34,8 +33,15 @@ _SERVED: dict[str, tuple[object, ...]] = {
     "enable_unified_memory": (False,),
 }
 # SGLang accepts only a fixed list of its own backends for these: those with sinks, windows or local chunks.
-_LISTED = ("GptOssForCausalLM", "Llama4ForCausalLM", "Llama4ForConditionalGeneration")
-_SPANS = "image tokens that see each other"
+_LISTED: tuple[str, ...] = ("GptOssForCausalLM", "Llama4ForCausalLM", "Llama4ForConditionalGeneration")
+_LISTED += ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+# Under these, a backend that verifies need not be the one that SGLang writes the tree to.
+_SERVED_WITH_TREES: dict[str, tuple[object, ...]] = {
+    "enable_two_batch_overlap": (False,),
+    "pp_size": (1,),
+    "speculative_adaptive": (False,),
+}
+_MOST_DRAFTS = 64  # the bits of a `tree_mask`
 
 
 def _chosen(options: Any, flags: tuple[str, ...] = _FLAGS) -> list[str]:
@@ -46,9 +52,20 @@ def _flag(field: str, value: object) -> str:
     return f"--{field.replace('_', '-')}" + ("" if value is True else f" {value}")
 
 
-def _unserved_flags(options: Any) -> list[str]:
-    values = {field: getattr(options, field) for field in _SERVED}
-    return [_flag(field, value) for field, value in values.items() if value not in _SERVED[field]]
+def _unserved_flags(options: Any, served: dict[str, tuple[object, ...]] = _SERVED) -> list[str]:
+    values = {field: getattr(options, field) for field in served}
+    return [_flag(field, value) for field, value in values.items() if value not in served[field]]
+
+
+def _against_trees(options: Any, config: Any) -> list[str]:
+    drafts = options.speculative_num_draft_tokens or 0
+    obstacles = {
+        "MLA": config.attention_arch.name == "MLA",
+        "a window": config.sliding_window_size or config.attention_chunk_size or config.is_hybrid_swa,
+        "cross attention": config.is_encoder_decoder,
+        _flag("speculative_num_draft_tokens", drafts): drafts > _MOST_DRAFTS,
+    }
+    return [x for x, present in obstacles.items() if present] + _unserved_flags(options, _SERVED_WITH_TREES)
 
 
 def _unserved_model(options: Any, config: Any) -> Iterator[str]:
@@ -56,11 +73,11 @@ def _unserved_model(options: Any, config: Any) -> Iterator[str]:
     from jitattn.integrations.sglang.kinds import kinds_of
 
     name, text = config.hf_config.architectures[0], config.hf_text_config
-    spans = name == "Gemma3ForConditionalGeneration"
-    if config.is_multimodal and (spans or getattr(text, "use_bidirectional_attention", None) == "vision"):
-        yield _SPANS
-    elif name.startswith(("Gemma4", "MossVL")) or hasattr(text, "compress_ratios"):
+    unknown = name.startswith(("Gemma4", "DiffusionGemma", "MossVL")) and name not in _LISTED
+    if unknown or hasattr(text, "compress_ratios"):
         yield name
+    elif name.startswith(("Gemma4", "MiMoV2")) and options.speculative_algorithm:
+        yield f"the drafts of {name}"  # for which SGLang later chooses algorithms of their own
     if config.is_encoder_decoder and options.page_size not in (None, 1):
         yield f"cross attention with {_flag('page_size', options.page_size)}"
     try:
@@ -79,13 +96,19 @@ def adjust(server_args: Any, previous: Callable[[Any], None]) -> None:
         return previous(server_args)
     from sglang.srt.configs.model_config import is_deepseek_dsa
 
+    from jitattn.integrations.sglang.kinds import image_layers
     from jitattn.integrations.sglang.release import check
 
     config, declare = model_config_of(server_args), partial(declare_resolution, server_args, NAME)
     check(sparse := is_deepseek_dsa(config.hf_config))
     ours = _chosen(given, _TARGET_FLAGS)
-    if reasons := _unserved_flags(given) + (list(_unserved_model(given, config)) if ours else []):
-        theirs = "triton" if _SPANS in reasons else None  # under its other backends, those tokens are causal
+    reasons = _unserved_flags(given) + (list(_unserved_model(given, config)) if ours else [])
+    obstacles = _against_trees(given, config)
+    if (topk := given.speculative_eagle_topk or 1) > 1:
+        reasons += [f"{_flag('speculative_eagle_topk', topk)} with {x}" for x in obstacles]
+    if reasons:
+        # Under its other backends, an image's tokens are causal.
+        theirs = "triton" if ours and image_layers(config) else None
         declare(**dict.fromkeys(_chosen(given), theirs))
         _LOG.warning(
             "jitattn leaves attention to SGLang's %s backend: it lacks %s",
@@ -93,7 +116,8 @@ def adjust(server_args: Any, previous: Callable[[Any], None]) -> None:
             "; ".join(reasons),
         )
         return previous(server_args)
-    _choose_chain(server_args, config.hf_config.architectures[0])
+    if obstacles:
+        _choose_chain(server_args, config.hf_config.architectures[0])
     if ours and given.page_size is None:
         # Each step makes a table of all pages, so 1 is slow. But text starts right after an encoder's tokens.
         declare(page_size=1 if config.is_encoder_decoder else 64)
@@ -112,6 +136,16 @@ def adjust(server_args: Any, previous: Callable[[Any], None]) -> None:
             declare(**{flag: kernel})
     elif ours and config.attention_arch.name == "MLA":
         _expand_prompts(server_args)
+
+
+def allow_trees(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Around SGLang's speculative options. It knows by name which backends read a branch's own pages."""
+    ours = _chosen(resolved_view(server_args), ("attention_backend",))
+    if not ours or not resolved_view(server_args).speculative_algorithm:
+        return previous(server_args)
+    declare_resolution(server_args, NAME, attention_backend="triton")
+    previous(server_args)
+    declare_resolution(server_args, NAME, attention_backend=NAME)
 
 
 def _choose_chain(server_args: Any, architecture: str) -> None:
