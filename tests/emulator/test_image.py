@@ -13,7 +13,6 @@ import jitattn
 from jitattn.core.artifact import identify
 from jitattn.core.keys import Variant
 from jitattn.emulator.rewrite import rewrite
-from jitattn.runtime import manager
 
 SHAPES = str(support.ROOT / "tests/emulator/shapes.yaml")
 KERNEL = """.version 9.4
@@ -109,7 +108,7 @@ def test_an_emulated_artifact_builds_here_and_loads_with_no_emulator(cli, monkey
 def test_a_host_without_the_extra_is_told_to_install_it(monkeypatch):
     monkeypatch.setattr("jitattn.compiler.link.sys", SimpleNamespace(path=[]))
     with pytest.raises(jitattn.JitAttnError, match=r"pip install 'jitattn\[emulator\]'"):
-        manager.default().load(jitattn.KernelKey("products", "sm100@sm90"))
+        jitattn.CompileManager().load(jitattn.KernelKey("products", "sm100@sm90"))
 
 
 RUNTIME = """

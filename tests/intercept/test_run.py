@@ -134,8 +134,8 @@ while True:
             # It is passed on after any copy of those would have been.
             os.kill(process.pid, signal.SIGUSR1)
             assert int(process.stdout.readline()) == signal.SIGUSR1
-        process.send_signal(signal.SIGHUP)
-        assert (process.stdout.read(), process.wait()) == ("", -signal.SIGHUP)
+        process.send_signal(signal.SIGUSR2)
+        assert (process.stdout.read(), process.wait()) == ("", -signal.SIGUSR2)
 
 
 def test_a_program_that_leaves_the_group_still_gets_its_signals():

@@ -9,7 +9,6 @@ import json
 import re
 import runpy
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ from jitattn.core.artifact import Artifact
 from jitattn.core.fields import Choice
 from jitattn.core.keys import Variant
 from jitattn.ops._shared.tiling import Tiling
-from jitattn.runtime import registry, settings
+from jitattn.runtime import manager, registry, settings
 from jitattn.shapes import prebuild
 from jitattn.shapes.needs import needed_by, needed_by_calls
 
@@ -97,20 +96,10 @@ def sample(arch):
     return kernels
 
 
-def under_each_config(kernels):
-    """The defaults of all entries, and then each entry while each config of its operator is forced."""
-    yield kernels, nullcontext()
-    for entry in kernels:
-        operator = registry.find(entry["op"])
-        keys = operator.every_key(entry["arch"])
-        for name in sorted({config.name for key in keys for config in operator.candidates(key)[1:]}):
-            yield [entry], operator.force(name)
-
-
 def load(kernels):
-    for entries, forced in under_each_config(kernels):
-        with forced:
-            jitattn.preload({"kernels": entries})
+    jitattn.preload({"kernels": kernels})
+    candidates = needed_by([{"kernels": kernels}], candidates=True)
+    manager.default().provide([(x.key, x.variant) for x in candidates], wait=True)
     print(jitattn.stats()["loaded"], "cutlass" in sys.modules)
 
 
