@@ -140,6 +140,8 @@ def compile_artifact(inputs: Inputs, paths: dict[str, str]) -> bytes:
         sys.meta_path.insert(0, _FreshLoader)
     _import_tvm_ffi()
     if (inputs["dsl"], inputs["recipe"]) != (toolchain.dsl_version(), toolchain.RECIPE):
+        import cutlass  # noqa: F401 - one that cannot be imported has no version either, and says why
+
         raise JitAttnError("the CuTe DSL or jitattn was upgraded under this process: restart it")
     _check_sources(inputs, paths)
     with ExitStack() as stack:

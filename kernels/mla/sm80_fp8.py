@@ -1,4 +1,4 @@
-"""Sparse FP8 decode of up to 16 heads on mma.sync, which widens each key once and keeps it in registers.
+"""Sparse FP8 decode in tiles of 16 heads on mma.sync, which widens each key once and keeps it in registers.
 
 This is the kernel of `sm80`, with four warps. With so few rows, a widened tile in shared memory would cost
 more than the products. So each warp reads 128 columns of every key from the ring of raw bytes, as B fragments

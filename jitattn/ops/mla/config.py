@@ -103,10 +103,8 @@ def candidates(key: KernelKey) -> list[Config]:
 
 def _on_hopper(key: KernelKey, invariant: bool) -> list[Config]:
     small = _mma_16_rows(key)
-    if key.op == "mla_decode":  # small tiles spread a few short requests over more SMs
+    if key.op == "mla_decode" or key.heads > _WARP_ROWS:  # small tiles spread short requests over more SMs
         return [_WGMMA_CONFIG, small]
-    if key.heads > _WARP_ROWS:
-        return [_WGMMA_CONFIG]
     if key.op == "mla_sparse_prefill":  # mma.sync starts sooner, and wgmma has more keys on their way
         small_wins = key.tokens < _PREFILL_TOKEN_EDGES[0] and not invariant
     else:  # mma.sync widens faster, but at d = 512 it is slower to start
