@@ -75,8 +75,8 @@ def candidates(key: KernelKey) -> list[Config]:
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
     if WGMMA in facts.families:
         # Three warpgroups would spill with this much, so it takes the two that FP8 has.
-        crowded = width == 64 and "query_masks" in features and features.keys() & {"softcap", "invariant"}
-        wgmma = tilings.wgmma(widths, fp8 or bool(crowded))
+        crowded = width == 64 and ("softcap" in features or features.keys() >= {"query_masks", "invariant"})
+        wgmma = tilings.wgmma(widths, fp8 or crowded)
         prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
         alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
         configs = [alone, replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)]
