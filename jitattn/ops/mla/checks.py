@@ -76,7 +76,7 @@ def is_narrow(table: Tensor) -> bool:
 def row_entries(table: Tensor) -> int:
     """How many pages a request may have. A narrow view's rows go on to the next, or to its storage's end."""
     (rows, columns), (row_step, entry_step) = table.shape, table.stride()
-    if not row_step > columns * entry_step > 0:
+    if not is_narrow(table):
         return columns
     size = table.untyped_storage().nbytes() // 4
     room = size - table.storage_offset() - (rows - 1) * row_step

@@ -66,10 +66,8 @@ def has_own_width(key: KernelKey) -> bool:
 def candidates(key: KernelKey) -> list[Config]:
     facts = ARCHITECTURES[key.arch]
     features = _features(key)
-    fp8, widths = (
-        "fp8_alignment" in features,
-        (width := features["width"], features.get("value_width", width)),
-    )
+    fp8, width = "fp8_alignment" in features, features["width"]
+    widths = (width, features.get("value_width", width))
     decode, *prefill = tilings.mma_sync(facts, width, fp8)
     if features.keys() & {"softcap", "invariant", "query_masks"}:  # 32 rows a warp leave them no register
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
