@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "ALL": "jitattn.core.fields",
     "CacheMissError": "jitattn.core.errors",
+    "Calibration": "jitattn.ops.sol_attn.calibration",
     "Choice": "jitattn.core.fields",
     "CompileError": "jitattn.core.errors",
     "CompileManager": "jitattn.runtime.registry",
@@ -27,6 +28,7 @@ _EXPORTS = {
     "paged_attention": "jitattn.ops.paged_attention.api",
     "preload": "jitattn.shapes.prebuild",
     "sol_attn": "jitattn.ops.sol_attn.api",
+    "sol_attn_order": "jitattn.ops.sol_attn_order.api",
     "stats": "jitattn.runtime.manager",
     "store_kv_cache": "jitattn.ops.store_kv_cache.api",
     "tune": "jitattn.harness.tune.runner",
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
     from jitattn.ops.paged_attention.api import varlen_attention as varlen_attention
     from jitattn.ops.paged_attention.contiguous import attention as attention
     from jitattn.ops.sol_attn.api import sol_attn as sol_attn
+    from jitattn.ops.sol_attn.calibration import Calibration as Calibration
+    from jitattn.ops.sol_attn_order.api import sol_attn_order as sol_attn_order
     from jitattn.ops.store_kv_cache.api import store_kv_cache as store_kv_cache
     from jitattn.runtime.configs import Config as Config
     from jitattn.runtime.manager import stats as stats

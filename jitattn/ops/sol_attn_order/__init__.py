@@ -1,0 +1,1 @@
+"""Content order: a permutation of each head's tokens that puts like keys in one block of Sol-Attn."""

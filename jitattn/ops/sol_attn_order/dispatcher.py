@@ -1,0 +1,14 @@
+"""The parts of `sol_attn_order`, put together. Importing this registers its custom op."""
+
+from jitattn.ops._shared.dispatch import Dispatcher
+from jitattn.ops.sol_attn_order import checks, reference
+from jitattn.ops.sol_attn_order.call import Call
+
+DISPATCHER = Dispatcher(
+    "sol_attn_order",
+    Call,
+    outputs=checks.outputs,
+    check=checks.checked,
+    plan=lambda call, plan: None,
+    reference=reference.serve,
+)
