@@ -34,9 +34,11 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // workers))
     config.addinivalue_line("markers", "operators(*names): on a GPU, run under each of their configs")
     config.addinivalue_line("markers", "large: too much work for the emulator")
-    known = {name for op in registry.built_in() for each in arch.TARGETS for name in _names(op, each)[0]}
-    if unknown := set(config.getoption("configs").split(",")) - known - {"all", "unforced"}:
-        raise pytest.UsageError(f"--configs: no operator has {sorted(unknown)}; there are {sorted(known)}")
+    if named := set(config.getoption("configs").split(",")) - {"all", "unforced"}:
+        operators = map(registry.find, registry.built_in())
+        known = {name for op in operators for each in arch.TARGETS for name in op.config_names(each)}
+        if unknown := sorted(named - known):
+            raise pytest.UsageError(f"--configs: no operator has {unknown}; there are {sorted(known)}")
 
 
 @functools.cache
@@ -62,6 +64,8 @@ def _names(op, kernels_of):
 def servings(config, ops, large=False):
     """`(architecture, forced config or None)` for each run that the options ask for, as pytest parameters."""
     wanted, result = config.getoption("configs").split(","), []
+    if wanted == ["unforced"]:  # listing the configs takes seconds
+        ops = ()
     for kernels_of in config.getoption("kernels_of").split(","):
         names = [_names(op, _pairing(kernels_of)) for op in ops]
         emulated = {name for op in ops for name in registry.find(op).emulated_names(_pairing(kernels_of))}
