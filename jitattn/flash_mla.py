@@ -1,6 +1,7 @@
 """Multi-head latent attention with the interface of DeepSeek's FlashMLA, and what vLLM's fork adds to it.
 
-It differs from `jitattn.mla` in the order of decode's arguments, and in prefill's natural logarithms.
+It differs from `jitattn.mla` in the order of decode's arguments, in V4.1's interleaved caches, and in
+prefill's natural logarithms.
 """
 
 from __future__ import annotations
@@ -65,6 +66,7 @@ def flash_mla_with_kvcache(
         extra_indices_in_kvcache=extra_indices_in_kvcache,
         topk_length=topk_length,
         extra_topk_length=extra_topk_length,
+        use_legacy=False,
         out=out,
         batch_invariant=enable_batch_invariant,
     )

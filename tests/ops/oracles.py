@@ -194,34 +194,60 @@ def _e4m3(code):
 _E4M3 = torch.tensor([_e4m3(code) for code in range(256)])
 
 
-def fp8_tokens(cache, indices):
-    """The keys of these tokens of a sparse FP8 cache, read from its bytes."""
-    data, size = cache.view(torch.uint8).flatten(1), cache.shape[1]
+_E2M1 = torch.tensor([sign * x for sign in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def cached_tokens(cache, indices, kv_format=None, interleaved=False):
+    """The keys of these tokens of a sparse decode's cache, read from its bytes."""
+    data, size, width = cache.view(torch.uint8).flatten(1), cache.shape[1], cache.shape[3]
     indices = torch.tensor(indices, dtype=torch.int64)[:, None]
-    page, slot = indices // size, indices % size
+    page, slot, element = indices // size, indices % size, torch.arange(512)
 
-    def read(start, count):
-        return data[page, start + torch.arange(count)]
+    def read(start, offsets):
+        return data[page, start + offsets]
 
-    if cache.shape[3] == 656:
-        codes, plain = read(656 * slot, 512), read(656 * slot + 528, 128)
-        scales = read(656 * slot + 512, 16).view(torch.float32).repeat_interleave(128, 1)
+    def e2m1(start):
+        return _E2M1[(read(start, element // 2).long() >> 4 * (element % 2)) & 15]
+
+    def e4m3(start, offsets):
+        return _E4M3[read(start, offsets).long()]
+
+    def e8m0(start, offsets):
+        codes = read(start, offsets).double()
+        return (2.0 ** (codes - 127)).masked_fill(codes == 255, math.nan)
+
+    def bf16(start, count):
+        return read(start, torch.arange(2 * count)).view(torch.bfloat16)
+
+    at, plain = width * slot, []
+    if width == 656 or kv_format == "V32_NO_ROPE":
+        values, plain = e4m3(at, element), [bf16(at + 528, 64)] if width == 656 else []
+        scales = read(at + 512, torch.arange(16)).view(torch.float32)[:, element // 128]
+    elif width == 584:
+        values, plain = e4m3(576 * slot, element[:448]), [bf16(576 * slot + 448, 64)]
+        scales = e8m0(576 * size + 8 * slot, element[:448] // 64)
+    elif width == 352:
+        values, plain = e2m1(at), [e4m3(at + 256, element[:64]).bfloat16()]
+        scales = e4m3(at + 320, element // 16 % 4 * 8 + element // 64)
+    elif width == 528:
+        values = e4m3(at if interleaved else 512 * slot, element)
+        scales = e8m0(at + 512 if interleaved else 512 * size + 16 * slot, element // 32)
     else:
-        codes, plain = read(576 * slot, 448), read(576 * slot + 448, 128)
-        scales = (2.0 ** (read(576 * size + 8 * slot, 7).float() - 127)).repeat_interleave(64, 1)
-    return torch.cat([(_E4M3[codes.long()] * scales.bfloat16()).bfloat16(), plain.view(torch.bfloat16)], 1)
+        values = e2m1(at if interleaved else 256 * slot)
+        scales = e4m3(at + 256 if interleaved else 256 * size + 32 * slot, element // 16)
+    return torch.cat([(values * scales.bfloat16()).bfloat16(), *plain], 1)
 
 
 def _selected(indices, count, lengths, row):
     return [t for t in indices.tolist()[: None if lengths is None else int(lengths[row])] if 0 <= t < count]
 
 
-def sparse_decode(q, pools, scale, sink):
+def sparse_decode(q, pools, scale, sink, *layout):
     batch, tokens, heads, _ = q.shape
     out, lse = torch.empty(batch, tokens, heads, 512), torch.empty(batch, heads, tokens)
     for b, i in itertools.product(range(batch), range(tokens)):
         keys = [
-            fp8_tokens(cache, _selected(indices[b, i], len(cache) * cache.shape[1], lengths, b))
+            cached_tokens(cache, _selected(indices[b, i], len(cache) * cache.shape[1], lengths, b), *layout)
             for cache, indices, lengths in pools
         ]
         out[b, i], lse[b, :, i], _ = _latent_attention(q[b, i], torch.cat(keys), scale, sink)

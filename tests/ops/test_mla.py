@@ -185,15 +185,15 @@ def test_workspace_does_not_grow_with_length(gpu):
     assert peak(20_000) == peak(100)
 
 
-def pool(pages, page_size, shape, head_dim, device, padded=False):
-    """An FP8 cache whose unselected tokens are NaN, and indices with repeats and invalid entries."""
+def pool(pages, page_size, shape, head_dim, device, padded=False, **layout):
+    """A quantised cache whose unselected tokens are NaN, and indices with repeats and invalid entries."""
     count = pages * page_size
     indices = torch.randint(-count // 8, count + count // 8, shape, dtype=torch.int32, device=device)
     indices[indices % 3 == 0] = -1
     indices[..., 5::11], indices[..., 6::13] = -(2**31), 2**31 - 1
     keys = torch.randn(count, head_dim, device=device) * torch.rand(count, 1, device=device) / 5
     keys[::3] = torch.nan
-    cache = mla.quantize_k_cache(keys.view(pages, page_size, 1, head_dim))
+    cache = mla.quantize_k_cache(keys.view(pages, page_size, 1, head_dim), **layout)
     if padded:
         room = cache.new_empty(pages, page_size + 1, *cache.shape[2:]).view(torch.uint8).fill_(255)
         cache = room[:, :-1].copy_(cache.view(torch.uint8))

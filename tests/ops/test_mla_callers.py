@@ -1,4 +1,4 @@
-"""The calls that DeepSeek's FlashMLA, vLLM 0.33 and SGLang 0.5.23 make, with their own argument forms."""
+"""The calls that DeepSeek's FlashMLA, vLLM and SGLang make, with their own argument forms."""
 
 import math
 
@@ -98,19 +98,24 @@ def byte_cache(size):
     return torch.zeros(4, 8, 1, size, dtype=torch.uint8)
 
 
+FP4_EXTRA = {"extra_k_cache": byte_cache(288), "extra_indices_in_kvcache": torch.zeros(2, 1, 3).int()}
+
+
 @pytest.mark.parametrize(
     ("module", "change", "message"),
     [
-        (mla, {"kv_format": "V32_NO_ROPE"}, "kv_format must be 'V32' or 'V4'.*got 'V32_NO_ROPE'"),
+        (mla, {"kv_format": "V5"}, "kv_format must be one of V32, V4, .*got 'V5'"),
         (mla, {"kv_format": "V32"}, "kv_format 'V32' has d = 576, and q has 512"),
         (mla, {"kv_format": "V4", "indices": None}, "kv_format is for sparse attention"),
-        (mla, {"use_legacy": False}, "use_legacy=False reads .* V4.1"),
-        (mla, {"k_cache": byte_cache(528)}, "k_cache has 528 bytes a token, FlashMLA's V32_NO_ROPE or V41"),
-        (flash_mla, {"k_cache": byte_cache(352)}, "k_cache has 352 bytes a token, FlashMLA's NVFP4"),
+        (mla, {"kv_format": "V41"}, r"k_cache must have 528 \(V41\) bytes a token, got 584"),
+        (mla, {"kv_format": "V41_FP4", "k_cache": byte_cache(288)}, "only extra_k_cache can be V41_FP4"),
+        (flash_mla, {"k_cache": byte_cache(352)}, "k_cache must have 584 .* got 352"),
+        (flash_mla, {"k_cache": byte_cache(288)}, "k_cache must have 584 .* got 288"),
+        (flash_mla, FP4_EXTRA, r"extra_k_cache must have 584 \(V4\) bytes"),
         (
-            flash_mla,
-            {"extra_k_cache": byte_cache(288), "extra_indices_in_kvcache": torch.zeros(2, 1, 3).int()},
-            "extra_k_cache has 288 bytes",
+            mla,
+            {"kv_format": "V32_NO_ROPE", "k_cache": byte_cache(528), **FP4_EXTRA},
+            "extra_k_cache must have 528",
         ),
     ],
 )

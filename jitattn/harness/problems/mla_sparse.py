@@ -18,7 +18,7 @@ from jitattn.harness.problem import MAX_TUNED_BYTES, Benchmark, Call, Cases, Che
 from jitattn.harness.problems.keys import ints, rising
 from jitattn.harness.problems.mla_decode import HEAD_DIM, SAMPLED, STRICT_LSE, VALUE_DIM
 from jitattn.ops.mla import reference
-from jitattn.ops.mla.config import TOKEN_BYTES
+from jitattn.ops.mla.formats import DEFAULTS, FORMATS
 
 CONTEXT = 32768
 _PAGE_SIZE = 64
@@ -81,7 +81,9 @@ class Sparse(Sizes):
     ) -> Problem:
         """`bind` takes a module with FlashMLA's interface, q and the sinks."""
         pairs, more = int((indices >= 0).sum()), max(0, _PEER_HEADS - self.heads)
-        token_bytes = TOKEN_BYTES[self.head_dim] if isinstance(self, Decode) else 2 * self.head_dim
+        token_bytes = (
+            FORMATS[DEFAULTS[self.head_dim]].token_bytes if isinstance(self, Decode) else 2 * self.head_dim
+        )
         moved = pairs * token_bytes if self.tokens * self.topk <= self.context else 0  # else they overlap
 
         def padded(module: Any) -> Call:
@@ -156,7 +158,7 @@ class Prefill(Sparse):
 
 def selftest() -> dict[str, Cases]:
     decode, prefill = dict[str, Sizes](), dict[str, Sizes]()
-    for head_dim, heads in product(TOKEN_BYTES, (9, 24, 128)):
+    for head_dim, heads in product(DEFAULTS, (9, 24, 128)):
         name, extras = f"d={head_dim} h_q={heads}", heads == 128
         small = Decode(3, 2, heads, 333, head_dim, 448), Prefill(1, 141, heads, 211, head_dim, 1000)
         for cases, sizes in zip((decode, prefill), small, strict=True):
@@ -187,7 +189,9 @@ def bench(seed: int) -> dict[str, Benchmark]:
 def _tunable(kind: type[Sparse], varied: str, sizes: tuple[int, ...]) -> Tunable:
     def at(key: KernelKey, ranged: Collection[str]) -> Cases:
         batch, topk, head_dim = key.fields.get("batch", 1), key["topk"], key["head_dim"]
-        most = MAX_TUNED_BYTES // (2 * batch * TOKEN_BYTES[head_dim])  # it exists twice while it is joined
+        most = MAX_TUNED_BYTES // (
+            2 * batch * FORMATS[DEFAULTS[head_dim]].token_bytes
+        )  # it exists twice while it is joined
         context = -(-max(min(CONTEXT, most), topk) // _PAGE_SIZE) * _PAGE_SIZE
         name = f"b={batch} s_q={key.tokens} h_q={key.heads} topk={topk}"
         return {name: kind(batch, key.tokens, key.heads, topk, head_dim, context)}

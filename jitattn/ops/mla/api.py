@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from jitattn.ops._shared import arguments
-from jitattn.ops.mla import checks, metadata, reference
+from jitattn.ops.mla import checks, formats, metadata
+from jitattn.ops.mla.caches import Layout
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
-from jitattn.ops.mla.config import TOKEN_BYTES
 from jitattn.ops.mla.dispatcher import DECODE, METADATA, SPARSE_DECODE, SPARSE_PREFILL
 
 
@@ -111,12 +111,11 @@ def flash_mla_with_kvcache(
     """Decode: `(out [b, s_q, h_q, 512], lse [b, h_q, s_q])` for q [b, s_q, h_q, d].
 
     Dense, over the pages that `block_table` and `cache_seqlens` give, unless `indices` [b, s_q, topk]
-    selects tokens of an FP8 cache. The LSE is a natural log; a row with no keys gives 0 and +inf.
+    selects tokens of a quantised cache. The LSE is a natural log; a row with no keys gives 0 and +inf.
+    V4.1's scales trail each page, or with `use_legacy=False` follow each token.
     With `batch_invariant`, a token's bits depend neither on the batch nor on how its prompt was chunked.
     """
     checks.check_value_dim("head_dim_v", head_dim_v)
-    if not use_legacy:
-        raise ValueError("use_legacy=False reads FlashMLA's interleaved V4.1 caches, which jitattn lacks")
     if indices is None:
         if not (
             attn_sink is extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
@@ -146,7 +145,9 @@ def flash_mla_with_kvcache(
         if causal or not is_fp8_kvcache:
             raise ValueError("indices needs causal=False and is_fp8_kvcache=True")
         if kv_format is not None:
-            checks.check_kv_format(kv_format, q)
+            checks.named_format(kv_format)
+        elif use_legacy and isinstance(tile_scheduler_metadata, Tensor) and _may_lack_rope(k_cache):
+            kv_format = "V32_NO_ROPE"  # as in SGLang, where this form of metadata is older than V4.1
         call = SparseDecode(
             q,
             k_cache,
@@ -155,6 +156,8 @@ def flash_mla_with_kvcache(
             extra_k_cache,
             extra_indices_in_kvcache,
             extra_topk_length,
+            kv_format,
+            not use_legacy,
             softmax_scale,
             attn_sink,
             batch_invariant,
@@ -218,6 +221,10 @@ def flash_mla_with_kvcache_fp8(
 _SPARSE_ONLY = ("attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_length", "extra_topk_length")
 
 
+def _may_lack_rope(k_cache: object) -> bool:
+    return isinstance(k_cache, Tensor) and k_cache.shape[-1:] == (formats.FORMATS["V32_NO_ROPE"].token_bytes,)
+
+
 def _hold_to(meta: FlashMLASchedMeta, config: FlashMLASchedMeta.Config, q: Tensor) -> None:
     if not meta.have_initialized:
         tiles = config.h_k * -(-config.s_q * config.h_q // (64 * config.h_k))
@@ -259,17 +266,19 @@ def flash_mla_sparse_fwd(
     return (out, top, lse) if use_legacy else (out, top.mul_(math.log(2)), lse.mul_(math.log(2)))
 
 
-def quantize_k_cache(keys: Tensor) -> Tensor:
-    """Keys [pages, P, 1, 576 or 512] as the FP8 cache [pages, P, 1, 656 or 584] of sparse decode."""
+def quantize_k_cache(keys: Tensor, kv_format: str | None = None, *, use_legacy: bool = True) -> Tensor:
+    """Keys [pages, P, 1, d] as a cache of sparse decode: V32 or V4, by d, unless `kv_format` is given."""
     arguments.check_tensors(keys=keys)
     arguments.check_dtype("keys", keys.dtype, arguments.FLOATS)
-    if keys.dim() != 4 or keys.shape[2] != 1 or keys.shape[3] not in TOKEN_BYTES:
-        raise ValueError(f"keys must have shape [pages, P, 1, 576 or 512], got {list(keys.shape)}")
-    return reference.quantize(keys)
+    dims = tuple(formats.DEFAULTS) if kv_format is None else (checks.named_format(kv_format).head_dim,)
+    if keys.dim() != 4 or keys.shape[2] != 1 or keys.shape[3] not in dims:
+        sizes = " or ".join(map(str, dims))
+        raise ValueError(f"keys must have shape [pages, P, 1, {sizes}], got {list(keys.shape)}")
+    return Layout(kv_format or formats.DEFAULTS[keys.shape[3]], not use_legacy).quantize(keys)
 
 
-def dequantize_k_cache(k_cache: Tensor) -> Tensor:
-    """The bf16 keys that sparse decode reads from an FP8 cache."""
+def dequantize_k_cache(k_cache: Tensor, kv_format: str | None = None, *, use_legacy: bool = True) -> Tensor:
+    """The bf16 keys that sparse decode reads from a cache."""
     arguments.check_tensors(k_cache=k_cache)
-    checks.check_cache("k_cache", k_cache, tuple(TOKEN_BYTES.values()))
-    return reference.dequantize(k_cache)
+    allowed = list(formats.FORMATS.values()) if kv_format is None else [checks.named_format(kv_format)]
+    return Layout(checks.check_cache("k_cache", k_cache, allowed).name, not use_legacy).dequantize(k_cache)

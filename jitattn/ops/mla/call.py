@@ -29,6 +29,8 @@ class SparseDecode(NamedTuple):
     extra_k_cache: Rows | None
     extra_indices_in_kvcache: Tensor | None
     extra_topk_length: Tensor | None
+    kv_format: str | None
+    interleaved: bool  # whether V4.1's scales follow each token
     softmax_scale: float | None
     attn_sink: Tensor | None
     batch_invariant: bool

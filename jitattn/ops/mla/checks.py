@@ -1,5 +1,6 @@
 """The checks of a call's arguments, and the outputs that it has."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,12 +8,11 @@ from torch import Tensor
 
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.plans import Outputs
+from jitattn.ops.mla import formats
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
-from jitattn.ops.mla.config import DENSE_DTYPES, HEAD_DIMS, PAGE_SIZES, TOKEN_BYTES, VALUE_DIM
+from jitattn.ops.mla.config import DENSE_DTYPES, HEAD_DIMS, PAGE_SIZES, VALUE_DIM
 
 _BYTES = ("fp8", "uint8", "int8")
-_KV_FORMATS = {"V32": 576, "V4": 512}  # SGLang's names for the two layouts, with their head dimensions
-_OTHER_FORMATS = {528: "V32_NO_ROPE or V41", 352: "NVFP4", 288: "V41 FP4"}  # FlashMLA's, by bytes a token
 _POOL_NAMES = (
     ("k_cache", "indices", "topk_length"),
     ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
@@ -96,13 +96,17 @@ def sparse_decode(call: SparseDecode) -> SparseDecode:
         raise ValueError(
             "extra_k_cache and extra_indices_in_kvcache come together; extra_topk_length needs both"
         )
+    allowed, found = _main_formats(call.kv_format, head_dim), []
     for names, (cache, indices, lengths) in zip(_POOL_NAMES, call.pools(), strict=False):
         arguments.check_tensors(q=q, **{names[0]: cache, names[1]: indices})
-        check_cache(names[0], cache, (TOKEN_BYTES[head_dim],))
+        found.append(check_cache(names[0], cache, allowed))
+        allowed = found + [formats.FORMATS["V41_FP4"]] * (found[0].name == "V41")
         _check_indices(names[1], indices, (batch, tokens), "[b, s_q, topk]")
         arguments.check_vector(names[2], lengths, q, "int32", batch, "b")
     _check_out(call.out, q)
-    return call._replace(softmax_scale=_scale(call), batch_invariant=bool(call.batch_invariant))
+    return call._replace(
+        kv_format=found[0].name, softmax_scale=_scale(call), batch_invariant=bool(call.batch_invariant)
+    )
 
 
 def sparse_prefill(call: SparsePrefill) -> SparsePrefill:
@@ -122,35 +126,52 @@ def sparse_prefill(call: SparsePrefill) -> SparsePrefill:
     )
 
 
-def check_kv_format(kv_format: object, q: Tensor) -> None:
-    arguments.check_tensors(q=q)
-    if not isinstance(kv_format, str) or kv_format not in _KV_FORMATS:
-        raise ValueError(
-            f"kv_format must be 'V32' or 'V4', the formats that jitattn reads, got {kv_format!r}"
-        )
-    if q.shape[-1] != _KV_FORMATS[kv_format]:
-        raise ValueError(f"kv_format {kv_format!r} has d = {_KV_FORMATS[kv_format]}, and q has {q.shape[-1]}")
+def named_format(kv_format: object) -> formats.Format:
+    if not isinstance(kv_format, str) or kv_format not in formats.FORMATS:
+        raise ValueError(f"kv_format must be one of {', '.join(formats.FORMATS)}, got {kv_format!r}")
+    return formats.FORMATS[kv_format]
 
 
-def check_cache(name: str, cache: Tensor, sizes: tuple[int, ...]) -> None:
+def format_of(cache: Tensor, kv_format: str | None) -> str:
+    """Of a checked cache. The name decides only between formats of one size."""
+    size = cache.shape[3]
+    name = (
+        kv_format if kv_format and formats.FORMATS[kv_format].token_bytes == size else formats.of_size(size)
+    )
+    assert name is not None
+    return name
+
+
+def _main_formats(kv_format: str | None, head_dim: int) -> list[formats.Format]:
+    if kv_format is None:
+        return [x for x in formats.FORMATS.values() if x.head_dim == head_dim and x.name != "V41_FP4"]
+    named = named_format(kv_format)
+    if named.head_dim != head_dim:
+        raise ValueError(f"kv_format {kv_format!r} has d = {named.head_dim}, and q has {head_dim}")
+    if kv_format == "V41_FP4":
+        raise ValueError("kv_format names k_cache's format, and only extra_k_cache can be V41_FP4")
+    return [named]
+
+
+def check_cache(name: str, cache: Tensor, allowed: Collection[formats.Format]) -> formats.Format:
+    """The first of the allowed formats that has the cache's size."""
     arguments.check_dtype(name, cache.dtype, _BYTES)
     arguments.check_rank(name, cache, "[pages, page size, 1, bytes]")
-    if cache.shape[3] in _OTHER_FORMATS:
-        raise ValueError(
-            f"{name} has {cache.shape[3]} bytes a token, FlashMLA's {_OTHER_FORMATS[cache.shape[3]]} format, "
-            "which jitattn lacks: it reads V32 (656 bytes, d = 576) and V4 (584 bytes, d = 512)"
-        )
-    _check_last_size(name, cache, sizes)
+    found = next((x for x in allowed if x.token_bytes == cache.shape[3]), None)
+    if found is None:
+        sizes = " or ".join(f"{x.token_bytes} ({x.name})" for x in allowed)
+        raise ValueError(f"{name} must have {sizes} bytes a token, got {cache.shape[3]}")
     pages, page_size, kv_heads, size = cache.shape
     if kv_heads != 1 or not 0 < pages * page_size < 2**31:
         raise ValueError(f"{name} must have one KV head and 1 to 2**31 - 1 tokens, got {list(cache.shape)}")
     page_step, step, _, byte_step = cache.stride()
-    alignment = 16 if size == TOKEN_BYTES[576] else 8
+    alignment = found.alignment
     if byte_step != 1 or (page_size > 1 and step != size) or (cache.data_ptr() | page_step) % alignment:
         raise ValueError(
             f"{name} must have contiguous pages that start on {alignment}-byte boundaries, "
             f"got strides {list(cache.stride())}"
         )
+    return found
 
 
 def _check_indices(name: str, indices: Tensor, leading: tuple[int, ...], axes: str) -> None:

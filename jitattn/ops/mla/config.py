@@ -8,12 +8,12 @@ from jitattn.core.arch import ARCHITECTURES, MMA_SYNC, TCGEN05, WGMMA
 from jitattn.core.fields import ALL, Choice, Field, Size, band
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.ops._shared.arguments import HALVES
+from jitattn.ops.mla import formats
 from jitattn.runtime.configs import NamedConfig
 from jitattn.runtime.operator import Operator
 
 VALUE_DIM = 512
 HEAD_DIMS = (576, 512)
-TOKEN_BYTES = {576: 656, 512: 584}  # in the FP8 cache of sparse decode, by head dimension
 DENSE_DTYPES = (*HALVES, "fp8")
 PAGE_SIZES = (64, 16, 32, 128)
 _WARP_ROWS, _WARPGROUP_ROWS = 16, 64
@@ -123,9 +123,19 @@ def _elsewhere(key: KernelKey, tokens: int) -> list[Config]:
     return [default, *others]
 
 
+def kv_format(key: KernelKey) -> str:
+    """Of a sparse decode. V41_FP4 stands for a V41 cache with such an extra one."""
+    name = formats.DEFAULTS[key["head_dim"]] if key["kv_format"] == "auto" else key["kv_format"]
+    if (head_dim := formats.FORMATS[name].head_dim) != key["head_dim"]:
+        raise ValueError(f"kv_format {name} has head_dim {head_dim}, got {key['head_dim']}")
+    return name
+
+
 def variants(key: KernelKey, config: Config) -> list[Variant]:
     facts, operation = ARCHITECTURES[key.arch], key.op.removeprefix("mla_")
     params = {"dtype": key.dtype} if operation == "decode" else {"head_dim": key["head_dim"]}
+    if operation == "sparse_decode":
+        kv_format(key)
     if config.tiling:
         params |= asdict(config.tiling)
         params["pdl"] = facts.pdl
@@ -144,7 +154,8 @@ def shape_class(key: KernelKey) -> str:
     if key.op == "mla_decode":
         return f"{key.dtype} {batch} {band('tokens', key.tokens, _TOKEN_EDGES)} {heads}"
     if key.op == "mla_sparse_decode":
-        return f"head_dim={key['head_dim']} {batch} {heads}"
+        cache = f"head_dim={key['head_dim']}" if key["kv_format"] == "auto" else key["kv_format"]
+        return f"{cache} {batch} {heads}"
     return f"head_dim={key['head_dim']} {band('tokens', key.tokens, _PREFILL_TOKEN_EDGES)} {heads}"
 
 
@@ -171,7 +182,10 @@ MLA_DECODE = _operator(
         "batch_invariant": Choice(False, True),
     },
 )
-MLA_SPARSE_DECODE = _operator("mla_sparse_decode", {"batch": Size(edges=_BATCH_EDGES), **_SPARSE_FIELDS})
+_KV_FORMATS = Choice("auto", *(x for x in formats.FORMATS if x not in formats.DEFAULTS.values()))
+MLA_SPARSE_DECODE = _operator(
+    "mla_sparse_decode", {"batch": Size(edges=_BATCH_EDGES), **_SPARSE_FIELDS, "kv_format": _KV_FORMATS}
+)
 MLA_SPARSE_PREFILL = _operator(
     "mla_sparse_prefill", _SPARSE_FIELDS | {"tokens": Size(edges=_PREFILL_TOKEN_EDGES)}
 )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from jitattn.ops._shared.arguments import short_name
 from jitattn.ops._shared.plans import Plan, Value
-from jitattn.ops.mla import checks
+from jitattn.ops.mla import checks, formats
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
 from jitattn.ops.mla.config import MLA_DECODE, MLA_SPARSE_DECODE, MLA_SPARSE_PREFILL, VALUE_DIM, Config
 
@@ -44,8 +44,12 @@ def decode(call: Decode, plan: Plan) -> None:
 
 def sparse_decode(call: SparseDecode, plan: Plan) -> None:
     (batch, tokens, heads, head_dim), topk = call.q.shape, call.indices.shape[2]
+    name = checks.format_of(call.pools()[-1][0], call.kv_format)
+    name = "auto" if name == formats.DEFAULTS[head_dim] else name
+    if name != "auto":
+        return
     config, kernels = plan.select(
-        MLA_SPARSE_DECODE, batch, tokens, heads, topk, head_dim, "bf16", call.batch_invariant
+        MLA_SPARSE_DECODE, batch, tokens, heads, topk, head_dim, "bf16", call.batch_invariant, name
     )
     if kernels is None:
         return

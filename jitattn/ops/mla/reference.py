@@ -1,4 +1,4 @@
-"""MLA, one request at a time, and the two FP8 cache layouts of sparse decode."""
+"""MLA, one request at a time."""
 
 import math
 from itertools import product
@@ -6,11 +6,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from jitattn.ops.mla.caches import Layout
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
-from jitattn.ops.mla.checks import row_entries
-from jitattn.ops.mla.config import TOKEN_BYTES, VALUE_DIM
-
-_E4M3_MAX = 448.0
+from jitattn.ops.mla.checks import format_of, row_entries
+from jitattn.ops.mla.config import VALUE_DIM
 
 
 def serve_decode(call: Decode) -> tuple[Tensor, Tensor]:
@@ -21,7 +20,9 @@ def serve_decode(call: Decode) -> tuple[Tensor, Tensor]:
 
 def serve_sparse_decode(call: SparseDecode) -> tuple[Tensor, Tensor]:
     assert call.softmax_scale is not None
-    return sparse_decode(call.q, call.pools(), call.softmax_scale, call.attn_sink)
+    return sparse_decode(
+        call.q, call.pools(), call.softmax_scale, call.attn_sink, call.kv_format, call.interleaved
+    )
 
 
 def serve_sparse_prefill(call: SparsePrefill) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,20 +95,24 @@ def _selection(indices: Tensor, count: int, length: Tensor | None) -> tuple[Tens
 
 
 def sparse_decode(
-    q: Tensor, pools: list[tuple[Tensor, Tensor, Tensor | None]], scale: float, sink: Tensor | None
+    q: Tensor,
+    pools: list[tuple[Tensor, Tensor, Tensor | None]],
+    scale: float,
+    sink: Tensor | None,
+    kv_format: str | None = None,
+    interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """As `dense_decode`. Each pool is an FP8 cache, its indices and its top-k lengths."""
+    """As `dense_decode`. Each pool is a quantised cache, its indices and its top-k lengths."""
     batch, tokens, heads, _ = q.shape
     out = q.new_empty((batch, tokens, heads, VALUE_DIM), dtype=torch.float32)
     lse = out.new_empty((batch, heads, tokens))
     for b, token in product(range(batch), range(tokens)):
         keys, visible = [], []
         for cache, indices, lengths in pools:
-            size = cache.shape[1]
             safe, valid = _selection(
-                indices[b, token], len(cache) * size, None if lengths is None else lengths[b]
+                indices[b, token], len(cache) * cache.shape[1], None if lengths is None else lengths[b]
             )
-            keys.append(_dequantize([part[safe // size, safe % size] for part in _parts(cache)]))
+            keys.append(Layout(format_of(cache, kv_format), interleaved).read(cache, safe))
             visible.append(valid)
         out[b, token], lse[b, :, token], _ = attend(
             q[b, token], torch.cat(keys), torch.cat(visible)[None], scale, sink
@@ -133,37 +138,3 @@ def sparse_prefill(
     ]
     out, lse, top = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     return out, top, lse
-
-
-def _parts(cache: Tensor) -> list[Tensor]:
-    """Views [pages, P, bytes] of a cache's e4m3 values, their scales, and its bf16 values."""
-    data = cache.view(torch.uint8)[:, :, 0]
-    if data.shape[-1] == TOKEN_BYTES[576]:
-        return list(data.split([512, 16, 128], -1))
-    size = data.shape[1]
-    rows, trailers = (x.unflatten(1, (size, -1)) for x in data.flatten(1).split([576 * size, 8 * size], 1))
-    return [rows[..., :448], trailers[..., :7], rows[..., 448:]]
-
-
-def _dequantize(parts: list[Tensor]) -> Tensor:
-    values, scales, plain = (part.contiguous() for part in parts)
-    scales = scales.view(torch.float32 if scales.shape[-1] == 16 else torch.float8_e8m0fnu)
-    groups = values.view(torch.float8_e4m3fn).bfloat16().unflatten(-1, (scales.shape[-1], -1))
-    return torch.cat([(groups * scales.bfloat16()[..., None]).flatten(-2), plain.view(torch.bfloat16)], -1)
-
-
-def dequantize(cache: Tensor) -> Tensor:
-    return _dequantize(_parts(cache))[:, :, None]
-
-
-def quantize(keys: Tensor) -> Tensor:
-    pages, size, _, head_dim = keys.shape
-    cache = keys.new_zeros((pages, size, 1, TOKEN_BYTES[head_dim]), dtype=torch.uint8)
-    values, scales, plain = _parts(cache)
-    quantised, rest = keys[:, :, 0].split([head_dim - 64, 64], -1)
-    groups = quantised.float().unflatten(-1, (-1, 128 if head_dim == 576 else 64))
-    scale = (groups.abs().amax(-1) / _E4M3_MAX).clamp(min=1e-4).log2().ceil().exp2()
-    values.copy_((groups / scale[..., None]).flatten(-2).to(torch.float8_e4m3fn).view(torch.uint8))
-    scales.copy_(scale.to(torch.float32 if head_dim == 576 else torch.float8_e8m0fnu).view(torch.uint8))
-    plain.copy_(rest.bfloat16().contiguous().view(torch.uint8))
-    return cache.view(torch.float8_e4m3fn)
