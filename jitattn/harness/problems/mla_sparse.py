@@ -51,6 +51,7 @@ class Sparse(Sizes):
     strict: bool = False
     late: bool = False
     batch_invariant: bool = False
+    kv_format: str = "auto"
 
     def keys(self, device: str) -> Iterator[Tensor]:
         """Each request's, [context, 1, D]."""
