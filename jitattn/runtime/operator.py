@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -65,6 +66,8 @@ class Operator(Generic[C]):
         self.variants = (lambda key, _: rule(key)) if configs is None else rule
         self._configs = cast(Sequence[C], _ONLY_CONFIG) if configs is None else configs
         self._checks = [(word, field.check) for word, field in fields.items()]
+        placed = enumerate(fields.items(), start=1)  # in a call
+        self._sizes = [(i, word, field.edges) for i, (word, field) in placed if isinstance(field, Size)]
         self._selections, self._decisions = manager.CallMemo(), manager.CallMemo()
         self._classes: dict[str, dict[str, list[KernelKey]]] = {}
         self._families: dict[str, dict[str, str]] = {}
@@ -72,6 +75,7 @@ class Operator(Generic[C]):
         self._served: set[str] = set()
         # A file that runs twice, as a script and as a module, may define it twice.
         self.module: str = getattr(rule, "__module__", type(rule).__module__)
+        self.is_built_in = self.module.startswith("jitattn.ops.")
         self._file = getattr(getattr(rule, "__code__", None), "co_filename", self.module)
         if (known := defined.get(name, self))._file != self._file:
             raise ValueError(f"an operator named {name!r} is already defined in {known._file}")
@@ -101,7 +105,7 @@ class Operator(Generic[C]):
 
     def _resolve(self, call: tuple[Any, ...]) -> tuple[C, tuple[Any, ...] | None]:
         key, checked = self._key_of(call)
-        decision = self._decide(key, checked[0])
+        decision = self._decide(key, checked)
         selection = cast(C, decision.config), manager.default().serve(key, decision)
         if selection[1] is not None:
             self._selections.remember(checked, selection)
@@ -109,30 +113,36 @@ class Operator(Generic[C]):
 
     def config_of(self, *call: Any) -> C:
         """The config that `select` would give, with nothing loaded, compiled or logged."""
-        key, checked = self._key_of(call)
-        return cast(C, self._decide(key, checked[0]).config)
+        return cast(C, self._decide(*self._key_of(call)).config)
 
     def cached_of(self, best: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
         """Of two calls that give the same result, `best`, unless only the other's kernels are cached."""
-        keys = [self._key_of(call)[0] for call in (best, other)]
-        decisions = (self._decide(key, best[0]) for key in keys)
-        return other if not self._forced and manager.default().takes_other(keys[0], *decisions) else best
+        calls = [self._key_of(best), self._key_of(other)]
+        decisions = itertools.starmap(self._decide, calls)
+        return other if not self._forced and manager.default().takes_other(calls[0][0], *decisions) else best
 
-    def _decide(self, key: KernelKey, device: int) -> Decision:
-        candidates = self.candidates(key)
+    def _decide(self, key: KernelKey, call: tuple[Any, ...]) -> Decision:
         if self._forced:
+            candidates = self.candidates(key)
             config = next((each for each in candidates if each.name == self._forced), candidates[0])
             self._served.add(config.name)
             return Decision(config, self.variants(key, config))
-        # The calls between two edges share a decision. It is checked, since an edge may be undeclared.
-        bucket = (device, *(field.bucket(key[name]) for name, field in self.fields.items()))
-        known: Any = self._decisions.get(bucket)
-        if known and known.config in candidates and self.variants(key, known.config) == known.variants:
+        # The calls between two edges share a decision. A user's is checked, since an edge may be undeclared.
+        bucket = list(call)
+        for i, _, edges in self._sizes:
+            bucket[i] = bisect_right(edges, call[i])
+        known: Any = self._decisions.get(tuple(bucket))
+        if known and (
+            self.is_built_in
+            or (known.config in self.candidates(key) and self.variants(key, known.config) == known.variants)
+        ):
             return known
         shape_class = self.shape_class(key)
         fingerprint = partial(self.fingerprint, key.pairing, shape_class)
-        decision = manager.default().decide(Contest(key, device, shape_class, self.options(key), fingerprint))
-        self._decisions.remember(bucket, decision)
+        decision = manager.default().decide(
+            Contest(key, call[0], shape_class, self.options(key), fingerprint)
+        )
+        self._decisions.remember(tuple(bucket), decision)
         return decision
 
     def _key_of(self, call: tuple[Any, ...]) -> tuple[KernelKey, tuple[Any, ...]]:
@@ -148,11 +158,10 @@ class Operator(Generic[C]):
         }
         # Sizes as checked, so that the memo never keeps a caller's tensor alive. Choices as given,
         # for torch.bfloat16 does not equal the "bf16" that it stands for.
-        spelled = (
-            given if isinstance(field, Choice) else values[name]
-            for (name, field), given in zip(self.fields.items(), call[1:], strict=True)
-        )
-        return KernelKey._of_checked(self.name, arch.device_pairing(device), values), (device, *spelled)
+        kept = [device, *call[1:]]
+        for i, name, _ in self._sizes:
+            kept[i] = values[name]
+        return KernelKey._of_checked(self.name, arch.device_pairing(device), values), tuple(kept)
 
     def candidates(self, key: KernelKey) -> list[C]:
         """The configs that fit a key, the default first, and last the unproven that its target can run."""

@@ -39,7 +39,7 @@ def built_in() -> dict[str, str]:
     return {
         name: operator.module.rpartition(".")[0]
         for name, operator in sorted(defined.items())
-        if operator.module.startswith("jitattn.ops.")
+        if operator.is_built_in
     }
 
 

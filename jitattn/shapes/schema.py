@@ -45,7 +45,7 @@ class Request:
     def combinations(self) -> int:
         """For the limit. A built-in operator's range counts once, so that new edges refuse no old file."""
         counts = {name: len(values) for name, values in self.values.items()}
-        if self.operator.module.startswith("jitattn.ops."):
+        if self.operator.is_built_in:
             for name, field in self.operator.fields.items():
                 if isinstance(field, Size):
                     counts[name] = min(counts[name], len(self.spans.get(name, ())) or 1)

@@ -137,7 +137,7 @@ def any_value(field):
 @pytest.mark.parametrize("op", registry.built_in())
 @given(data=st.data())
 def test_a_built_in_operators_choices_change_only_at_its_edges(op, data):
-    """Otherwise a warmed range could miss."""
+    """Otherwise a warmed range could miss, and a call could take the kernels of another size."""
     operator, name = registry.find(op), data.draw(st.sampled_from(list(arch.TARGETS)))
     sizes = {word: data.draw(any_value(field), label=word) for word, field in operator.fields.items()}
     starts = {

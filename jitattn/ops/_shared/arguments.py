@@ -38,7 +38,9 @@ def check_tensors(**tensors: Any) -> None:
 
 
 def check_beside(name: str, tensor: Any, q: Tensor) -> None:
-    check_tensors(q=q, **{name: tensor})
+    """As `check_tensors`, for a q that has passed it."""
+    if type(tensor) is not type(q) or tensor.device != q.device or tensor.requires_grad:
+        check_tensors(q=q, **{name: tensor})
 
 
 def check_dtype(name: str, dtype: Any, allowed: tuple[str, ...]) -> str:
@@ -122,9 +124,15 @@ def check_aligned_rows(name: str, tensor: Tensor, alignment: int = 16) -> None:
         )
 
 
+def check_like(
+    name: str, tensor: Any, q: Tensor, dtypes: tuple[str, ...], shape: tuple[int, ...], axes: str
+) -> None:
+    check_beside(name, tensor, q)
+    check_dtype(name, tensor.dtype, dtypes)
+    check_shape(name, tensor, shape, axes)
+
+
 def check_vector(name: str, tensor: Tensor | None, q: Tensor, dtype: str, size: int, axis: str) -> None:
     """An optional vector on q's device."""
     if tensor is not None:
-        check_beside(name, tensor, q)
-        check_dtype(name, tensor.dtype, (dtype,))
-        check_shape(name, tensor, (size,), f"[{axis}]")
+        check_like(name, tensor, q, (dtype,), (size,), f"[{axis}]")

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from jitattn.ops._shared import arguments, torch_private
 from jitattn.ops._shared.fields import fields_of
-from jitattn.ops._shared.plans import Outputs, Plan
+from jitattn.ops._shared.plans import PLAIN, Outputs, Plan
 from jitattn.runtime.manager import MEMO_SIZE, CallMemo
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -25,8 +25,8 @@ _library = torch.library.Library("jitattn", "FRAGMENT")
 def _is_constant(value: Any) -> bool:
     """A number in a tensor is not: it may change."""
     if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return value is None or isinstance(value, (int, float, str, torch.dtype, Real))
+        return all(map(_is_constant, [x for x in value if type(x) not in PLAIN]))
+    return value is None or isinstance(value, (str, torch.dtype, Real))
 
 
 class Dispatcher(Generic[Call]):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jitattn.ops._shared import arguments
-from jitattn.ops._shared.arguments import HALVES, short_name
+from jitattn.ops._shared.arguments import HALVES, check_like, short_name
 from jitattn.ops._shared.plans import Outputs
 from jitattn.ops.combine.config import MAX_ELEMENTS, MAX_SPLITS
 from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
@@ -44,21 +44,19 @@ def checked(call: Call) -> Call:
     q = call.q
     arguments.check_tensors(q=q, cu_seqlens_q=call.cu_seqlens_q)
     arguments.check_rank("q", q, "[T, Hq, D]")
-    arguments.check_dtype("q", q.dtype, HALVES)
+    like_q = (arguments.check_dtype("q", q.dtype, HALVES),)
     tokens, heads, head_dim = q.shape
     if head_dim not in HEAD_DIMS:
         raise ValueError(f"q must have a head dimension that is {HEAD_DIMS_IN_WORDS}, got {head_dim}")
     if tokens * heads > _MAX_ROWS:
         raise ValueError(f"q must have at most 2**30 tokens times heads, got {list(q.shape)}")
-    kv_heads = _check_packed_keys(call) if call.varlen else _check_paged_keys(call)
+    kv_heads = _check_packed_keys(call, like_q) if call.varlen else _check_paged_keys(call, like_q)
     requests = _check_metadata(call)
     _check_descales(call, requests, kv_heads)
     if call.sinks is not None:
-        arguments.check_beside("sinks", call.sinks, q)
-        arguments.check_dtype("sinks", call.sinks.dtype, SINK_DTYPES)
-        arguments.check_shape("sinks", call.sinks, (heads,), "[Hq]")
+        check_like("sinks", call.sinks, q, SINK_DTYPES, (heads,), "[Hq]")
     if call.out is not None:
-        _check_like("out", call.out, q, q.dtype, (tokens, heads, value_dim(call)), "[T, Hq, D]")
+        check_like("out", call.out, q, like_q, (tokens, heads, value_dim(call)), "[T, Hq, D]")
         arguments.check_aligned_rows("out", call.out)
 
     changes = _numbers(call)
@@ -104,12 +102,6 @@ def _numbers(call: Call) -> dict[str, Any]:
     }
 
 
-def _check_like(name: str, tensor: Any, q: Tensor, dtype: Any, shape: tuple[int, ...], axes: str) -> None:
-    arguments.check_beside(name, tensor, q)
-    arguments.check_dtype(name, tensor.dtype, (short_name(dtype),))
-    arguments.check_shape(name, tensor, shape, axes)
-
-
 def _shape_of(name: str, tensor: Any, q: Tensor, axes: str) -> tuple[int, ...]:
     arguments.check_beside(name, tensor, q)
     arguments.check_rank(name, tensor, axes)
@@ -126,11 +118,11 @@ def _check_caches(q: Tensor, k_cache: Any, v_cache: Any, columns: int) -> None:
     *sizes, _ = _shape_of("k_cache", k_cache, q, axes)
     dtype = arguments.check_dtype("k_cache", k_cache.dtype, (short_name(q.dtype), "fp8"))
     for name, cache, width in (("k_cache", k_cache, head_dim), ("v_cache", v_cache, columns)):
-        _check_like(name, cache, q, k_cache.dtype, (*sizes, width), axes)
+        check_like(name, cache, q, (dtype,), (*sizes, width), axes)
         arguments.check_aligned_rows(name, cache, 8 if dtype == "fp8" and head_dim % 16 else 16)
 
 
-def _check_paged_keys(call: Call) -> int:
+def _check_paged_keys(call: Call, like_q: tuple[str]) -> int:
     """Returns the number of KV heads."""
     q, k_cache = call.q, call.k_cache
     has_new = call.k_new is not None or call.v_new is not None
@@ -141,24 +133,24 @@ def _check_paged_keys(call: Call) -> int:
     kv_heads = _shape_of("k_new", call.k_new, q, "[T, Hkv, D]")[1] if k_cache is None else k_cache.shape[2]
     if has_new:
         for name, new, width in (("k_new", call.k_new, q.shape[2]), ("v_new", call.v_new, value_dim(call))):
-            _check_like(name, new, q, q.dtype, (len(q), kv_heads, width), "[T, Hkv, D]")
+            check_like(name, new, q, like_q, (q.shape[0], kv_heads, width), "[T, Hkv, D]")
         if has_fp8_cache(call) and q.numel() > MAX_ELEMENTS:  # their results meet in the combine
             raise ValueError("with an FP8 cache and k_new, q must have at most 2**32 elements; divide it")
     _check_groups(q, "k_new" if k_cache is None else "k_cache", kv_heads)
     return kv_heads
 
 
-def _check_packed_keys(call: Call) -> int:
+def _check_packed_keys(call: Call, like_q: tuple[str]) -> int:
     """`varlen_attention`'s k and v. Returns the number of KV heads."""
     q, head_dim = call.q, call.q.shape[2]
     keys, kv_heads, _ = _shape_of("k", call.k_new, q, "[Tk, Hkv, D]")
-    _check_like("k", call.k_new, q, q.dtype, (keys, kv_heads, head_dim), "[Tk, Hkv, D]")
+    check_like("k", call.k_new, q, like_q, (keys, kv_heads, head_dim), "[Tk, Hkv, D]")
     width = _shape_of("v", call.v_new, q, "[Tk, Hkv, D]")[2]
     if width != head_dim and (head_dim, width) != MLA_DIMS:
         raise ValueError(
             f"v must have k's head dimension of {head_dim}, or 128 where that is 192, got {width}"
         )
-    _check_like("v", call.v_new, q, q.dtype, (keys, kv_heads, width), "[Tk, Hkv, D]")
+    check_like("v", call.v_new, q, like_q, (keys, kv_heads, width), "[Tk, Hkv, D]")
     if keys > UNBOUNDED:
         raise ValueError(f"k must have at most 2**30 tokens, got {keys}")
     _check_groups(q, "k", kv_heads)
@@ -174,14 +166,14 @@ def _check_metadata(call: Call) -> int:
     requests = starts.numel() - 1
     for name in _VECTORS:
         arguments.check_vector(name, getattr(call, name), q, "int32", requests, "R")
-    arguments.check_vector("tree_mask", call.tree_mask, q, "int64", len(q), "T")
+    arguments.check_vector("tree_mask", call.tree_mask, q, "int64", q.shape[0], "T")
     if call.spans is not None:
-        _check_like("spans", call.spans, q, torch.int32, (len(q), 2), "[T, 2]")
+        check_like("spans", call.spans, q, ("int32",), (len(q), 2), "[T, 2]")
     if call.varlen:
-        _check_like("cu_seqlens_k", call.cu_seqlens_k, q, starts.dtype, (requests + 1,), "[R + 1]")
+        check_like("cu_seqlens_k", call.cu_seqlens_k, q, ("int32",), (requests + 1,), "[R + 1]")
     if call.page_table is not None:
         _, pages = _shape_of("page_table", call.page_table, q, "[R, pages]")
-        _check_like("page_table", call.page_table, q, starts.dtype, (requests, pages), "[R, pages]")
+        check_like("page_table", call.page_table, q, ("int32",), (requests, pages), "[R, pages]")
     if call.k_cache is not None:
         if call.cache_seqlens is None:
             raise ValueError("cache_seqlens is required with a cache")
