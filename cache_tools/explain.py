@@ -135,7 +135,7 @@ class Explainer:
         )
         other, nearest = min(candidates, key=lambda pair: _distance(build, pair[1].build))
         phrases = list(_phrases(dict(variant | build), dict(other | nearest.build)).values())
-        if len(phrases) > MOST_SHOWN:
+        if len(phrases) > MOST_SHOWN + 1:
             phrases[MOST_SHOWN:] = [f"{len(phrases) - MOST_SHOWN} more fields differ"]
         place = f"{digest_of(nearest.name)[:12]} in {nearest.store.root}"
         return f"the nearest entry is {place}, where {'; '.join(phrases)}"

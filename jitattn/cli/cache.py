@@ -15,7 +15,7 @@ from jitattn.cli import run
 from jitattn.cli.common import Arch, CacheDir, DryRun, Json, Modules, finish, human_size, table
 from jitattn.cli.tuning_status import describe_entry
 from jitattn.core.artifact import identify
-from jitattn.core.errors import JitAttnError
+from jitattn.core.errors import JitAttnError, counted
 from jitattn.core.keys import Variant
 from jitattn.core.toolchain import DSL_VERSIONS
 from jitattn.intercept.identity import is_intercepted
@@ -63,7 +63,6 @@ def read_whole(store: Store, name: str) -> Entry:
 
 def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None]) -> dict[str, Any]:
     """One row of `ls`. `current` remembers today's sources and toolchain for each builder and target."""
-
     used = usage(store, name)
     when = datetime.fromtimestamp(used.last_use, timezone.utc).isoformat(timespec="seconds")
     row = {"op": "?", "arch": "?", "variant": name.partition("/")[0], "digest": digest_of(name)}
@@ -108,10 +107,8 @@ def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False
         cells.append((row["op"], row["arch"], *facts, row["variant"].removeprefix("jitattn.kernels.")))
     lines = table(cells if rows else [])
     if unknown := sum(row["reason"] == _NO_BUILDER for row in rows):
-        lines.append(
-            f"{unknown} show as stale because their builders are not installed: pass --module for your own"
-        )
-    lines.append(f"{len(rows)} entries, {human_size(size)} in {store.root}")
+        lines.append(f"{unknown} stale for lack of an installed builder: pass --module for your own")
+    lines.append(f"{counted(len(rows), 'entry')}, {human_size(size)} in {store.root}")
     finish({"size": size, "entries": rows}, lines, as_json)
 
 
@@ -176,11 +173,9 @@ def gc(
     freed, size = (sum(entry.size for entry in entries) for entries in (done.removed, done.kept))
     names, verb = [entry.name for entry in done.removed], "would remove" if dry_run else "removed"
     result = {"removed": len(names), "freed": freed, "kept": len(done.kept), "size": size, "entries": names}
-    summary = (
-        f"{verb} {len(names)} entries ({human_size(freed)}) and {done.leftovers} leftovers; "
-        f"{len(done.kept)} entries ({human_size(size)}) stay"
-    )
-    lines = [*(names if dry_run else []), *done.errors, summary]
+    gone = f"{counted(len(names), 'entry')} ({human_size(freed)}) and {counted(done.leftovers, 'leftover')}"
+    left = f"{counted(len(done.kept), 'entry')} ({human_size(size)})"
+    lines = [*(names if dry_run else []), *done.errors, f"{verb} {gone}, leaving {left}"]
     result |= {"leftovers": done.leftovers, "errors": done.errors}
     finish(result, lines, as_json, failed=bool(done.errors))
 

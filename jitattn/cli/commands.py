@@ -58,19 +58,14 @@ def warmup(
     as_json: Json = False,
 ) -> None:
     """Build every kernel that a shapes file or a recording needs. Takes no GPU."""
-    from jitattn.intercept.prebuild import build
     from jitattn.shapes import prebuild
-    from jitattn.shapes.needs import needed_by
 
     started = time.monotonic()
     recorded = recorded_artifacts(recording, shapes, shard, arch=arch, candidates=candidates)
     cache = settings.open_cache(cache_dir)
-    winners = prebuild.winners_for_warmup(cache, dry_run)
-    artifacts = needed_by(
-        shapes or (), arch, shard or (), must_serve=not dry_run, candidates=candidates, winners=winners
-    )
+    artifacts = prebuild.needed_by_warmup(cache, shapes or (), arch, shard or (), dry_run, candidates)
     with _progress() as progress:
-        report = build(cache, [*artifacts, *recorded], jobs=jobs, dry_run=dry_run, progress=progress)
+        report = prebuild.build(cache, [*artifacts, *recorded], jobs=jobs, dry_run=dry_run, progress=progress)
     for error in prebuild.failures(report):
         note(f"error: {error}")
     if dry_run:

@@ -20,7 +20,7 @@ from jitattn.cli import install_advice
 from jitattn.cli.tuning_status import describe_card
 from jitattn.compiler import link
 from jitattn.core import arch, children, memfd, toolchain
-from jitattn.core.errors import JitAttnError
+from jitattn.core.errors import JitAttnError, counted
 from jitattn.runtime import driver, loader, settings
 
 LOW_SPACE = 64 << 20
@@ -82,10 +82,10 @@ def _layer(cache: Cache, store: Store) -> str:
     alone = Cache(cache.store) if store is cache.store else Cache(None, [store], trusted=cache.trusted)
     kernels = [name for name in names if not is_evidence(name)]
     if not kernels and store is not cache.store and any(alone.find(name, notes) for name in names):
-        return f"{store.root} has {len(names)} tuning records"
+        return f"{store.root} has {counted(len(names), 'tuning record')}"
     for found in filter(None, (alone.find(name, notes) for name in kernels)):
         if (host := found.entry.manifest["inputs"].get("host")) == os.uname().machine:
-            return f"{store.root} has {len(names)} entries"
+            return f"{store.root} has {counted(len(names), 'entry')}"
         notes.append(f"it was built on {host}, and this host is {os.uname().machine}")
     raise JitAttnError(f"{store.root} has no entry that loads here: {notes[0] if notes else advice}")
 

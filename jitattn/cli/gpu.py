@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from jitattn.cli.common import Json, finish, say, table
-from jitattn.core.errors import JitAttnError
+from jitattn.core.errors import JitAttnError, counted
 
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")]
 KernelsOf = Annotated[
@@ -47,7 +47,7 @@ def selftest(
             causes.setdefault(row["detail"], f"{row['op']}, {row['case']}")
     lines += [f"{where}: {detail}" for detail, where in causes.items()]
     if cause := next((row["detail"] for row in report["cases"] if row["status"] == "skipped"), None):
-        lines.append(f"{report['skipped']} emulated cases were skipped: {cause}")
+        lines.append(f"{counted(report['skipped'], 'emulated case')} skipped: {cause}")
     lines.append(f"{report['passed']} passed, {report['failed']} failed")
     finish(report, lines, as_json, failed=report["failed"] > 0)
 
@@ -93,4 +93,4 @@ def bench(
     if as_json:
         finish(report, [], as_json)
     if failures:
-        raise JitAttnError("\n".join([f"{len(failures)} failed, and have no result:", *failures]))
+        raise JitAttnError("\n".join([f"{len(failures)} failed, with no result:", *failures]))

@@ -13,7 +13,7 @@ from jitattn.cache_tools.entry import Entry, is_evidence
 from jitattn.cache_tools.tiers import Cache
 from jitattn.cli.cache import open_source, read_whole
 from jitattn.cli.common import Arch, CacheDir, Json, Modules, OnlyShapes, Shard, finish
-from jitattn.core.errors import JitAttnError
+from jitattn.core.errors import JitAttnError, counted
 from jitattn.runtime import settings
 
 if TYPE_CHECKING:
@@ -41,9 +41,8 @@ def _select(
     artifacts = needed_by(shapes, arch, shard or (), winners=(winners := Winners(cache)))
     if missing := [row for row in prebuild.check(cache, artifacts)["artifacts"] if "reason" in row]:
         first = "{op} {arch} {variant}: {reason}".format(**missing[0])
-        raise JitAttnError(
-            f"{len(missing)} artifacts are missing, so run `jitattn warmup`; the first is {first}"
-        )
+        lack = f"the cache lacks {counted(len(missing), 'artifact')}"
+        raise JitAttnError(f"{lack}, so run `jitattn warmup`; the first is {first}")
 
     def read(name: str) -> Entry:
         notes: list[str] = []
@@ -92,7 +91,7 @@ def export(
         count = bundle.export(file, names, read)
     except OSError as error:
         raise JitAttnError(f"cannot write {file}: {error.strerror}") from None
-    finish({"exported": count, "path": file}, [f"{count} entries exported to {file}"], as_json)
+    finish({"exported": count, "path": file}, [f"{counted(count, 'entry')} exported to {file}"], as_json)
 
 
 def import_(

@@ -3,7 +3,7 @@
 from jitattn.cache_tools.entry import FAULTS, TUNED, DamagedError
 from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache
-from jitattn.core.errors import JitAttnError
+from jitattn.core.errors import JitAttnError, counted
 from jitattn.runtime import faults, registry, tuning_records
 from jitattn.runtime.evidence import Binaries, holds
 from jitattn.runtime.tuning_records import TuningRecord
@@ -71,16 +71,15 @@ def describe_card(cache: Cache, card: str) -> str:
             reasons.setdefault((record.op, record.arch, record.shape_class), []).append(staleness(record))
     stale = sum(all(each) and NO_OPERATOR not in each for each in reasons.values())
     if current := len(reasons) - stale:
-        summary = f"{card} is tuned for {current} classes of shape"
+        summary = f"{card} is tuned for {counted(current, 'class')} of shape"
     else:
         summary = f"{card} is not tuned, so the default configs serve: see `jitattn tune`"
     standing = faults.Faults(cache, records).standing.values()
     if barred := [fault for fault in standing if fault.get("card", card) == card]:
-        problems.insert(
-            0, f"{len(barred)} kernels failed on it and do not serve: {faults.describe(barred[0])}"
-        )
+        kernels = counted(len(barred), "kernel")
+        problems.insert(0, f"{kernels} failed on it and may not serve: {faults.describe(barred[0])}")
     if stale:
-        problems.insert(0, f"{stale} records are stale: run `jitattn tune` again")
+        problems.insert(0, f"{counted(stale, 'record')} went stale: run `jitattn tune` again")
     if problems:
         raise JitAttnError(f"{summary}; {problems[0]}")
     return summary

@@ -1,9 +1,9 @@
 """A bounded pool of compile workers. They are reused, as starting one costs more than most compiles."""
 
-import base64
 import json
 import logging
 import os
+import pickle
 import shlex
 import signal
 import subprocess
@@ -24,6 +24,8 @@ log = logging.getLogger("jitattn.compiler")
 WORKER_BYTES = 1 << 30  # a worker takes 0.3 GB before it compiles anything
 IDLE_SECONDS = 30.0  # spans a model's first pass; after that a server wants the memory back
 LOG_TAIL = 4000
+
+Failure = tuple[str, str]  # what is to blame, which is `host`, `import` or `kernel`, and the error's text
 
 
 def default_jobs(root: Path = Path("/")) -> int:
@@ -58,7 +60,7 @@ def reproduce_command(artifact: Artifact) -> str:
 
 class _Worker:
     def __init__(self, artifact: Artifact) -> None:
-        self.variables, self.search_path = artifact.inputs["env"], list(sys.path)
+        self.variables, self.search_path = artifact.inputs.get("env", {}), list(sys.path)
         self.imported: dict[str, str] = {}
         hidden = (*toolchain.CODE_VARIABLES, *toolchain.OVERRIDDEN_VARIABLES, "JITATTN_INTERCEPT")
         # The DSL asks for a user name, which an unknown uid lacks, and makes a folder of that name in TMPDIR.
@@ -83,27 +85,27 @@ class _Worker:
 
     def suits(self, artifact: Artifact) -> bool:
         """Whether the worker is alive, and has imported no other version of what the artifact needs."""
-        wanted = artifact.inputs["sources"]
+        sources = artifact.inputs["sources"]
         return (
             self.process.poll() is None
-            and (self.variables, self.search_path) == (artifact.inputs["env"], sys.path)
-            and all(self.imported.get(name, digest) == digest for name, digest in wanted.items())
+            and (self.variables, self.search_path) == (artifact.inputs.get("env", {}), sys.path)
+            and all(self.imported[name] == sources[name] for name in artifact.paths if name in self.imported)
         )
 
-    def ask(self, artifact: Artifact) -> tuple[dict[str, str], str]:
-        """The reply, which is empty if the worker died, and what it printed meanwhile."""
+    def ask(self, artifact: Artifact, earlier: tuple[bytes, ...]) -> tuple[bytes | Failure | None, str]:
+        """The reply, which is None if the worker died, and what it printed meanwhile."""
         assert self.process.stdin
         self.imported.update(artifact.inputs["sources"])
-        start = self.output.tell() if self.started else 0
+        start, reply = self.output.tell() if self.started else 0, None
         with suppress(BrokenPipeError):
-            request = json.dumps({"inputs": artifact.inputs, "paths": artifact.paths})
-            self.process.stdin.write(request.encode() + b"\n")
+            pickle.dump((*artifact.job, *earlier), self.process.stdin)
             self.process.stdin.flush()
-        self.started = self.started or bool(self.replies.readline())
-        line = self.replies.readline()
+        with suppress(EOFError, pickle.UnpicklingError):
+            self.started = self.started or pickle.load(self.replies)
+            reply = pickle.load(self.replies)
         end = self.output.tell()
         printed = os.pread(self.output.fileno(), LOG_TAIL, max(start, end - LOG_TAIL))
-        return json.loads(line) if line.endswith(b"\n") else {}, printed.decode(errors="replace").strip()
+        return reply, printed.decode(errors="replace").strip()
 
     def kill(self) -> None:
         if self.process.poll() is None:
@@ -128,36 +130,37 @@ class Pool:
         self._busy: set[_Worker] = set()
         self._closed = False
 
-    def compile(self, artifact: Artifact) -> tuple[bytes, float]:
-        """The shared library, and the seconds spent. BuildFailedError blames the kernel, others the host."""
-        find_runtime()
-        find_linker()
+    def compile(self, artifact: Artifact, *earlier: bytes) -> tuple[bytes, float]:
+        """The payload, and the seconds spent. BuildFailedError blames the kernel, others the host."""
+        if artifact.paths:  # a recorded compile has no sources, and is not linked
+            find_runtime()
+            find_linker()
         if "emulates" in artifact.inputs:
             require_emulator()
         with self._slots:
-            started, worker = time.monotonic(), self._take(artifact)
-            reply: dict[str, str] = {}
+            started, worker, reply = time.monotonic(), self._take(artifact), None
             try:
-                reply, printed = worker.ask(artifact)
-                if not reply:
+                reply, printed = worker.ask(artifact, earlier)
+                if reply is None:
                     with suppress(subprocess.TimeoutExpired):
                         worker.process.wait(5)  # for its own exit status
             finally:
-                self._give_back(worker, reusable="library" in reply)
-        if "library" in reply:
+                self._give_back(worker, reusable=isinstance(reply, bytes))
+        if isinstance(reply, bytes):
             if printed:
                 log.info("the compiler's output for %s:\n%s", artifact, printed)
-            return base64.b64decode(reply["library"]), time.monotonic() - started
-        if "host_error" in reply:
-            raise JitAttnError(reply["host_error"])
+            return reply, time.monotonic() - started
         status = worker.process.returncode
         if not reply and status == -signal.SIGKILL:
             raise CompileError(f"the worker for {artifact} was killed, perhaps for memory: try fewer --jobs")
         if not worker.started:
             raise JitAttnError(f"a compile worker ended as it started, with status {status}:\n{printed}")
-        cause = next(iter(reply.values()), f"the compiler died with status {status}").strip()
-        lines = [f"cannot compile {artifact}", printed, cause, f"to reproduce: {reproduce_command(artifact)}"]
-        raise (CompileError if "import_error" in reply else BuildFailedError)("\n".join(filter(None, lines)))
+        blamed, cause = reply or ("kernel", f"the compiler died with status {status}")
+        if blamed == "host":
+            raise JitAttnError(cause)
+        advice = f"to reproduce: {reproduce_command(artifact)}" if artifact.paths else ""
+        lines = filter(None, [f"cannot compile {artifact}", printed, cause.strip(), advice])
+        raise (CompileError if blamed == "import" else BuildFailedError)("\n".join(lines))
 
     def _take(self, artifact: Artifact) -> _Worker:
         with self._mutex:

@@ -1,11 +1,10 @@
-"""The compile worker: one JSON request a line in, one JSON reply a line out.
+"""The compile worker: it reads each artifact's `job` as a pickle, and answers with one.
 
 `python -m jitattn.compiler.worker BUILDER TARGET PARAMS_JSON` runs one compile in the foreground.
 """
 
 from __future__ import annotations
 
-import base64
 import importlib
 import importlib.machinery
 import importlib.util
@@ -13,6 +12,8 @@ import inspect
 import itertools
 import json
 import os
+import pickle
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -181,21 +182,22 @@ def serve(parent: str, descriptor: str) -> None:
     """Answer requests until the caller closes the pipe or dies."""
     threading.Thread(target=_die_with, args=(int(parent),), daemon=True).start()
     os.set_inheritable(int(descriptor), False)
-    replies = os.fdopen(int(descriptor), "w")
-    print(file=replies, flush=True)  # it has started: a death before this line is no kernel's fault
-    for line in sys.stdin:
-        request = json.loads(line)
-        try:
-            library = compile_artifact(request["inputs"], request["paths"])
-            reply = {"library": base64.b64encode(library).decode()}
-        except JitAttnError as error:
-            reply = {"host_error": str(error)}
-        except ImportError:  # another process has another sys.path
-            reply = {"import_error": traceback.format_exc()}
-        except Exception:
-            reply = {"kernel_error": traceback.format_exc()}
+    replies = os.fdopen(int(descriptor), "wb")
+    reply: object = True  # it has started: a death before this is no kernel's fault
+    while True:
         sys.stdout.flush()
-        print(json.dumps(reply), file=replies, flush=True)
+        pickle.dump(reply, replies)
+        replies.flush()
+        try:
+            function, *arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            reply = pkgutil.resolve_name(function)(*arguments)
+        except JitAttnError as error:
+            reply = "host", str(error)
+        except Exception as error:  # another process has another sys.path
+            reply = "import" if isinstance(error, ImportError) else "kernel", traceback.format_exc()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ operators that name the same variant share one artifact.
 """
 
 import os
+from typing import Any
 
 from jitattn.cache_tools.entry import FORMAT, Inputs, digest_of, name_of, sha256
 from jitattn.core import arch, sources, toolchain
@@ -43,6 +44,8 @@ def identify(variant: Variant, target: str) -> tuple[Inputs, dict[str, str]]:
 class Artifact:
     """A variant for a target, with the operator and architecture that first asked for it."""
 
+    follows: str | None = None  # the name of an entry that its build starts from
+
     def __init__(self, key: KernelKey, variant: Variant) -> None:
         self.op, self.arch = key.op, key.pairing
         self.key, self.variant, self.target = key, variant, key.target
@@ -55,6 +58,11 @@ class Artifact:
         """The entries that serve it: the one that this host would build, then those of the other DSLs."""
         others = (version for version in toolchain.DSL_VERSIONS if version != self.inputs["dsl"])
         return [self.name, *(name_of({**self.inputs, "dsl": version}) for version in others)]
+
+    @property
+    def job(self) -> tuple[Any, ...]:
+        """The function that builds it in a worker, and its arguments. What it `follows` is one more."""
+        return "jitattn.compiler.worker:compile_artifact", self.inputs, self.paths
 
     def __str__(self) -> str:
         return f"{self.op} on {self.arch}: {self.variant}"

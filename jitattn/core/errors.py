@@ -32,6 +32,12 @@ def suggest(word: str, known: list[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"expected one of: {', '.join(known)}"
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 entry`, `2 entries`, `2 classes`."""
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"
+
+
 def brief(value: object) -> str:
     """A user's value, quoted and cut to fit in a message."""
     text = repr(value)

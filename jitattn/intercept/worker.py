@@ -1,10 +1,7 @@
-"""Builds the entries of a recording, in a process that has no GPU and none of the program's code."""
-
-from __future__ import annotations
+"""Builds the entries of a recording, in a compile worker, which has no GPU and none of the program's code."""
 
 import os
 import tempfile
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from jitattn.cache_tools.entry import sha256
@@ -57,19 +54,15 @@ def _wrap(compile_: recording.Compile, lowering: bytes) -> bytes:
     return dsl.portable_object(module)
 
 
-def serve(descriptor: str) -> None:
-    """Answer `(path, lowering or None)` with `(payload, error)`, until the parent closes its end."""
-    connection = Connection(int(descriptor))
-    while True:
-        try:
-            path, lowering = connection.recv()
-        except EOFError:
-            return
-        try:
-            compile_ = recording.read(path)
-            _require_toolchain(compile_.trace)
-            connection.send((_lower(compile_) if lowering is None else _wrap(compile_, lowering), None))
-        except JitAttnError as error:
-            connection.send((None, str(error)))
-        except Exception as error:
-            connection.send((None, f"cannot build {path}: {str(error)[:4000]}"))
+def build(path: str, stage: str, lowering: bytes | None = None) -> bytes:
+    """The payload of one of a recorded compile's entries."""
+    if stage != identity.LOWERING and lowering is None:
+        raise JitAttnError("a host object cannot be built without its lowering")
+    try:
+        compile_ = recording.read(path)
+        _require_toolchain(compile_.trace)
+        return _lower(compile_) if lowering is None else _wrap(compile_, lowering)
+    except JitAttnError:
+        raise
+    except Exception as error:
+        raise JitAttnError(f"cannot build {path}: {str(error)[:4000]}") from None

@@ -41,7 +41,8 @@ def fill(
         reason = (explainer or Explainer(cache.stores)).explain(artifact.inputs, notes, artifact.op)
         on_miss(reason)
         try:
-            library, seconds = pool.compile(artifact)
+            earlier = [x.entry.payload for x in cache.find_all(artifact.follows or (), [])]
+            library, seconds = pool.compile(artifact, *earlier[:1])
         except JitAttnError as error:
             raise type(error)(f"{error}\n{artifact} is not cached: {reason}") from None
         return Entry.seal(artifact.inputs, {"op": artifact.op, "arch": artifact.arch}, library)

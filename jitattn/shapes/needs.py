@@ -1,19 +1,25 @@
 """The artifacts that a shapes file needs, by the same bucket rules that calls go through."""
 
 import itertools
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from jitattn.cache_tools.entry import digest_of
 from jitattn.core import arch as architectures
 from jitattn.core.artifact import Artifact
 from jitattn.core.errors import brief
 from jitattn.core.keys import KernelKey, Variant
+from jitattn.core.sources import path_of
+from jitattn.core.sources import read as read_source
 from jitattn.runtime import driver
 from jitattn.runtime.operator import Operator
 from jitattn.shapes.hosts import check_hosts
 from jitattn.shapes.schema import MAX_COMBINATIONS, Request, Shapes, Source, blaming, read
 from jitattn.shapes.winners import Winners
+
+log = logging.getLogger("jitattn")
 
 Archs = str | Sequence[str] | None
 
@@ -62,11 +68,17 @@ def _default_archs(shapes: Shapes) -> list[str]:
     return visible
 
 
-def parse_shard(shard: str) -> tuple[int, int]:
+def _parse_shard(shard: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ValueError(f"shard must be I/N with I from 1 to N, such as 1/4, got {brief(shard)}")
     return int(match[1]), int(match[2])
+
+
+def in_shards(shards: Sequence[str]) -> Callable[[int], bool]:
+    """Whether an artifact's number falls in one of these `I/N`. With none, all do."""
+    parts = [_parse_shard(shard) for shard in shards or ["1/1"]]
+    return lambda number: any(number % count == index - 1 for index, count in parts)
 
 
 def _work(shapes: Shapes, override: list[str]) -> list[tuple[Request, str]]:
@@ -101,6 +113,15 @@ def entries(sources: Sequence[Source], arch: Archs, *, must_serve: bool = False)
     return sorted(pairs, key=lambda pair: (pair[0].operator.name, pair[1]))
 
 
+def _check_problem(operator: Operator) -> None:
+    """Warn of a name that `tune` would not find. Its module is only read, since it may import torch."""
+    module, _, function = (operator.problem or "").partition(":")
+    with suppress(ValueError, OSError):
+        if not module or function.encode() in re.findall(rb"\w+", read_source(path_of(module))):
+            return
+    log.warning("`tune` will not find the problem of %s, %s", operator.name, operator.problem)
+
+
 def needed_by(
     sources: Sequence[Source],
     arch: Archs = None,
@@ -114,11 +135,11 @@ def needed_by(
     """Each artifact of these files once: of the default configs, or of all `candidates`, then of `winners`.
 
     With `unproven`, the defaults come with the configs that await admission, so that a host with no compiler
-    can admit them. No call needs those.
+    can admit them, and each operator's `problem` is looked for. No call needs either.
 
     The shard that an artifact falls in depends on neither the files' order, the installed DSL nor any cache.
     """
-    parts = [parse_shard(shard) for shard in shards or ["1/1"]]
+    is_wanted = in_shards(shards)
     artifacts: dict[tuple[str, str], Artifact] = {}
     keys_of: dict[tuple[Operator, str], list[KernelKey]] = {}
     for request, name in entries(sources, arch, must_serve=must_serve):
@@ -132,6 +153,8 @@ def needed_by(
                 if (variant.token, key.target) not in artifacts:
                     with blaming(request.node):
                         artifacts[variant.token, key.target] = Artifact(key, variant)
+    for operator in dict.fromkeys(operator for operator, _ in keys_of) if unproven else ():
+        _check_problem(operator)
     ordered = sorted(artifacts.values(), key=lambda item: (item.op, item.arch, item.variant.token))
     placed = list(enumerate(ordered))
     for (operator, name), keys in keys_of.items():
@@ -139,7 +162,7 @@ def needed_by(
             if (variant.token, key.target) not in artifacts:
                 artifact = artifacts[variant.token, key.target] = Artifact(key, variant)
                 placed.append((int(digest_of(min(artifact.names)), 16), artifact))
-    return [item for at, item in placed if any(at % count == index - 1 for index, count in parts)]
+    return [item for at, item in placed if is_wanted(at)]
 
 
 def needed_by_calls(

@@ -1,5 +1,6 @@
 """Working ahead of the first call: `warmup` builds a shapes file, `check` proves it, `preload` loads it."""
 
+import itertools
 import logging
 import os
 import queue
@@ -16,7 +17,7 @@ from jitattn.cache_tools.store import Store
 from jitattn.cache_tools.tiers import Cache, Found
 from jitattn.core import arch as architectures
 from jitattn.core.artifact import Artifact
-from jitattn.core.errors import CompileError, JitAttnError
+from jitattn.core.errors import CompileError, JitAttnError, counted
 from jitattn.runtime import manager, settings
 from jitattn.shapes.needs import Archs, needed_by
 from jitattn.shapes.schema import Source
@@ -48,14 +49,14 @@ def require_writable(store: Store) -> None:
 
 
 def _build_all(
-    cache: Cache, artifacts: Sequence[Artifact], jobs: int | None, new_pool: Callable[[int], Any] | None
+    cache: Cache, artifacts: Sequence[Artifact], jobs: int | None
 ) -> Generator[tuple[Artifact, Row], None, None]:
     """Each artifact with its row, as it ends. Closing the iterator, as Ctrl-C does, stops the workers."""
     from jitattn.compiler.pool import Pool, default_jobs
     from jitattn.runtime.misses import fill
 
     jobs = min(jobs or default_jobs(), len(artifacts))
-    pool, waiting, explainer = (new_pool or Pool)(jobs), deque(artifacts), Explainer(cache.stores)
+    pool, waiting, explainer = Pool(jobs), deque(artifacts), Explainer(cache.stores)
     results: queue.SimpleQueue[tuple[Artifact, Row]] = queue.SimpleQueue()
 
     def build_one(artifact: Artifact) -> Row:
@@ -92,7 +93,6 @@ def build(
     *,
     jobs: int | None = None,
     dry_run: bool = False,
-    new_pool: Callable[[int], Any] | None = None,
     progress: Callable[[Row, int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Build the artifacts that the cache lacks. `progress` hears `(row, done, total)` for each of those.
@@ -118,11 +118,13 @@ def build(
         from jitattn.cache_tools import gc
 
         require_writable(store)
-        with closing(_build_all(cache, missing, jobs, new_pool)) as results:
-            for done, (artifact, row) in enumerate(results, start=1):
-                rows[artifact.digest] = row
-                if progress:
-                    progress(row, done, len(missing))
+        done = itertools.count(1)
+        for stage in ([x for x in missing if not x.follows], [x for x in missing if x.follows]):
+            with closing(_build_all(cache, stage, jobs)) as results:
+                for artifact, row in results:
+                    rows[artifact.digest] = row
+                    if progress:
+                        progress(row, next(done), len(missing))
         gc.collect(store, max_size=max_size, keep={name for each in artifacts for name in each.names})
     listed = list(rows.values())
     return {**_count(listed, "built", "cached", "failed"), "artifacts": listed}
@@ -153,9 +155,12 @@ def failures(report: dict[str, Any]) -> list[str]:
     return list({error.partition("\n")[0]: error for error in errors}.values())
 
 
-def winners_for_warmup(cache: Cache, dry_run: bool) -> Winners:
+def needed_by_warmup(
+    cache: Cache, files: Sequence[Source], arch: Archs, shards: Sequence[str], dry_run: bool, candidates: bool
+) -> list[Artifact]:
     """Warming fetches records as it fetches artifacts."""
-    return Winners(cache, [cache] if cache.remote and not dry_run else [])
+    winners = Winners(cache, [cache] if cache.remote and not dry_run else [])
+    return needed_by(files, arch, shards, must_serve=not dry_run, candidates=candidates, winners=winners)
 
 
 def warmup(
@@ -174,13 +179,10 @@ def warmup(
     CompileError after all the rest is.
     """
     cache, shards = settings.open_cache(cache_dir), [] if shard is None else [shard]
-    winners = winners_for_warmup(cache, dry_run)
-    artifacts = needed_by(
-        [shapes], arch, shards, must_serve=not dry_run, candidates=candidates, winners=winners
-    )
+    artifacts = needed_by_warmup(cache, [shapes], arch, shards, dry_run, candidates)
     report = build(cache, artifacts, jobs=jobs, dry_run=dry_run)
     if report["failed"]:
-        raise CompileError("\n".join([f"{report['failed']} artifacts failed:", *failures(report)]))
+        raise CompileError("\n".join([f"{counted(report['failed'], 'artifact')} failed:", *failures(report)]))
     return report
 
 

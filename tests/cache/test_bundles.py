@@ -56,7 +56,7 @@ def test_an_export_for_a_shapes_file_is_exactly_what_it_needs(cli, compiles, sha
     assert cli("cache", "export", out, "--shapes", shapes, "--arch", "sm90", "--json").json["exported"] == 3
     before = out.read_bytes()
     lacking = cli("cache", "export", out, "--shapes", shapes, "--arch", "sm100")
-    assert lacking.code == 1 and "3 artifacts are missing" in lacking.err and out.read_bytes() == before
+    assert lacking.code == 1 and "lacks 3 artifacts" in lacking.err and out.read_bytes() == before
 
 
 def test_a_damaged_entry_fails_an_export_and_leaves_no_file(cli, store, tmp_path):

@@ -104,7 +104,7 @@ def test_a_fault_stands_through_other_sizes_until_redo(b200, write, cli, monkeyp
     b200.shapes = only(write, 600)  # the race hides at this size
     result = b200({"novel": 10}, "--json")
     assert faults(result, "long") == {"novel": "withdrawn"} and "T=500" in result.json["bug_report"]
-    assert serving(600) == "plain" and "1 kernels failed on it" in doctor(cli, monkeypatch)
+    assert serving(600) == "plain" and "1 kernel failed on it" in doctor(cli, monkeypatch)
     assert "on Toy B200: race, long: novel wrong" in cli("cache", "ls").out
     assert b200({"novel": 10}, "--json", "--redo").json["bug_report"] is None
     assert serving(600) == "novel" and doctor(cli, monkeypatch).startswith("ok")

@@ -258,6 +258,17 @@ def test_an_operator_whose_problem_is_missing_says_so(race, monkeypatch, problem
     assert result.code == code and message in result.out + result.err
 
 
+@pytest.mark.parametrize(
+    ("problem", "is_found"),
+    [("toys.absent:make", False), ("toys.doubling:problm", False), ("toys.doubling:problem", True)],
+)
+def test_warmup_warns_of_a_problem_that_tune_would_not_find(race, cli, monkeypatch, problem, is_found):
+    monkeypatch.setattr(RACE, "problem", problem)
+    result = cli("warmup", "--shapes", race.shapes)
+    assert result.code == 0 and (f"will not find the problem of race, {problem}" in result.err) != is_found
+    assert cli("check", "--shapes", race.shapes).err == ""  # a server need not have that module
+
+
 def test_operators_with_no_choice_are_skipped_with_a_word(race, cli, write):
     others = write("others.yaml", "kernels: [{op: toy}, {op: store_kv_cache}]")
     result = cli("tune", "--shapes", others)
@@ -511,7 +522,7 @@ def test_a_record_of_other_kernels_is_ignored_and_shown_as_stale(race, cli, monk
         monkeypatch.setattr(toy, "CONFIGS", [toy.CONFIGS[0], *twin, *toy.CONFIGS[2:]])
     manager.reset()
     assert serving() == "plain" and record_states(cli) == {"stale"}
-    assert "2 records are stale" in doctor(cli, monkeypatch)
+    assert "2 records went stale" in doctor(cli, monkeypatch)
     assert race({}, "--json").json["tuned"] == 2
 
 

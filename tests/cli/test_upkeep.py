@@ -43,7 +43,7 @@ def test_ls_shows_each_entry_and_its_state(cli, store, compiles):
     assert current.split()[:3] == ["fill", "sm90", name[-64:-52]]
     assert current.split()[4:] == ["KiB", "1970-01-02", "00:00", "current", "toys.fill:build(value=3)"]
     assert "damaged" in damaged and "stale" in stale and total.startswith("3 entries")
-    assert hint == "1 show as stale because their builders are not installed: pass --module for your own"
+    assert hint == "1 stale for lack of an installed builder: pass --module for your own"
 
 
 def test_verify_names_damage_and_changes_nothing(cli, store, aged):

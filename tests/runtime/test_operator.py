@@ -16,6 +16,7 @@ from toys import FILL, TOY
 import jitattn
 from jitattn import Choice, CompileManager, Config, JitAttnError, KernelKey, Operator, Size, Variant
 from jitattn.core import arch
+from jitattn.core.errors import counted
 from jitattn.runtime import manager, registry
 from jitattn.shapes.needs import needed_by_calls
 
@@ -89,6 +90,11 @@ def test_a_key_normalises_and_prints_as_code():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_count_agrees_with_its_noun():
+    texts = [counted(n, noun) for n in (0, 1) for noun in ("entry", "class", "case")]
+    assert texts == ["0 entries", "0 classes", "0 cases", "1 entry", "1 class", "1 case"]
 
 
 def test_a_thousand_lengths_keep_artifacts_and_memory_flat(store, monkeypatch):

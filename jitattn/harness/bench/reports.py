@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitattn.core.errors import JitAttnError, brief
+from jitattn.core.errors import JitAttnError, brief, counted
 
 FORMAT = 1
 _HOST = ("gpu", "kernels", "torch")
@@ -67,7 +67,7 @@ def summarize(report: Report) -> list[str]:
             rates = [(x["figures"].get("GB/s", 0), x["microseconds"]) for x in decodes]
             if long := sorted(rate for rate, time in rates if rate * time * 1e3 > _LONG_DECODE_BYTES):
                 span = f"{long[0]:,.0f} to {long[-1]:,.0f} GB/s"
-                lines.append(f"{op} with no prefill chunk, {len(long)} cases over 256 MB: {span}")
+                lines.append(f"{op} with no prefill chunk, {counted(len(long), 'case')} over 256 MB: {span}")
     return lines
 
 

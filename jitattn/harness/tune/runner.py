@@ -13,7 +13,7 @@ from jitattn.cache_tools.entry import digest_of
 from jitattn.cache_tools.tiers import Cache
 from jitattn.core import toolchain
 from jitattn.core.artifact import Artifact
-from jitattn.core.errors import JitAttnError, brief
+from jitattn.core.errors import JitAttnError, brief, counted
 from jitattn.harness import host, problems
 from jitattn.harness.tune import processes, samples
 from jitattn.harness.tune.admission import Ledger
@@ -259,7 +259,7 @@ def remarks(report: dict[str, Any]) -> list[str]:
 def failure(report: dict[str, Any]) -> str | None:
     """Why a run did not go well, if it did not."""
     if report["failed"]:
-        return f"{report['failed']} classes of shape could not be tuned"
+        return f"{counted(report['failed'], 'class')} of shape could not be tuned"
     if not report["tuned"] and (report["left"] or not report["present"]):
         return "nothing was tuned"
     return None
