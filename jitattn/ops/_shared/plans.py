@@ -182,7 +182,7 @@ class Plan:
             raise TypeError(f"{launcher} has no parameter {', '.join(sorted(unknown))}")
         values, names = {"sm_count": self.sm_count, **self.named, **values}, []
         for name, number in wanted.items():
-            value = values[name] if name in values else self._step_of(name, launcher)
+            value: Any = values[name] if name in values else self._step_of(name, launcher)
             if number and (type(value) in PLAIN or isinstance(value, (int, float))):
                 names.append(constant := next(self._names))  # `_constant`, which most parameters would call
                 self._constants[constant] = number(value or 0)
