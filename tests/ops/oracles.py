@@ -268,11 +268,14 @@ class Sol:
     """The three steps of one head, under the names of the reference's."""
 
     @staticmethod
-    def forced_blocks(blocks, sink_start, sink_stop, dense, device):
-        sink, every = range(sink_start, sink_stop), range(blocks)
-        return torch.tensor(
-            [[abs(i - j) <= 1 or j in sink or (dense and i in sink) for j in every] for i in every]
-        )
+    def forced_blocks(queries, keys, sink=range(0), dense=False):
+        """`sink` is a range of keys. A query block's own key block is the one that starts nearest to it."""
+        sink_blocks, rows = {token // 64 for token in sink}, []
+        for first in range(keys - queries, keys, 64):
+            own = max(range(keys // 64 + 2), key=lambda j: (-abs(64 * j - first), j))
+            sees_all = dense and any(token in sink for token in range(first, first + 64))
+            rows.append([abs(own - j) <= 1 or j in sink_blocks or sees_all for j in range(-(-keys // 64))])
+        return torch.tensor(rows)
 
     @staticmethod
     def _key_means(k):

@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import oracles
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import jitattn
 from jitattn.harness.problems.sol_attn import inputs
 from jitattn.ops.sol_attn import reference
+from jitattn.ops.sol_attn.call import Layout
 from jitattn.ops.sol_attn.config import SOL_ATTN
 
 pytestmark = pytest.mark.operators("sol_attn")
@@ -25,38 +27,47 @@ def dense(q, k, v, scale=128**-0.5):
     return F.scaled_dot_product_attention(q * scale, k, v, scale=1).transpose(1, 2)
 
 
-def check(result, q, k, v, scale=128**-0.5, tau=1.0, thresh_type="diag", sink=(0, 0), dense_sink=False):
+def check(
+    result, q, k, v, scale=128**-0.5, tau=1.0, thresh_type="diag", sink=range(0), dense_sink=False, order=None
+):
     """Compare on the query blocks whose route is settled, and bound the density by the unsettled ones."""
     out, density = result
     assert (out.shape, out.dtype, density.shape) == (q.shape, q.dtype, (q.shape[0], q.shape[2]))
     assert out.isfinite().all()
-    tokens, compared = q.shape[1], 0
-    judge = oracles.Sol if q.is_cpu else reference  # which is quicker on a GPU
-    forced = judge.forced_blocks(-(-tokens // 64), *sink, dense_sink, q.device)
-    for b in range(q.shape[0]):
-        for h in range(q.shape[2]):
-            margins = judge.margins(q[b, :, h], k[b, :, h], scale, tau, thresh_type == "exact")
-            # Long rows are never settled by SETTLED, so they are held to a tenth of it: a stricter test.
-            band = SETTLED if len(forced) < 32 else SETTLED / 10
-            low, high = (((margins > edge) | forced) for edge in (band, -band))
-            assert low.float().mean() - 1e-6 <= density[b, h] <= high.float().mean() + 1e-6
-            rows = (low == high).all(1).repeat_interleave(64)[:tokens]
-            if rows.any():
-                expected = judge.attend(q[b, :, h], k[b, :, h], v[b, :, h], low, scale)
-                assert error(out[b, rows, h], expected[rows]) <= TOLERANCE
-            compared += rows.sum().item()
+    (batch, tokens, heads, _), keys, compared = q.shape, k.shape[1], 0
+    if q.is_cpu:
+        judge, forced = oracles.Sol, oracles.Sol.forced_blocks(tokens, keys, sink, dense_sink)
+    else:  # which is quicker on a GPU
+        layout = Layout.of(tokens, keys, sink.start, len(sink), dense_sink)
+        judge, forced = reference, reference.forced_blocks(layout, q.device)
+    for b, h in product(range(batch), range(heads)):
+        shared = h * k.shape[2] // heads
+        places = torch.arange(keys, device=q.device) if order is None else order[b, shared].long()
+        own = places[-tokens:] - (keys - tokens)
+        head = q[b, own, h], k[b, places, shared], v[b, places, shared]
+        margins = judge.margins(
+            *head[:2], scale, torch.as_tensor(tau).expand(heads)[h].item(), thresh_type == "exact"
+        )
+        # Long rows are never settled by SETTLED, so they are held to a tenth of it: a stricter test.
+        band = SETTLED if forced.shape[1] < 32 else SETTLED / 10
+        low, high = (((margins > edge) | forced) for edge in (band, -band))
+        assert low.float().mean() - 1e-6 <= density[b, h] <= high.float().mean() + 1e-6
+        rows = (low == high).all(1).repeat_interleave(64)[:tokens]
+        if rows.any():
+            assert error(out[b, own[rows], h], judge.attend(*head, low, scale)[rows]) <= TOLERANCE
+        compared += rows.sum().item()
     assert compared >= q[..., 0].numel() / 4
 
 
 @pytest.mark.parametrize("exact_threshold", [False, True])
 def test_the_reference_follows_the_definition_in_any_chunks(exact_threshold, monkeypatch):
     monkeypatch.setattr(reference, "SCORES_PER_CHUNK", 3 * 64 * 700)
-    q, k, v = inputs(1, 651, 1, 0.7, 3, "cpu")
-    out, _ = reference.sol_attn(q, k, v, 128**-0.5, 0.5, exact_threshold, 0, 0, False)
-    q, k, v = (x[0, :, 0] for x in (q, k, v))
+    q, k, v = (x[0, :, 0] for x in inputs(1, 651, 1, 0.7, 3, "cpu"))
+    route = reference.margins(q, k, 128**-0.5, 0.5, exact_threshold) > 0
+    out = reference.attend(q, k, v, route | reference.forced_blocks(Layout.of(651, 651), "cpu"), 128**-0.5)
     chosen = oracles.Sol.margins(q, k, 128**-0.5, 0.5, exact_threshold) > 0
-    exact = chosen | oracles.Sol.forced_blocks(11, 0, 0, False, "cpu")
-    assert error(out[0, :, 0], oracles.Sol.attend(q, k, v, exact, 128**-0.5)) < 1e-5
+    exact = chosen | oracles.Sol.forced_blocks(651, 651)
+    assert error(out, oracles.Sol.attend(q, k, v, exact, 128**-0.5)) < 1e-5
 
 
 # out[0, ::64].abs().sum(-1), as NVIDIA's Triton Sol-Attn computes it on an H100 for these inputs.
@@ -125,7 +136,7 @@ def test_random_options(device, poisoned, seed):
     result = poisoned(
         jitattn.sol_attn, q, k, v, **options, **extras, dense_sink_queries=dense_sink, return_density=True
     )
-    check(result, q, k, v, **options, sink=(first // 64, -(-(first + count) // 64)), dense_sink=dense_sink)
+    check(result, q, k, v, **options, sink=range(first, first + count), dense_sink=dense_sink)
 
 
 @pytest.mark.parametrize("scale", [0.0, 128**-0.5, 1.0])
@@ -249,7 +260,19 @@ X = torch.zeros(1, 100, 2, 128, dtype=torch.bfloat16)
         ({"sink_start": "0"}, TypeError, "sink_start"),
         ({"tau": None}, TypeError, "tau"),
         ({"q": X[0]}, ValueError, "q must have shape"),
-        ({"k": X[:, :50]}, ValueError, "k must have shape"),
+        ({"k": X[:, :50]}, ValueError, "v must have shape"),
+        (dict.fromkeys("kv", X[:, :50]), ValueError, "k must have from q's 100 to"),
+        ({"q": X[:, :, :1]}, ValueError, "k must have a number of heads that divides q's 1"),
+        ({"k": X[..., :64]}, ValueError, "k must have shape"),
+        ({"tau": torch.ones(3)}, ValueError, r"tau must have shape \[H\]"),
+        ({"tau": torch.ones(2).double()}, TypeError, "tau must have dtype fp32"),
+        ({"tau": torch.ones(2, device="meta")}, ValueError, "tau is on meta"),
+        ({"order": [0, 1]}, TypeError, "order must be a tensor"),
+        ({"order": torch.zeros(1, 2, 100).long()}, TypeError, "order must have dtype int32"),
+        ({"order": torch.zeros(1, 2, 99).int()}, ValueError, "order must have shape"),
+        ({"calibration": {}}, TypeError, "calibration must be a jitattn.Calibration"),
+        ({"calibration": jitattn.Calibration([1], ["raster"])}, ValueError, "calibration is for 1 query"),
+        ({"calibration": jitattn.Calibration([1, 1], ["raster"] * 2), "tau": 2}, ValueError, "not both"),
         (dict.fromkeys("qkv", X[..., :96]), ValueError, "head dimension"),
         (dict.fromkeys("qkv", X[:, :0]), ValueError, "tokens"),
         ({"v": X.to("meta")}, ValueError, "v is on meta"),

@@ -10,6 +10,7 @@ import torch
 import jitattn
 from jitattn.harness.problems.sol_attn import inputs
 from jitattn.ops.sol_attn import checks, reference, reference_int8
+from jitattn.ops.sol_attn.call import Layout
 from jitattn.shapes.needs import needed_by_calls
 
 pytestmark = pytest.mark.operators("sol_attn")
@@ -44,12 +45,21 @@ def int8(*qkv, **options):
     return jitattn.sol_attn(*qkv, precision="int8", **options)
 
 
+def rounded_as_the_kernels_do(q, k, v, scale, sink):
+    """In fp32, with only the forced blocks exact."""
+    exact = reference.forced_blocks(Layout.of(q.shape[1], k.shape[1], **sink), q.device)
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    heads = zip(*(x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)), strict=True)
+    out = torch.stack([reference_int8.attend(*head, exact, scale) for head in heads])
+    return out.unflatten(0, (len(q), -1)).transpose(1, 2)
+
+
 def error_on_settled_rows(device, inputs_of):
     q, k, v = (x.bfloat16() for x in inputs_of(*inputs(1, 1100, 1, 0, 0, "cpu")))
     out = int8(*(x.to(device) for x in (q, k, v)), sink_tokens=500)[0, :, 0].cpu()
     head = [x[0, :, 0] for x in (q, k, v)]
     margins = oracles.Sol.margins(*head[:2], SCALE, 1.0, False)
-    forced = oracles.Sol.forced_blocks(len(margins), 9, 18, False, "cpu")
+    forced = oracles.Sol.forced_blocks(1100, 1100, range(600, 1100))
     rows = ((margins.abs() > 0.02) | forced).all(1).repeat_interleave(64)[:1100]
     assert rows.sum() > 500
     return error(out[rows], oracles.Sol.attend(*head, (margins > 0) | forced, SCALE)[rows])
@@ -158,8 +168,7 @@ def test_the_kernels_round_as_the_reference_does(gpu, poisoned, among_nans, shap
     q, k, v = (among_nans((x + x[0, 0, 0]).to(dtype)) for x in inputs(*shape, 0.7, 0, gpu))
     sink = {"sink_start": 0, "sink_tokens": shape[1] // 3, "dense_sink_queries": True}
     out = poisoned(int8, q, k, v, scale=scale, tau=1e6, kv_splits=splits, **sink)
-    routing = (scale, 1e6, False, 0, -(-sink["sink_tokens"] // 64), True)
-    assert error(out, reference.sol_attn(q, k, v, *routing, reference_int8.attend)[0]) <= SAME_ROUNDING
+    assert error(out, rounded_as_the_kernels_do(q, k, v, scale, sink)) <= SAME_ROUNDING
 
 
 def test_at_a_videos_length_only_the_rounding_differs(gpu):

@@ -19,12 +19,12 @@ from jitattn.harness.measures import DTYPES, TOLERANCE, Limits, finite, tensors
 from jitattn.harness.problem import Benchmark, Call, Cases, Measure, Problem, Sizes, Tunable
 from jitattn.harness.problems.keys import rising
 from jitattn.ops.sol_attn import reference
+from jitattn.ops.sol_attn.call import Layout
 from jitattn.ops.sol_attn.config import BLOCK, HEAD_DIM
 
 _SETTLED = 0.02  # standard deviations from the threshold
 _STRICT_TOLERANCE, _INT8_TOLERANCE, _REROUTED_TOLERANCE = 0.004, 0.025, 0.2
 _SINK = {"sink_start": 130, "sink_tokens": 100, "dense_sink_queries": True}
-_SINK_BLOCKS = (2, 4, True)
 _SMOOTH = 0.7
 
 
@@ -106,8 +106,8 @@ class Video(Sizes):
         """One head's output, its rows whose route is beyond doubt, and the bounds of its density."""
         scale = self.head_dim**-0.5
         margins = reference.margins(q, k, scale, 1.0, self.thresh_type == "exact")
-        sink = _SINK_BLOCKS if self.sink else (0, 0, False)
-        forced = reference.forced_blocks(len(margins), *sink, q.device)
+        layout = Layout.of(len(q), len(k), **(_SINK if self.sink else {}))  # type: ignore[arg-type]
+        forced = reference.forced_blocks(layout, q.device)
         # A long row nearly always has some score near its threshold, so the clearest one counts as settled.
         clearance = margins.abs().masked_fill(forced, _SETTLED).amin(1).clamp(max=_SETTLED)
         settled = (clearance == clearance.max()).repeat_interleave(BLOCK)[: self.tokens]

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from jitattn.ops.sol_attn.config import BLOCK
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from jitattn.ops._shared.fields import Rows, Written
 
 
@@ -14,15 +16,31 @@ def blocks(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
-class Routing(NamedTuple):
-    """What decides the route, under the names that the router and the reference give it."""
+class Layout(NamedTuple):
+    """Which blocks are exact whatever their scores, under the names that the router gives these terms."""
 
-    scale: float
-    tau: float
-    exact_threshold: bool
-    sink_start: int  # in blocks
+    query_blocks: int
+    key_blocks: int
+    diagonal: int  # the key block that lies nearest to the first query block
+    sink_start: int  # key blocks
     sink_stop: int
-    dense_sink_queries: bool
+    dense_start: int  # query blocks that attend to every block exactly
+    dense_stop: int
+
+    @staticmethod
+    def of(
+        queries: int, keys: int, sink_start: int = 0, sink_tokens: int = 0, dense_sink_queries: bool = False
+    ) -> Layout:
+        """From counts of tokens. The queries are those of the last keys."""
+        earlier, sink_stop = keys - queries, sink_start + sink_tokens
+        dense = _overlapping(max(sink_start - earlier, 0), sink_stop - earlier if dense_sink_queries else 0)
+        diagonal = (earlier + BLOCK // 2) // BLOCK
+        return Layout(blocks(queries), blocks(keys), diagonal, *_overlapping(sink_start, sink_stop), *dense)
+
+
+def _overlapping(start: int, stop: int) -> tuple[int, int]:
+    """The range of blocks that a range of tokens touches."""
+    return (start // BLOCK, blocks(stop)) if start < stop else (0, 0)
 
 
 class Call(NamedTuple):
@@ -39,12 +57,13 @@ class Call(NamedTuple):
     return_density: bool
     precision: str
     auto_splits: bool  # in place of `kv_splits`
+    head_tau: Tensor | None  # in place of `tau`
+    order: Tensor | None
     out: Written | None = None  # only a traced graph gives these two
     density: Written | None = None
 
-    def routing(self) -> Routing:
+    def layout(self) -> Layout:
         """Of a checked call."""
-        assert self.scale is not None and self.sink_start is not None
-        start, count = self.sink_start, self.sink_tokens
-        sink = (start // BLOCK, blocks(start + count)) if count else (0, 0)
-        return Routing(self.scale, self.tau, self.thresh_type == "exact", *sink, self.dense_sink_queries)
+        assert self.sink_start is not None
+        sink = (self.sink_start, self.sink_tokens, self.dense_sink_queries)
+        return Layout.of(self.q.shape[1], self.k.shape[1], *sink)

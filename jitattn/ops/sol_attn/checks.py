@@ -4,6 +4,7 @@ import logging
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.arguments import HALVES
@@ -24,15 +25,20 @@ def checked(call: Call) -> Call:
     q = call.q
     arguments.check_tensors(q=q, k=call.k, v=call.v)
     arguments.check_rank("q", q, "[B, T, H, D]")
-    _, tokens, _, head_dim = q.shape
+    _, queries, heads, head_dim = q.shape
     if head_dim not in HEAD_DIMS:
         raise ValueError(f"q must have a head dimension of 128 or 64, got {head_dim}")
-    if not 0 < tokens <= MAX_TOKENS:
-        raise ValueError(f"q must have 1 to {MAX_TOKENS} tokens, got {tokens}")
-    dtype = arguments.check_dtype("q", q.dtype, HALVES)
-    for name, tensor in (("k", call.k), ("v", call.v)):
-        arguments.check_shape(name, tensor, q.shape, "[B, T, H, D]")
-        arguments.check_dtype(name, tensor.dtype, (dtype,))
+    if not 0 < queries <= MAX_TOKENS:
+        raise ValueError(f"q must have 1 to {MAX_TOKENS} tokens, got {queries}")
+    _check_keys_and_values(q, call.k, call.v)
+    batch, tokens, kv_heads, _ = call.k.shape
+    if call.head_tau is not None:
+        shared = call.head_tau.shape == (1,)
+        arguments.check_vector("tau", call.head_tau, q, "fp32", 1 if shared else heads, "H")
+    if call.order is not None:
+        arguments.check_beside("order", call.order, q)
+        arguments.check_dtype("order", call.order.dtype, ("int32",))
+        arguments.check_shape("order", call.order, (batch, kv_heads, tokens), "[B, KV heads, keys]")
     check_thresh_type(call.thresh_type)
     check_precision(call.precision)
     if call.kv_splits not in range(1, MAX_SPLITS + 1):
@@ -56,6 +62,19 @@ def checked(call: Call) -> Call:
         dense_sink_queries=bool(call.dense_sink_queries),
         precision=_without_int8(head_dim) if lacks_int8 else call.precision,
     )
+
+
+def _check_keys_and_values(q: Tensor, k: Tensor, v: Tensor) -> None:
+    dtype = arguments.check_dtype("q", q.dtype, HALVES)
+    arguments.check_rank("k", k, "[B, T, H, D]")
+    (batch, queries, heads, head_dim), (_, tokens, kv_heads, _) = q.shape, k.shape
+    for name, tensor in (("k", k), ("v", v)):
+        arguments.check_shape(name, tensor, (batch, tokens, kv_heads, head_dim), "[B, T, H, D]")
+        arguments.check_dtype(name, tensor.dtype, (dtype,))
+    if not queries <= tokens <= MAX_TOKENS:
+        raise ValueError(f"k must have from q's {queries} to {MAX_TOKENS} tokens, got {tokens}")
+    if heads != kv_heads and not (0 < kv_heads < heads and heads % kv_heads == 0):
+        raise ValueError(f"k must have a number of heads that divides q's {heads}, got {kv_heads}")
 
 
 def check_thresh_type(thresh_type: str) -> None:

@@ -4,13 +4,12 @@ from torch import Tensor
 
 from jitattn.ops._shared.dispatch import Dispatcher
 from jitattn.ops.sol_attn import checks, plan, reference, reference_int8
-from jitattn.ops.sol_attn.call import Call, blocks
+from jitattn.ops.sol_attn.call import Call
 
 
 def _by_reference(call: Call) -> tuple[Tensor, Tensor]:
     attend = reference_int8.attend if call.precision == "int8" else reference.attend
-    out, exact_blocks = reference.sol_attn(call.q, call.k, call.v, *call.routing(), attend)
-    return out, exact_blocks.float() / blocks(call.q.shape[1]) ** 2
+    return reference.sol_attn(call, attend)
 
 
 DISPATCHER = Dispatcher(

@@ -23,6 +23,8 @@ _MAX_STAND_IN_ELEMENTS = 1 << 27  # two splits in place of one then take at most
 
 def make(call: Call, plan: Plan) -> None:
     batch, tokens, heads, head_dim = call.q.shape
+    if call.k.shape != call.q.shape or call.head_tau is not None or call.order is not None:
+        return
     splits, choices = call.kv_splits, (short_name(call.q.dtype), call.thresh_type, head_dim, call.precision)
     if call.auto_splits:
         unsplit = SOL_ATTN.config_of(plan.device, batch, tokens, heads, 1, *choices)
@@ -35,8 +37,10 @@ def make(call: Call, plan: Plan) -> None:
     _, kernels = plan.select(SOL_ATTN, batch, tokens, heads, splits, *choices)
     if kernels is None:
         return
-    routing, named, (router, attention) = call.routing(), plan.named, _LAUNCHERS[call.precision]
-    named.update(routing._asdict(), first_block=routing.sink_start if routing.dense_sink_queries else 0)
+    layout, named, (router, attention) = call.layout(), plan.named, _LAUNCHERS[call.precision]
+    named.update(
+        layout._asdict(), first_block=layout.dense_start, exact_threshold=call.thresh_type == "exact"
+    )
     named.update(q=plan.rows(call.q), k=plan.rows(call.k), v=plan.rows(call.v))
     named.update({name: plan.new(*buffer) for name, buffer in _buffers(call).items()})
     plan.launch(kernels[0], router)

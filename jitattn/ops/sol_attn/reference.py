@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from jitattn.ops.sol_attn.call import Call, Layout
 from jitattn.ops.sol_attn.config import BLOCK
 
 SCORES_PER_CHUNK = 2**26  # 256 MiB of fp32
@@ -26,7 +28,7 @@ def block_means(x: Tensor) -> Tensor:
 
 
 def margins(q: Tensor, k: Tensor, scale: float, tau: float, exact_threshold: bool) -> Tensor:
-    """For one head, [N, N]: how far each block's score is above its threshold, in standard deviations."""
+    """For one head's query and key blocks: how far each score is above its threshold, in deviations."""
     queries = block_means(q).double() * (scale * math.log2(math.e))
     keys = block_means(k).to(k.dtype).double()
     centred = keys - keys.mean(0)
@@ -37,11 +39,13 @@ def margins(q: Tensor, k: Tensor, scale: float, tau: float, exact_threshold: boo
     return queries @ centred.T / deviation - tau
 
 
-def forced_blocks(blocks: int, sink_start: int, sink_stop: int, dense: bool, device: torch.device) -> Tensor:
-    """[N, N]: the blocks that are exact whatever their score."""
-    index = torch.arange(blocks, device=device)
-    sink = (index >= sink_start) & (index < sink_stop)
-    return ((index[:, None] - index).abs() <= 1) | sink | (sink[:, None] & dense)
+def forced_blocks(layout: Layout, device: torch.device) -> Tensor:
+    """[query blocks, key blocks]: those that are exact whatever their score."""
+    row = torch.arange(layout.query_blocks, device=device)[:, None]
+    column = torch.arange(layout.key_blocks, device=device)
+    sink = (column >= layout.sink_start) & (column < layout.sink_stop)
+    dense = (row >= layout.dense_start) & (row < layout.dense_stop)
+    return ((row + layout.diagonal - column).abs() <= 1) | sink | dense
 
 
 def attend(
@@ -53,7 +57,7 @@ def attend(
     rescore: Callable[[slice, Tensor], None] = lambda rows, scores: None,
 ) -> Tensor:
     """One head's fp32 output [T, D], given its route. `rescore` may edit query blocks' scores of tokens."""
-    tokens, lengths = len(q), block_lengths(q)
+    tokens, lengths = len(k), block_lengths(k)
     # A block's mean is one more key, whose value is the block's sum and which counts once per token.
     keys = torch.cat([k.float(), block_means(k).to(k.dtype).float()])
     values = torch.cat([v.float(), _rounded_sums(v)])
@@ -66,7 +70,7 @@ def attend(
         rescore(rows, scores[..., :tokens])
         weights = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1)
         chunks.append(weights @ values / (weights @ counts[:, None]))
-    return torch.cat(chunks).flatten(0, 1)[:tokens]
+    return torch.cat(chunks).flatten(0, 1)[: len(q)]
 
 
 def _rounded_sums(v: Tensor) -> Tensor:
@@ -75,25 +79,29 @@ def _rounded_sums(v: Tensor) -> Tensor:
 
 
 def sol_attn(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    tau: float,
-    exact_threshold: bool,
-    sink_start: int,
-    sink_stop: int,
-    dense_sink_queries: bool,
-    attend: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor] = attend,
+    call: Call, attend: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor] = attend
 ) -> tuple[Tensor, Tensor]:
-    """The fp32 output, and the number of exact blocks [B, H]. The sink is given in blocks."""
-    batch, tokens, heads, _ = q.shape
-    out = q.new_empty(q.shape, dtype=torch.float32)
-    counts = q.new_empty((batch, heads), dtype=torch.int64)
-    forced = forced_blocks(-(-tokens // BLOCK), sink_start, sink_stop, dense_sink_queries, q.device)
-    with torch.autocast(q.device.type, enabled=False):
+    """The fp32 output of a checked call, and the share of exact blocks [B, H]."""
+    assert call.scale is not None
+    (batch, queries, heads, _), (_, keys, kv_heads, _), device = call.q.shape, call.k.shape, call.q.device
+    out = call.q.new_zeros(call.q.shape, dtype=torch.float32)
+    density = out.new_empty((batch, heads))
+    forced = forced_blocks(call.layout(), device)
+    taus: Any = [call.tau] * heads if call.head_tau is None else call.head_tau.expand(heads)
+    with torch.autocast(device.type, enabled=False):
         for b, h in product(range(batch), range(heads)):
-            exact = (margins(q[b, :, h], k[b, :, h], scale, tau, exact_threshold) > 0) | forced
-            out[b, :, h] = attend(q[b, :, h], k[b, :, h], v[b, :, h], exact, scale)
-            counts[b, h] = exact.sum()
-    return out, counts
+            kv_head = h // (heads // kv_heads)
+            rows, columns = _tokens(None if call.order is None else call.order[b, kv_head], queries, keys)
+            q, k, v = call.q[b, rows, h], call.k[b, columns, kv_head], call.v[b, columns, kv_head]
+            exact = (margins(q, k, call.scale, taus[h], call.thresh_type == "exact") > 0) | forced
+            out[b, rows, h] = attend(q, k, v, exact, call.scale)
+            density[b, h] = exact.sum() / exact.numel()
+    return out, density
+
+
+def _tokens(order: Tensor | None, queries: int, keys: int) -> tuple[Tensor | slice, Tensor | slice]:
+    """The query and the key at each place. As in the kernels, a wrong order stays inside the tensors."""
+    if order is None:
+        return slice(None), slice(None)
+    earlier = keys - queries
+    return order[earlier:].long().clamp(earlier, keys - 1) - earlier, order.long().clamp(0, keys - 1)

@@ -50,8 +50,8 @@ def _round(x: Tensor, offsets: Tensor) -> _Rounded:
 
 
 def _quantize(q: Tensor, k: Tensor, scale: float) -> tuple[_Rounded, _Rounded]:
-    sample = (2 * torch.arange(_SAMPLES, device=q.device) + 1) * len(q) // (2 * _SAMPLES)
-    q_sample, k_sample = q[sample].float(), k[sample].float()
+    middles = 2 * torch.arange(_SAMPLES, device=q.device) + 1
+    q_sample, k_sample = (x[middles * len(x) // (2 * _SAMPLES)].float() for x in (q, k))
     channel = torch.arange(HEAD_DIM, device=q.device)
     of_keys = _signs(channel & channel >> 1) * _spreads(q_sample).sqrt() / _spreads(k_sample).sqrt()
     of_queries = scale * math.log2(math.e) / _ROTATED / of_keys
@@ -61,7 +61,7 @@ def _quantize(q: Tensor, k: Tensor, scale: float) -> tuple[_Rounded, _Rounded]:
 
 
 def rounded_pairs(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    """[N, N]: the key blocks whose scores come from the codes, if they are exact."""
+    """For each query block, the key blocks whose scores come from the codes, if they are exact."""
     queries, keys = _quantize(q, k, scale)
     noise = torch.hypot(queries.step[:, None] * keys.norm, queries.norm[:, None] * keys.step) / 12**0.5
     starts = keys.offset / (queries.step[:, None] * keys.step)
