@@ -18,6 +18,7 @@ import toys
 
 from jitattn import KernelKey
 from jitattn.cache_tools.entry import Entry
+from jitattn.runtime import registry
 
 ROOT = Path(__file__).parent.parent
 HAS_DSL = importlib.util.find_spec("nvidia_cutlass_dsl") is not None
@@ -42,6 +43,16 @@ def entry(number, size=1000):
 
 def fill_key(value, arch="sm90"):
     return KernelKey(toys.FILL.name, arch, value=value)
+
+
+@functools.cache
+def every_choice(op, arch):
+    """The distinct lists of candidates of an operator's keys, and all their variants. It takes seconds."""
+    operator, lists, variants = registry.find(op), set(), set()
+    for key in operator.every_key(arch):
+        lists.add(configs := tuple(operator.candidates(key)))
+        variants.update(x for config in configs for x in operator.variants(key, config))
+    return lists, variants
 
 
 def values(functions):

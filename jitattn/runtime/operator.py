@@ -227,12 +227,13 @@ class Operator(Generic[C]):
             return tuple(self.rule(key))
         return None
 
+    def _buckets(self, pairing: str) -> Iterator[KernelKey]:
+        for values in itertools.product(*(field.every() for field in self.fields.values())):
+            yield KernelKey._of_checked(self.name, pairing, dict(zip(self.fields, values, strict=True)))
+
     def every_key(self, pairing: str) -> Iterator[KernelKey]:
         """A key of every bucket that the operator serves on an architecture."""
-        for values in itertools.product(*(field.every() for field in self.fields.values())):
-            key = KernelKey._of_checked(self.name, pairing, dict(zip(self.fields, values, strict=True)))
-            if self._answer(key) is not None:
-                yield key
+        return (key for key in self._buckets(pairing) if self._answer(key) is not None)
 
     def tunable_classes(self, keys: Iterable[KernelKey]) -> dict[str, list[KernelKey]]:
         """Those of the keys that have a choice of config, by class of shape."""
@@ -256,8 +257,12 @@ class Operator(Generic[C]):
     def config_names(self, pairing: str) -> list[str]:
         """The names of all that are a candidate for some key on an architecture."""
         if pairing not in self._families:
-            configs = (config for key in self.every_key(pairing) for config in self.candidates(key))
-            self._families[pairing] = {config.name: config.family for config in configs}
+            found: dict[str, str] = {}
+            for key in self._buckets(pairing):
+                with suppress(ValueError):  # the rule is slow, so it is asked only about a new name
+                    new = {x.name: x.family for x in self.candidates(key) if x.name not in found}
+                    found |= new if new and self._answer(key) is not None else {}
+            self._families[pairing] = found
         return list(self._families[pairing])
 
     def emulated_names(self, pairing: str) -> list[str]:

@@ -1,9 +1,7 @@
 """Reports, plots and the start-up benchmark's parts. The times here are made up; nothing is measured."""
 
 import json
-import os
 import re
-import signal
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -94,18 +92,8 @@ def test_bad_arguments_are_named(cli, write):
         assert result.code == 2 and message in result.err
 
 
-def scripted(emit, names, cases, **choice):
-    """In the place of the process that measures."""
-    print('{"gpu": "a library prints this"}', flush=True)
-    emit(**HOST)
-    emit(**row("combine", "a", 10, Peer=20))
-    if "fail" in cases:
-        emit(failure="combine b: out of luck")
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
 def test_a_run_saves_each_result_even_if_a_later_one_fails(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "MEASURE", f"{__name__}:scripted")
+    monkeypatch.setattr(runner, "MEASURE", "toys.bench:measure")
     failed = cli("bench", "combine", "--case", "fail", "--output", tmp_path / "failed")
     assert failed.code == 1 and "combine b: out of luck" in failed.err and "crashed: SIGKILL" in failed.err
     result = cli("bench", "combine", "--quick", "--json", "--output", tmp_path / "whole")

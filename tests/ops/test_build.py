@@ -154,9 +154,7 @@ def stack_bytes(folder):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_candidate_fits_its_cards_shared_and_tensor_memory(arch):
     """With all of the blocks that it counts on an SM, for each of which the driver takes 1 KiB more."""
-    operators = [registry.find(op) for op in registry.built_in()]
-    keys = [(op, key) for op in operators for key in op.every_key(arch)]
-    variants = {x for op, key in keys for config in op.candidates(key) for x in op.variants(key, config)}
+    variants = {x for op in registry.built_in() for x in support.every_choice(op, arch)[1]}
     attention = [x for x in variants if re.search(r"\.sm\d+(_fp8)?:", x.builder)]
     assert len(attention) > 10
     for variant in attention:

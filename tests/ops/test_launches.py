@@ -10,6 +10,7 @@ import itertools
 
 import calls
 import pytest
+import support
 import torch
 
 import jitattn
@@ -120,8 +121,7 @@ def test_every_launch_fits_its_launcher(op, kernels_of, launches):
                 for launch in recorded(op, launches):
                     check(*launch)
                     reached.add(launch[0].builder)
-    keys = operator.every_key(kernels_of)
-    needed = {x.builder for key in keys for c in operator.candidates(key) for x in operator.variants(key, c)}
+    needed = {x.builder for x in support.every_choice(op, kernels_of)[1]}
     assert reached == needed, "calls.py needs a call for each builder"
 
 

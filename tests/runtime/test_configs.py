@@ -200,10 +200,8 @@ def test_sol_attns_auto_takes_the_splits_that_are_cached(monkeypatch, warmed, ta
 @pytest.mark.parametrize("op", registry.built_in())
 @pytest.mark.parametrize("name", arch.TARGETS)
 def test_candidates_have_distinct_names_and_a_family_that_runs_there(op, name):
-    operator = registry.find(op)
-    keys = list(operator.every_key(name))
-    assert keys
-    for key in keys:
-        configs = operator.candidates(key)
+    lists, _ = support.every_choice(op, name)
+    assert lists
+    for configs in lists:
         assert len({config.name for config in configs}) == len(configs) > 0
         assert {config.family for config in configs} <= {"", *arch.ARCHITECTURES[name].families}
