@@ -26,7 +26,6 @@ _NO_BUILDER = "its builder is not installed (see --module)"
 
 def open_store(cache_dir: str | None, *, may_be_absent: bool = False) -> tuple[Store, list[str]]:
     """A store and the names of its entries. One that is missing or cannot be read is not an empty one."""
-
     store = settings.writable_store(settings.open_cache(cache_dir))
     try:
         os.lstat(store.root)
@@ -51,7 +50,6 @@ def open_source(cache_dir: str | None) -> tuple[Store, list[str]]:
 
 def read_whole(store: Store, name: str) -> Entry:
     """An entry that is listed, or an error that says what is wrong with it."""
-
     try:
         if entry := store.read(name):
             return entry
@@ -93,7 +91,6 @@ def _listing(store: Store, name: str, current: dict[str, dict[str, Any] | None])
 
 def ls(cache_dir: CacheDir = None, module: Modules = None, as_json: Json = False) -> None:
     """List the entries. A stale one has other sources or another toolchain than today's."""
-
     # The default cache does not exist until the first build.
     named = cache_dir or settings.variable("JITATTN_CACHE_DIR")
     (store, names), current = open_store(cache_dir, may_be_absent=not named), dict[str, Any]()
@@ -120,7 +117,6 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every entry against its checksums. Changes nothing."""
-
     trusted = settings.open_cache(cache_dir).trusted
     if signed and trusted is None:
         raise ValueError("--signed needs JITATTN_TRUSTED_KEYS")
@@ -188,7 +184,6 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Sign every entry. Signatures travel with `export`, `push` and copies of the folder."""
-
     cache = settings.open_cache(cache_dir)
     if cache.remote and cache.trusted is None:
         raise ValueError(

@@ -83,8 +83,8 @@ def bench(
         for line in (reports.describe_host(report), *map(reports.describe, report["results"])):
             show(line)
     else:
-        choice = runner.Choice(ops or [], kernels_of, quick, cases or [], seed)
-        report, failures = runner.run(choice, output, show)
+        job = {"kernels_of": kernels_of, "quick": quick, "cases": cases or [], "seed": seed}
+        report, failures = runner.run(ops or [], output, show, **job)
     for line in reports.summarize(report):
         show(line)
     if output:

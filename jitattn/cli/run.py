@@ -41,7 +41,6 @@ def recorded_artifacts(
 
 def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
     """The fields of `cache ls`. Only a trace could tell whether the program's source has changed since."""
-
     stale = inputs.get("dsl") not in DSL_VERSIONS or inputs.get("recipe") != identity.RECIPE
     reason = "another release of jitattn stored it" if stale else ""
     state = {"state": "stale" if stale else "current", "reason": reason}
@@ -49,7 +48,6 @@ def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
-
     rows: list[Sequence[str]] = [("jitattn: cute.compile in", *reports.OUTCOMES, "seconds")]
     for library, counts in summary["libraries"].items():
         rows.append((f"  {library}", *(str(counts[x]) for x in reports.OUTCOMES), f"{counts['seconds']:.1f}"))
@@ -70,7 +68,6 @@ def run(
     cache_dir: CacheDir = None,
 ) -> None:
     """Run a program, and cache every cute.compile of its Python processes."""
-
     if report and no_report:
         raise ValueError("pass --report or --no-report, not both")
     settings.open_as_a_call_would(cache_dir)

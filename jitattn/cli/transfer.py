@@ -55,7 +55,6 @@ def _select(
 
 
 def _open_remotes(urls: list[str] | None) -> list[Remote]:
-
     if not (urls := urls or list(filter(None, [settings.variable("JITATTN_REMOTE")]))):
         raise ValueError("there is no remote: pass --remote or set JITATTN_REMOTE")
     return [settings.open_remote(url) for url in dict.fromkeys(urls)]
@@ -85,7 +84,6 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write entries to one reproducible tar file."""
-
     names, read = _select(cache_dir, shapes, arch, shard)
     try:
         count = bundle.export(file, names, read)
@@ -100,7 +98,6 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Merge bundles into the cache. If any is unsound, nothing is written."""
-
     cache = settings.open_cache(cache_dir)
     added, present = bundle.import_bundles(settings.writable_store(cache), files, cache.trusted)
     finish({"imported": added, "present": present}, [f"{added} imported, {present} already present"], as_json)

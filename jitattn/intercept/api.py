@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,16 +46,6 @@ def intercept_all() -> None:
     _everywhere = True
 
 
-@contextmanager
-def _asking() -> Iterator[None]:
-    _install()
-    token = _asked.set(True)
-    try:
-        yield
-    finally:
-        _asked.reset(token)
-
-
 class CachedCompile:
     """`cute.compile`, with its arguments, options and result, by way of the cache."""
 
@@ -65,8 +54,12 @@ class CachedCompile:
 
     @dsl.as_dsl_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with _asking():
+        _install()
+        token = _asked.set(True)
+        try:
             return (self._compiler or dsl.cute_compile())(*args, **kwargs)
+        finally:
+            _asked.reset(token)
 
     def __getitem__(self, options: Any) -> CachedCompile:
         return CachedCompile(dsl.cute_compile()[options])

@@ -13,8 +13,6 @@ builds its own result, and a patch of the DSL acts as it would with no cache.
 | `ast_preprocessor.ast` and `.inspect` | lends the preprocessor quicker ones |
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import functools

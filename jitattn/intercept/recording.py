@@ -9,8 +9,6 @@ A file is named after its entry and appears by a rename, so any number of proces
 recordings merge by copying.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import zipfile

@@ -1,7 +1,5 @@
 """The report of `jitattn run`. Each process appends a line for each compile to the launcher's file."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections import defaultdict

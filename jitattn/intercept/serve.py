@@ -3,8 +3,6 @@
 The compile stays in the program's process, so that its errors are the DSL's own. None is ever stored.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import gc
@@ -214,16 +212,14 @@ class Compile:
         report.add(self.function.partition(".")[0], outcome, seconds)
 
 
-@functools.cache
-def _say_once(message: str) -> None:
-    log.warning("%s", message)
+_warn_once = functools.cache(log.warning)
 
 
 def serving(function: object) -> AbstractContextManager[Compile | None]:
     try:
         return _finishing(Compile(function))
     except ModuleNotFoundError as error:  # the program's environment is not the one that jitattn is in
-        _say_once(f"jitattn does not cache cute.compile in {sys.executable}: {error}")
+        _warn_once("jitattn does not cache cute.compile in %s: %s", sys.executable, str(error))
         return nullcontext()
 
 

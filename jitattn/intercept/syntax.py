@@ -4,8 +4,6 @@ The walks do as those of `ast` do, but pass over the markers, such as `Load` and
 and no place in the source.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import inspect

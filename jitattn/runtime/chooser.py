@@ -10,7 +10,7 @@ from jitattn.core import arch
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.runtime import faults, tuning_records
 from jitattn.runtime.configs import NamedConfig, Options
-from jitattn.runtime.evidence import Evidence, ranked
+from jitattn.runtime.evidence import Evidence
 from jitattn.runtime.tuning_records import TuningRecord
 
 _NOT_ADMITTED = (
@@ -87,10 +87,9 @@ class Chooser:
         """The records that hold, the configs with no fault from best to worst, and the first fault."""
         key, device, shape_class, options, _ = contest
         if not (evidence := self._read(key, device)):
-            return [], ranked([], options), None
+            return [], [config for config in options if config.proven], None
         card = arch.card_model(device)
-        records = evidence.records_for(card, shape_class, key, options)
-        found = {config: evidence.fault(card, key, config, options) for config in ranked(records, options)}
+        records, found = evidence.weigh(card, shape_class, key, options)
         sound, first = [config for config, fault in found.items() if not fault], next(iter(found), None)
         if first and found[first] and sound:
             message = f"{first.name} does not serve on {card}, as `jitattn tune` found: {found[first]}"

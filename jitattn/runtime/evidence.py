@@ -39,20 +39,21 @@ class Evidence:
         self.faults = faults.Faults(cache, self.records)
         self.binaries = Binaries()
 
-    def records_for(
+    def weigh(
         self, card: str, shape_class: str, key: KernelKey, options: Options
-    ) -> list[TuningRecord]:
-        """Those that hold for a key, the newest first."""
+    ) -> tuple[list[TuningRecord], dict[NamedConfig, str | None]]:
+        """The records that hold for a key, the newest first, and what bars each config, the best first."""
         own = (x for x in self.records if x.shape_class == shape_class and x.card == card)
-        return [record for record in own if holds(record, key, options, self.binaries)]
+        records = [record for record in own if holds(record, key, options, self.binaries)]
+        return records, {x: self._fault(card, key, x, options) for x in _ranked(records, options)}
 
-    def fault(self, card: str, key: KernelKey, config: NamedConfig, options: Options) -> str | None:
-        """What bars a config. Either DSL's binary may be the one to load, so a fault of one bars both."""
+    def _fault(self, card: str, key: KernelKey, config: NamedConfig, options: Options) -> str | None:
+        """Either DSL's binary may be the one to load, so a fault of one bars both."""
         digests = (digest for each in self.binaries.of(key, options[config]) for digest in each)
         return next(map(faults.describe, self.faults.against(card, config.name, digests).values()), None)
 
 
-def ranked(records: Sequence[TuningRecord], options: Options) -> list[NamedConfig]:
+def _ranked(records: Sequence[TuningRecord], options: Options) -> list[NamedConfig]:
     """The winners of a key's records, then its other proven configs, less those that the newest saw fail."""
     by_name, default = {config.name: config for config in options}, next(iter(options))
     winners = [by_name.get(record.winner, default) for record in records]

@@ -10,7 +10,7 @@ from jitattn.cache_tools.entry import FAULTS
 from jitattn.cache_tools.tiers import Cache
 from jitattn.core.keys import KernelKey, Variant
 from jitattn.runtime import driver, faults, tuning_records
-from jitattn.runtime.evidence import Evidence, ranked
+from jitattn.runtime.evidence import Evidence
 from jitattn.runtime.operator import Operator
 
 log = logging.getLogger("jitattn")
@@ -41,9 +41,9 @@ class Winners:
         for key in keys if cards else ():
             options, shape_class = operator.options(key), operator.shape_class(key)
             for card in sorted(cards):
-                records = evidence.records_for(card, shape_class, key, options)
+                records, found = evidence.weigh(card, shape_class, key, options)
                 self.used.update(record.name for record in records)
-                sound = [x for x in ranked(records, options) if not evidence.fault(card, key, x, options)]
+                sound = [config for config, fault in found.items() if not fault]
                 # The best proven one serves wherever another DSL's build of the winner is not admitted.
                 for config in [*sound[:1], *[x for x in sound if x.proven][:1]]:
                     needs += [(key, variant) for variant in options[config]]

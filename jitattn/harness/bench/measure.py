@@ -34,11 +34,6 @@ def _measure(name: str, case: str, benchmark: problem.Benchmark) -> Iterator[Res
     yield Result(name, case, ours, times, figures)
 
 
-def _whole(name: str, quick: bool) -> Iterator[Result]:
-    """A benchmark that is not a list of one operator's problems."""
-    yield from importlib.import_module(f"{__package__}.{name}").run(quick)
-
-
 def main(
     emit: child.Emit, names: list[str], kernels_of: str | None, quick: bool, cases: list[str], seed: int
 ) -> None:
@@ -48,8 +43,8 @@ def main(
     work: dict[str, Callable[[], Iterable[Result]]] = {}
     needed = []
     for name in names:
-        if name not in problems.BENCHMARKS:
-            work[name] = partial(_whole, name, quick)
+        if name not in problems.BENCHMARKS:  # it is no list of one operator's problems
+            work[name] = partial(importlib.import_module(f"{__package__}.{name}").run, quick)
             continue
         benchmark = problems.module_of(name).bench(seed)[name]
         for case in list(benchmark.cases)[benchmark.quick if quick else slice(None)]:

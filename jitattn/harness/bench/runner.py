@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from jitattn.core.errors import JitAttnError, brief, suggest
 from jitattn.harness import child, host, problems
@@ -14,27 +14,21 @@ USUAL = ["startup", *problems.BENCHMARKS]
 NAMES = [*USUAL, "wan"]  # it needs an extra
 
 
-class Choice(NamedTuple):
-    """What to measure, as the command's options say."""
+def run(
+    names: list[str], output: str | None, show: Callable[[str], None], **job: Any
+) -> tuple[reports.Report, list[str]]:
+    """The report, and why some cases have no result. Each is shown and saved as it comes.
 
-    names: list[str]
-    kernels_of: str | None
-    quick: bool
-    cases: list[str]
-    seed: int
-
-
-def run(choice: Choice, output: str | None, show: Callable[[str], None]) -> tuple[reports.Report, list[str]]:
-    """The report, and why some cases have no result. Each is shown and saved as it comes."""
-    for name in choice.names:
+    `job` has the other parameters of `measure.main`.
+    """
+    for name in names:
         if name not in NAMES:
             raise ValueError(f"there is no benchmark {brief(name)}; {suggest(name, NAMES)}")
-    host.check_kernels_of(choice.kernels_of)
+    host.check_kernels_of(job["kernels_of"])
     if output:
         reports.check_can_plot()
         Path(output).mkdir(parents=True, exist_ok=True)
-    names = choice.names or (problems.BENCHMARKS if choice.cases else USUAL)
-    job = choice._replace(names=list(dict.fromkeys(names)))._asdict()
+    job["names"] = list(dict.fromkeys(names or (problems.BENCHMARKS if job["cases"] else USUAL)))
     report: reports.Report = {}
     failures = []
     with closing(child.events(MEASURE, job, echo=True)) as events:
