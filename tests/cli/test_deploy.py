@@ -68,9 +68,8 @@ class Host:
     def __init__(self, folder, wheel, requirements, *, c_compiler):
         venv.create(folder, symlinks=True)
         self.bin, site = folder / "bin", next(folder.glob("lib/*/site-packages"))
-        installed = support.run(
-            *PIP, "--python", self.bin / "python", "install", "--no-deps", "--no-index", wheel
-        )
+        options = ("--no-deps", "--no-index", "--no-compile")
+        installed = support.run(*PIP, "--python", self.bin / "python", "install", *options, wheel)
         assert installed.code == 0, installed.err
         for distribution in with_dependencies(requirements):
             for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
