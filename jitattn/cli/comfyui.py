@@ -25,7 +25,7 @@ def comfyui(
     ],
     as_json: Json = False,
 ) -> None:
-    """Add the Sol-Attn node to a ComfyUI that runs in this Python environment."""
+    """Add the Sol-Attn nodes to a ComfyUI that runs in this Python environment."""
     root = Path(os.path.expanduser(folder)).absolute()
     nodes = root if root.name == "custom_nodes" else root / "custom_nodes"
     if not folder.strip() or not nodes.is_dir():
@@ -37,4 +37,4 @@ def comfyui(
     except FileExistsError:
         if not path.is_file() or path.stat().st_size != len(_LOADER) or path.read_bytes() != _LOADER.encode():
             raise ValueError(f"{path} exists and is not what this command writes: move it away") from None
-    finish({"path": str(path)}, [f"Wrote {path}. Restart ComfyUI to load the node."], as_json)
+    finish({"path": str(path)}, [f"Wrote {path}. Restart ComfyUI to load the nodes."], as_json)

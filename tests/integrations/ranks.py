@@ -15,8 +15,8 @@ import torch.distributed as dist
 import video_models as models
 from torch.distributed.device_mesh import init_device_mesh
 
-from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn
-from jitattn.integrations.diffusers import layers as sol_layers
+from jitattn.integrations._shared.video import pieces
+from jitattn.integrations.diffusers import calibrate_sol_attn, disable_sol_attn, enable_sol_attn
 
 RANKS = 2
 
@@ -94,6 +94,32 @@ def ulysses(build, options, switch_first, shapes):
     }
 
 
+def calibrated(heads, options, folder):
+    """A calibration made alone and one made among the ranks, and two steps under the second's file."""
+    run, path = wan(heads, size=(4, 16, 20)), folder / f"{heads}-heads.json"
+    models.group_keys(run.model)
+    dense = run(499)
+    alone = calibrate_sol_attn(run.model, run, density=0.7, progress=False)
+
+    def two_steps(calibration):
+        enable_sol_attn(run.model, dense_steps=0, calibration=calibration, keep_order=2)
+        out = [run(500), run(499)][1]
+        disable_sol_attn(run.model)
+        return out
+
+    expected = two_steps(alone)
+    parallelize(run, ulysses_degree=RANKS, **options)
+    together = calibrate_sol_attn(run.model, run, density=0.7)
+    together.save(path)
+    return {
+        "choices": [
+            [x.calibration.to_dict() for x in each.transformers[0].layers] for each in (alone, together)
+        ],
+        "error": models.error(two_steps(path), expected),
+        "effect": models.error(expected, dense),
+    }
+
+
 def staying_dense():
     """The counters of the calls that Sol-Attn must leave alone."""
     outcomes = {}
@@ -126,14 +152,15 @@ def rank(index, folder):
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     dist.all_gather = all_gather
     torch.library.impl("aten::_scaled_dot_product_flash_attention", "CPU", flash_attention)
-    shapes, sol_attn = [], sol_layers.sol_attn
+    shapes, sol_attn = [], pieces.sol_attn
 
     def spy(q, k, v, **options):
         shapes.append(list(q.shape))
         return sol_attn(q, k, v, **options)
 
-    sol_layers.sol_attn = spy
+    pieces.sol_attn = spy
     found = {name: ulysses(*case, turn % 2, shapes) for turn, (name, case) in enumerate(ULYSSES.items())}
+    found["calibrated"] = [calibrated(2, {}, folder), calibrated(3, UNEVEN, folder)]
     (folder / f"{index}.json").write_text(json.dumps(found | staying_dense()))
     dist.destroy_process_group()
 

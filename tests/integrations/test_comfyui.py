@@ -6,17 +6,22 @@ import json
 import os
 import runpy
 import sys
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import support
 import torch
+import torch._dynamo.testing
+import torch.nn.functional as F
 
 from jitattn import sol_attn
 from jitattn.cli import main
 from jitattn.integrations import comfyui as integration
+from jitattn.integrations._shared.video import orders, pieces
+from jitattn.integrations._shared.video.calibration import ModelCalibration
 
-NODE, OVERRIDE = "JitattnSolAttn", "optimized_attention_override"
+NODE, CALIBRATE, OVERRIDE = "JitattnSolAttn", "JitattnCalibrateSolAttn", "optimized_attention_override"
 WORKFLOW = json.loads((support.ROOT / "examples/comfyui/wan-text-to-video.json").read_text())
 LAYERS, VIDEO, TEXT, STEPS = 2, 5 * 10 * 11, 20, 5
 ALL_EXACT = -10.0
@@ -26,14 +31,38 @@ def error(out, expected):
     return ((out - expected).float().norm() / expected.float().norm()).item()
 
 
-def patched(model, **inputs):
+def patched(model, node=NODE, **inputs):
     """As ComfyUI calls a node, with the widgets' defaults, but sparse from the start and at any length."""
-    node = integration.NODE_CLASS_MAPPINGS[NODE]
+    node = integration.NODE_CLASS_MAPPINGS[node]
     widgets = {name: spec[1]["default"] for name, spec in node.INPUT_TYPES()["required"].items() if spec[1:]}
     (result,) = getattr(node(), node.FUNCTION)(
         model=model, **widgets | {"start_percent": 0, "min_tokens": 0} | inputs
     )
     return result
+
+
+def mock_model(name="Network"):
+    """Enough of a model for the node, with three blocks."""
+    network = type(name, (torch.nn.Module,), {})()
+    network.blocks = torch.nn.ModuleList(torch.nn.Identity() for _ in range(3))
+    model = Mock(get_model_object=lambda _: network)
+    model.clone.return_value = model
+    return model
+
+
+def begin_pass(model):
+    """The node's attention over [B, T, H, D]. It gives None for a dense call."""
+    *_, wrapper = model.add_wrapper_with_key.call_args.args
+    executor = Mock(side_effect=lambda *args: args[-1][OVERRIDE])
+    executor.class_obj.model_sampling.percent_to_sigma = lambda share: 1 - share
+    executor.class_obj.diffusion_model = model.get_model_object("")
+    override = wrapper(executor, torch.zeros(1), torch.tensor([0.5]), None, None, None, {})
+
+    def attend(q, k, v, **options):
+        out = override(lambda *x, **y: None, *(x.flatten(2) for x in (q, k, v)), q.shape[2], **options)
+        return None if out is None else out.view(q.shape)
+
+    return attend
 
 
 def test_the_command_writes_a_file_that_offers_the_workflows_node(tmp_path, cli):
@@ -69,20 +98,59 @@ def test_the_command_overwrites_nothing_that_it_did_not_write(tmp_path, cli, wri
         ({"min_tokens": 0.5}, TypeError),
         ({"sink_tokens": -1}, ValueError),
         ({"precision": "fp8"}, ValueError),
+        ({"dense_layers": 1}, TypeError),
+        *(({"dense_layers": x}, ValueError) for x in ("first", "3", "-4", "2-1", "0-3", "0 1", "9" * 5000)),
+        ({"calibration": "../secret.json"}, ValueError),
+        ({"keep_order": 2}, ValueError),
+        *(({"name": x, "node": CALIBRATE}, ValueError) for x in ("", "../up", "a/b", ".hidden", "a\n")),
+        ({"budget": "time", "node": CALIBRATE}, ValueError),
+        ({"value": -1, "node": CALIBRATE}, ValueError),
     ],
 )
 def test_bad_input_is_named(inputs, kind):
     with pytest.raises(kind, match=f"^{next(iter(inputs))} must"):
-        patched(None, **inputs)
+        patched(mock_model(), **inputs)
 
 
 @pytest.mark.parametrize("precision", ["16bit", "int8"])
 def test_the_precision_reaches_the_call(precision):
-    *_, wrapper = patched(Mock(), precision=precision, sink_tokens=5).add_wrapper_with_key.call_args.args
     q, k, v = torch.randn(3, 1, 300, 1, 128, dtype=torch.bfloat16)
-    out = wrapper.__self__.attend(True, None, None, *(x.flatten(2) for x in (q, k, v)), 1)
+    attend = begin_pass(patched(mock_model(), precision=precision, sink_tokens=5))
     sink = {"sink_start": 0, "sink_tokens": 5, "dense_sink_queries": True}
-    assert torch.equal(out, sol_attn(q, k, v, precision=precision, **sink).flatten(2))
+    assert torch.equal(attend(q, k, v), sol_attn(q, k, v, precision=precision, **sink))
+
+
+def test_minimaxs_sinks_are_all_before_its_video_and_its_refiner_is_no_layer(seen):
+    segments = [(0, 70, "text"), (70, 100, "cond"), (100, 130, "audio"), (130, 400, "video")]
+    options = {"minimax_h3_layout": SimpleNamespace(seq_len=400, segments=segments)}
+    attend = begin_pass(patched(mock_model("MiniMaxH3Model"), dense_layers="0, -1"))
+    q, k, v = torch.randn(3, 1, 400, 1, 128, dtype=torch.bfloat16)
+    assert attend(q[:, :70], k[:, :70], v[:, :70], transformer_options=options) is None
+    outputs = [attend(q, k, v, transformer_options=options | {"block_index": i}) for i in range(3)]
+    assert [out is not None for out in outputs] == [False, True, False] and seen == [(400, 0, 130)]
+
+
+@pytest.mark.parametrize("kind", ["bool", "bias", "full", "by query", "by sample", "all hidden"])
+def test_a_mask_is_served_if_it_only_hides_padding(kind, seen):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 300, 2, 128, dtype=torch.bfloat16)
+    real = ((torch.arange(300) < 30) | (torch.arange(300) >= 100))[None, None, None]
+    mask = {
+        "bool": real,
+        "bias": torch.zeros(2, 1, 1, 300).masked_fill(~real, -torch.inf),
+        "full": real | True,
+        "by query": real.expand(1, 1, 300, 300).tril(),
+        "by sample": torch.cat([real, real | True]),
+        "all hidden": real & False,
+    }[kind]
+    k, v = (
+        x.masked_fill(~real[0, 0, 0, :, None, None], 50) if kind in ("bool", "bias") else x for x in (k, v)
+    )
+    out = begin_pass(patched(mock_model(), tau=ALL_EXACT, sink_start=10, sink_tokens=100))(q, k, v, mask=mask)
+    assert seen == {"bool": [(230, 10, 30)], "bias": [(230, 10, 30)], "full": [(300, 10, 100)]}.get(kind, [])
+    if seen:
+        dense = F.scaled_dot_product_attention(*(x.transpose(1, 2).float() for x in (q, k, v)), mask)
+        assert error(out, dense.transpose(1, 2)) < 0.005
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +189,7 @@ def seen(monkeypatch):
         calls.append((q.shape[1], options["sink_start"], options["sink_tokens"]))
         return sol_attn(q, k, v, **options)
 
-    monkeypatch.setattr(integration, "sol_attn", spy)
+    monkeypatch.setattr(pieces, "sol_attn", spy)
     return calls
 
 
@@ -148,18 +216,26 @@ def hunyuan(comfy):
     sizes = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 8, "context_in_dim": 16, "hidden_size": 128}
     sizes |= {"mlp_ratio": 0.25, "num_heads": 1, "depth": 1, "depth_single_blocks": LAYERS - 1}
     rest = {"axes_dim": [16, 56, 56], "theta": 256, "patch_size": [1, 2, 2], "qkv_bias": True}
-    off = dict.fromkeys(("guidance_embed", "byt5", "meanflow"), False)
-    return small(comfy, "HunyuanVideo", image_model="hunyuan_video", **sizes, **rest, **off)
+    off = dict.fromkeys(("guidance_embed", "meanflow", "meanflow_sum", "use_cond_type_embedding"), False)
+    rest |= {"image_model": "hunyuan_video", "vision_in_dim": None, "byt5": False}
+    return small(comfy, "HunyuanVideo", **sizes, **rest, **off)
 
 
-def sample(comfy, model, steps=STEPS, **extra):
+def mochi(comfy):
+    sizes = {"in_channels": 12, "hidden_size_x": 128, "hidden_size_y": 32, "num_heads": 1, "depth": LAYERS}
+    rest = {"t5_feat_dim": 16, "qk_norm": True, "learn_sigma": False, "use_t5": True, "timestep_scale": 1000}
+    return small(comfy, "GenmoMochi", image_model="mochi_preview", mlp_ratio_x=96, **sizes, **rest)
+
+
+def sample(comfy, model, steps=STEPS, cfg=1.0, **extra):
     generator = torch.Generator().manual_seed(1)
     text, pooled = (torch.randn(1, *shape, generator=generator) for shape in ((TEXT, 16), (8,)))
-    prompt = [[text, {"pooled_output": pooled, **extra}]]
+    prompt = [[extra.pop("text", text), {"pooled_output": pooled, **extra}]]
+    negative = [[-text[:, :7], {"pooled_output": pooled}]]  # of another length, so it takes its own pass
     latent = {"samples": torch.zeros(1, 16, 5, 20, 22)}
     with torch.inference_mode():
         (out,) = comfy.nodes["KSampler"]().sample(
-            model, 0, steps, 1.0, "euler", "simple", prompt, prompt, latent
+            model, 0, steps, cfg, "euler", "simple", prompt, negative, latent
         )
     return out["samples"]
 
@@ -226,15 +302,104 @@ def test_a_second_node_replaces_the_first(comfy, seen):
     assert len(seen) == LAYERS
 
 
-def test_joint_attention_takes_sinks_and_warns_without_them(comfy, seen, caplog):
-    model = hunyuan(comfy)
-    dense = sample(comfy, model, steps=1)
-    exact = patched(model, tau=ALL_EXACT, sink_start=-TEXT, sink_tokens=TEXT, min_tokens=TEXT + 1)
-    assert error(sample(comfy, exact, steps=1), dense) < 0.01
-    assert seen == [(VIDEO + TEXT, VIDEO, TEXT)] * LAYERS
-    assert not any("sink_tokens" in line for line in support.warnings_in(caplog))
-    patched(model)
-    assert any("sink_tokens" in line for line in support.warnings_in(caplog))
+@pytest.mark.parametrize(
+    ("build", "extra", "expected"),
+    [
+        (hunyuan, {}, (TEXT + VIDEO, 0, TEXT)),
+        (hunyuan, {"attention_mask": (torch.arange(TEXT) < 7)[None].long()}, (7 + VIDEO, 0, 7)),
+        (hunyuan, {"ref_latent": torch.ones(1, 16, 1, 20, 22)}, (TEXT + 110 + VIDEO, 0, TEXT + 110)),
+        (mochi, {"attention_mask": (torch.arange(TEXT) < 7)[None].long()}, (VIDEO + 7, VIDEO, 7)),
+    ],
+)
+def test_the_node_finds_the_text_of_a_known_model_and_drops_its_padding(
+    comfy, seen, caplog, build, extra, expected
+):
+    model = build(comfy)
+    dense = sample(comfy, model, steps=1, **extra)
+    assert error(sample(comfy, patched(model, tau=ALL_EXACT), steps=1, **extra), dense) < 0.01
+    assert seen == [expected] * LAYERS and not [x for x in caplog.records if x.name == "jitattn"]
+    sample(comfy, patched(model, sink_start=-256, sink_tokens=256), steps=1, **extra)
+    assert seen == [expected] * 2 * LAYERS and any("ignores sink_" in x for x in support.warnings_in(caplog))
+
+
+def test_hunyuans_sink_is_where_its_text_is(comfy, monkeypatch):
+    """In the first layer, only the text's keys depend on the prompt."""
+    calls = []
+    monkeypatch.setattr(pieces, "sol_attn", lambda q, k, v, **options: calls.append((k, options)) or q)
+    model = patched(hunyuan(comfy), dense_layers="1")
+    for text in (0, 1):
+        sample(comfy, model, steps=1, text=torch.full((1, TEXT, 16), float(text)))
+    (before, options), (after, _) = calls
+    start, count = options["sink_start"], options["sink_tokens"]
+    assert (before != after).any(3)[0, :, 0].nonzero()[:, 0].tolist() == list(range(start, start + count))
+
+
+def test_an_unknown_joint_model_warns_without_sinks(caplog):
+    for inputs, warnings in (({"sink_tokens": 5}, 0), ({}, 1)):
+        patched(mock_model(), **inputs)
+        assert sum("sink_tokens" in line for line in support.warnings_in(caplog)) == warnings
+
+
+def vace(comfy):
+    sizes = {"dim": 128, "num_heads": 1, "ffn_dim": 32, "text_dim": 16, "num_layers": 2}
+    return small(
+        comfy, "WAN21_Vace", image_model="wan2.1", model_type="vace", vace_layers=2, vace_in_dim=96, **sizes
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "layers", "sparse"),
+    [
+        (hunyuan, "0", [False, True]),
+        (hunyuan, "-1", [True, False]),
+        (wan, "0-1", [False, False]),
+        (vace, "0, 3", [False, True, True, False]),  # each block is followed by its control block
+        (mochi, "1", [True, False]),
+    ],
+)
+def test_listed_layers_stay_dense(comfy, seen, build, layers, sparse):
+    calls = []
+
+    def other(backend, q, k, *args, **kwargs):
+        if max(k.shape) >= VIDEO:
+            calls.append(len(seen) + len(calls))
+        return backend(q, k, *args, **kwargs)
+
+    model = patched(build(comfy), dense_layers=layers)
+    model.model_options["transformer_options"][OVERRIDE] = other
+    sample(comfy, model, steps=1, attention_mask=torch.ones(1, TEXT).long())
+    assert [turn not in calls for turn in range(len(seen) + len(calls))] == sparse
+
+
+def test_a_dense_run_writes_a_calibration_that_the_node_takes(comfy, monkeypatch):
+    model, folder = wan(comfy), comfy.base / "models" / "sol_attn"
+    dense, errors = sample(comfy, model, steps=2), []
+    for value, file in ((0.02, "wan.json"), (0.3, "wan_2.json")):
+        calibrating = patched(model, CALIBRATE, name="wan", value=value)
+        for _ in range(2):
+            assert torch.equal(sample(comfy, calibrating, steps=2), dense)
+        layers = ModelCalibration.load(folder / file).transformers[0].layers
+        assert len(layers) == LAYERS and all(layer.error <= value for layer in layers)
+        errors.append(error(sample(comfy, patched(model, calibration=file), steps=2), dense))
+    assert 3 * errors[0] < errors[1]
+    assert comfy.nodes[NODE].INPUT_TYPES()["optional"]["calibration"][0] == ["none", "wan.json", "wan_2.json"]
+
+    with pytest.raises(ValueError, match=r"another model: .* 2 layers, .* with 1"):
+        patched(wan(comfy, num_layers=1), calibration="wan.json")
+    with pytest.raises(ValueError, match=r"another model: .*WanModel.*HunyuanVideo"):
+        patched(hunyuan(comfy), calibration="wan.json")
+    with pytest.raises(ValueError, match="another model: its layer 0 has 2 heads"):
+        sample(comfy, patched(wan(comfy, num_heads=4), calibration="wan.json", start_percent=0.9), steps=1)
+    with pytest.raises(ValueError, match=r"no call of this run could be calibrated.* for min_tokens"):
+        sample(comfy, patched(model, CALIBRATE, min_tokens=4096), steps=1)
+
+    made, order = [], orders.sol_attn_order
+    monkeypatch.setattr(orders, "sol_attn_order", lambda *x, **y: made.append(1) or order(*x, **y))
+    (folder / "wan.json").write_text((folder / "wan_2.json").read_text().replace("raster", "content"))
+    kept = patched(model, calibration="wan.json", keep_order=2, dense_layers="0")
+    for videos in (1, 2):
+        sample(comfy, kept, steps=3, cfg=2.0)
+        assert len(made) == videos * 2 * 2  # at the first and the third step, for each pass
 
 
 @pytest.mark.parametrize("cause", ["schedule", "min_tokens", "dtype", "head_dim", "mask"])
@@ -242,9 +407,8 @@ def test_a_run_that_stays_dense_is_unchanged_and_says_why(comfy, caplog, cause):
     config = {"dtype": {"dtype": torch.float32}, "head_dim": {"num_heads": 8}}.get(cause, {})
     inputs = {"schedule": {"start_percent": 0.2}, "min_tokens": {"min_tokens": VIDEO + 1}}.get(cause, {})
     model, extra = wan(comfy, **config), {}
-    if cause == "mask":
-        model, extra = hunyuan(comfy), {"attention_mask": (torch.arange(TEXT) < 7)[None].long()}
-        inputs = {"min_tokens": TEXT + 1}
+    if cause == "mask":  # which weighs the text's tokens
+        model, extra = hunyuan(comfy), {"attention_mask": torch.linspace(-1, 0, TEXT)[None]}
     assert torch.equal(sample(comfy, patched(model, **inputs), 1, **extra), sample(comfy, model, 1, **extra))
     (warning,) = (line for line in support.warnings_in(caplog) if "no call of Sol-Attn" in line)
     assert f"{LAYERS} for {cause}" in warning
@@ -286,8 +450,10 @@ def test_each_layout_of_comfyuis_attention(comfy, skip_reshape, skip_output_resh
 def test_the_node_works_beside_torch_compile(comfy, seen):
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-    model = patched(wan(comfy, num_layers=1), start_percent=0.3)
-    expected = sample(comfy, model, steps=3)
-    set_torch_compile_wrapper(model, backend="eager")
-    torch.testing.assert_close(sample(comfy, model, steps=3), expected)
-    assert len(seen) == 4
+    model, counter = wan(comfy, num_layers=1), torch._dynamo.testing.CompileCounter()
+    expected = sample(comfy, patched(model, start_percent=0.3), steps=3)
+    set_torch_compile_wrapper(model, backend=counter)
+    sample(comfy, patched(model, start_percent=1, tau=2), steps=3)
+    graphs = counter.frame_count
+    torch.testing.assert_close(sample(comfy, patched(model, start_percent=0.3), steps=3), expected)
+    assert len(seen) == 4 and counter.frame_count == graphs > 0

@@ -1,5 +1,6 @@
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import support
@@ -12,6 +13,7 @@ diffusers = pytest.importorskip("diffusers")
 
 from video_models import LAYERS, TEXT, VIDEO, Hunyuan, Wan, error  # noqa: E402
 
+from jitattn.integrations._shared.video import pieces  # noqa: E402
 from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn  # noqa: E402
 from jitattn.integrations.diffusers import layers as integration  # noqa: E402
 
@@ -54,7 +56,7 @@ def test_int8_only_rounds_and_heads_of_64_are_served(card):
 
 @pytest.mark.parametrize("lengths", [(7, 70), (30, 30), (TEXT, 1)])
 def test_text_is_a_sink_and_its_padding_is_not_attended(lengths, monkeypatch):
-    seen, sol_attn = Counter(), integration.sol_attn
+    seen, sol_attn = Counter(), pieces.sol_attn
 
     def spy(q, k, v, **options):
         out = sol_attn(q, k, v, **options)
@@ -64,7 +66,7 @@ def test_text_is_a_sink_and_its_padding_is_not_attended(lengths, monkeypatch):
         assert error(out[:, -text:].float(), dense.transpose(1, 2)) < 0.004
         return out
 
-    monkeypatch.setattr(integration, "sol_attn", spy)
+    monkeypatch.setattr(pieces, "sol_attn", spy)
     run = Hunyuan(lengths=lengths)
     enable_sol_attn(run.model, dense_steps=0, dense_layers=0)
     before = run()
@@ -224,6 +226,59 @@ def test_reentrant_checkpointing_gives_the_dense_models_gradients(around):
         return run.model.blocks[1].attn1.to_q.weight.grad if around == "blocks" else latents.grad
 
     assert torch.equal(gradient(True), gradient(False))
+
+
+def _around_a_function(run, switch, checkpointed):
+    """No input of the model shows that a gradient will be asked for."""
+    latents, text = run.inputs.values()
+    weight = torch.ones((), requires_grad=True)
+    return weight, checkpointed(lambda x: run.model(latents, torch.tensor([500]), text * x)[0], weight)
+
+
+def _around_forward(run, switch, checkpointed):
+    latents, text = run.inputs.values()
+    text.requires_grad_()
+    return text, checkpointed(lambda x: run.model.forward(latents, torch.tensor([500]), x)[0], text)
+
+
+def _around_a_teacher(run, switch, checkpointed):
+    """The model itself needs no gradient, in either run."""
+    weight = torch.ones((), requires_grad=True)
+    return weight, checkpointed(lambda x: run()[:1].abs() * x, weight)
+
+
+def _around_blocks_with_an_adapter(run, switch, checkpointed):
+    """The only weight to train is in a hook."""
+    weight = torch.ones((), requires_grad=True)
+    run.model.patch_embedding.register_forward_hook(lambda module, args, out: out * weight)
+    run.model.enable_gradient_checkpointing(checkpointed)
+    if switch == "compiled":
+        compile_blocks(run.model)
+    return weight, run(grad=True)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    ("build", "switch"),
+    [
+        *((x, "eager") for x in (_around_a_function, _around_forward, _around_a_teacher)),
+        *((_around_blocks_with_an_adapter, x) for x in ("eager", "compiled")),
+    ],
+)
+def test_both_runs_of_any_checkpoint_are_dense(build, switch, reentrant):
+    def results(switched):
+        run = Wan(heads=1)
+        run.model.requires_grad_(False)
+        run.inputs["hidden_states"] = run.inputs["hidden_states"][:1, :, :3]
+        run.inputs["encoder_hidden_states"] = run.inputs["encoder_hidden_states"][:1]
+        run.timesteps = lambda timestep: torch.tensor([timestep])
+        if switched:
+            enable_sol_attn(run.model, dense_steps=0)
+        leaf, out = build(run, switched and switch, partial(checkpoint, use_reentrant=reentrant))
+        out.float().square().sum().backward()
+        return out, leaf.grad
+
+    torch.testing.assert_close(results(True), results(False), rtol=0, atol=0)
 
 
 def test_a_saved_or_copied_model_is_switched_on_its_own(tmp_path):

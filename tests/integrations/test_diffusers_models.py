@@ -12,8 +12,8 @@ diffusers = pytest.importorskip("diffusers")
 import video_models as models  # noqa: E402
 from video_models import LAYERS, TEXT, VIDEO, error  # noqa: E402
 
+from jitattn.integrations._shared.video import pieces  # noqa: E402
 from jitattn.integrations.diffusers import disable_sol_attn, enable_sol_attn, profile_sol_attn  # noqa: E402
-from jitattn.integrations.diffusers import layers as sol_layers  # noqa: E402
 
 ALL_EXACT, ROUNDING = -1e9, 0.01
 PACKED = TEXT + models.MiniMax.FRAME + models.MiniMax.AUDIO
@@ -25,6 +25,8 @@ CASES = {
     models.Cosmos: (None, [(VIDEO, 0, 0)]),
     models.Hunyuan15: (None, [(VIDEO + 15, VIDEO, 15), (VIDEO + 75, VIDEO, 75)]),
     models.MiniMax: (None, [(TEXT + models.MiniMax.AUDIO + VIDEO, 0, PACKED)]),
+    models.Cosmos3: (None, [(TEXT + VIDEO, 0, TEXT)]),
+    models.Cosmos3Sound: (None, [(TEXT + VIDEO + 30, 0, TEXT + 30)]),
     models.CogVideo: (slice(TEXT), [(TEXT + VIDEO, 0, TEXT)]),
     models.Mochi: (slice(VIDEO, None), [(VIDEO + 7, VIDEO, 7), (VIDEO + 70, VIDEO, 70)]),
 }
@@ -33,18 +35,18 @@ CASES = {
 @pytest.fixture
 def seen(monkeypatch):
     """The arguments of each call of Sol-Attn."""
-    calls, sol_attn = [], sol_layers.sol_attn
+    calls, sol_attn = [], pieces.sol_attn
 
     def spy(q, k, v, **options):
         calls.append((q, k, v, options))
         return sol_attn(q, k, v, **options)
 
-    monkeypatch.setattr(sol_layers, "sol_attn", spy)
+    monkeypatch.setattr(pieces, "sol_attn", spy)
     return calls
 
 
 def sinks_in(seen):
-    return [(q.shape[1], options["sink_start"], options["sink_tokens"]) for q, _, _, options in seen]
+    return [(k.shape[1], options["sink_start"], options["sink_tokens"]) for _, k, _, options in seen]
 
 
 def no_sparse_call(caplog):
@@ -84,6 +86,36 @@ def test_hunyuan15_without_an_image_has_only_its_texts_as_sinks(seen):
     enable_sol_attn(run.model, dense_steps=0, dense_layers=LAYERS - 1, tau=ALL_EXACT)
     assert error(run(), dense) < ROUNDING
     assert sinks_in(seen) == [(VIDEO + 10, VIDEO, 10), (VIDEO + 70, VIDEO, 70)]
+
+
+def test_cosmos3s_sound_is_moved_beside_its_text_and_its_blocks_compile_whole(seen):
+    run = models.Cosmos3Sound(heads=1)
+    enable_sol_attn(run.model, dense_steps=1, dense_layers=LAYERS - 1, tau=9)
+    expected = [run(900), run(800)]
+    ((q, k, _, _),) = seen
+    assert (q.shape[1:3], k.shape[1:3]) == ((VIDEO + 30, 2), (TEXT + VIDEO + 30, 1))
+    torch.compiler.reset()
+    run.model.compile_repeated_blocks(fullgraph=True, backend="eager")
+    torch.testing.assert_close([run(900), run(800)], expected)
+
+    sound = run.sound
+    disable_sol_attn(run.model)
+    with torch.compiler.set_stance("force_eager"):
+        assert error(expected[1], run(800)) > 5 * error(sound, run.sound)
+
+
+def test_a_cache_of_earlier_keys_is_attended(seen):
+    class Streaming:
+        def __call__(self, attn, hidden_states, *rest):
+            q, k, v = (x(hidden_states)[:, None] for x in (attn.to_q, attn.to_k, attn.to_v))
+            k, v = (torch.cat([x[:, :, :100].flip(3), x], 2) for x in (k, v))
+            return F.scaled_dot_product_attention(q, k, v)[:, 0]
+
+    run = models.Wan(heads=1)
+    run.model.blocks[-1].attn1.set_processor(Streaming())
+    dense = run()
+    enable_sol_attn(run.model, dense_steps=0, dense_layers=LAYERS - 1, sinks=slice(64), tau=ALL_EXACT)
+    assert error(run(), dense) < ROUNDING and sinks_in(seen) == [(100 + VIDEO, 0, 64)]
 
 
 def test_an_unknown_layout_stays_dense_and_says_how_to_describe_it(caplog, seen):
@@ -207,6 +239,7 @@ def test_the_profile_equals_a_measurement_by_hand_and_leaves_the_model_dense(see
         run.model,
         lambda: outputs.extend(map(run, (900, 500, 100))),
         taus=[1],
+        errors=[],
         precisions=["int8"],
         dense_steps=1,
     )
@@ -218,11 +251,11 @@ def test_the_profile_equals_a_measurement_by_hand_and_leaves_the_model_dense(see
         (2, "single_transformer_blocks.1.attn"),
     ]
 
-    last_layer = [seen[4:6], seen[10:12]]  # in two steps, with a call for each sample
+    last_layer = [seen[10:12], seen[16:18]]  # in two steps, with a call for each sample, after a first try
     sparse, exact, densities = [[], []], [[], []], []
     for step, calls in enumerate(last_layer):
         for q, k, v, options in calls:
-            out, density = sol_layers.sol_attn(q, k, v, **options)
+            out, density = pieces.sol_attn(q, k, v, **options)
             attended = F.scaled_dot_product_attention(*(x.transpose(1, 2).float() for x in (q, k, v)))
             sparse[step] += [out.flatten().float()]
             exact[step] += [attended.transpose(1, 2).flatten()]
@@ -245,8 +278,8 @@ def test_the_manuals_profile_gives_a_table_and_a_plot(tmp_path, monkeypatch, cap
     exec(next(block for block in blocks if "profile_sol_attn" in block), scope)
 
     rows, lines = scope["profile"].rows, capsys.readouterr().out.splitlines()
-    assert len(lines) == 2 + 2 * LAYERS + 1
-    assert lines[-2].split() == [
+    assert len(lines) == 2 * (2 + 2 * LAYERS + 3) + 1
+    assert lines[1 + 2 * LAYERS].split() == [
         str(LAYERS - 1),
         f"transformer_2.blocks.{LAYERS - 1}.attn1",
         *(
@@ -259,6 +292,9 @@ def test_the_manuals_profile_gives_a_table_and_a_plot(tmp_path, monkeypatch, cap
     low, rounded, _, _, high, _ = rows[:6]
     assert low.density == rounded.density and 0 < abs(low.error - rounded.error) < 0.025
     assert low.tau < high.tau and low.density > high.density and low.error < high.error
+    strict, _, loose, _ = (row for row in scope["profile"].calibrated[:6] if row.budget != 0.1)
+    assert strict.density > loose.density and strict.error < min(loose.error, 1.5 * strict.budget)
+    assert all(row.milliseconds > 0 < row.dense_milliseconds for row in (low, strict))
     assert (tmp_path / "tau.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -272,6 +308,7 @@ def test_a_profile_that_cannot_be_made_says_why_and_leaves_the_model_as_it_was()
     for options, kind in (
         ({"run": 3}, TypeError),
         ({"taus": []}, ValueError),
+        ({"errors": [-1]}, ValueError),
         ({"taus": 1.0}, TypeError),
         ({"precisions": "int8"}, TypeError),
         ({"precisions": ["fp8"]}, ValueError),
@@ -288,8 +325,7 @@ def test_a_profile_that_cannot_be_made_says_why_and_leaves_the_model_as_it_was()
 def test_bad_input_is_named_and_leaves_the_earlier_settings():
     pipeline, request = wan_pipeline(1)
     calls = enable_sol_attn(pipeline, dense_steps=0, dense_layers=0)
-    with torch.device("meta"):
-        timeless = diffusers.Cosmos3OmniTransformer(num_hidden_layers=1)
+    timeless = torch.nn.ModuleDict({"attn1": diffusers.models.attention_processor.Attention(8)})
     for options, kind in (
         ({"dense_share": 1.5}, ValueError),
         ({"dense_share": "half"}, TypeError),

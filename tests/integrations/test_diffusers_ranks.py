@@ -32,6 +32,10 @@ def test_each_rank_runs_sol_attn_on_its_heads_and_gets_the_result_of_one_rank(tm
         assert [part[1] for part in parts] == [tokens] * RANKS, name
         assert sum(part[2] for part in parts) == heads, name
     for rank in ranks:
+        for found in rank["calibrated"]:
+            alone, together = found["choices"]
+            assert alone == together and any(len(set(layer["order"])) == 2 for layer in alone[1:])
+            assert found["error"] < found["effect"] / 20
         assert rank["gradient"] == {"gradient": LAYERS}
         assert rank["joint"] == rank["ring"] == {"context_parallel": LAYERS}
         assert rank["ring error"] < 0.01

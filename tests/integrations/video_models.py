@@ -12,6 +12,13 @@ def error(out, expected):
     return ((out - expected).norm() / expected.norm()).item()
 
 
+def group_keys(model):
+    """Give a Wan's first head keys of two kinds, scattered through the video, as content order likes."""
+    for block in model.blocks:
+        for projection in (block.attn1.to_q, block.attn1.to_k, block.attn1.to_v):
+            projection.weight.data[:128] = block.attn1.to_k.weight.data[0]
+
+
 class Wan:
     def __init__(self, device="cpu", dtype=torch.bfloat16, head_dim=128, heads=2):
         torch.manual_seed(0)
@@ -190,6 +197,62 @@ class Cosmos(Wan):
         return diffusers.CosmosTransformer3DModel(
             num_layers=LAYERS, concat_padding_mask=False, **small, **sizes
         )
+
+
+class Cosmos3(Wan):
+    """Its text is causal, and comes before the video's own keys. Two query heads share each KV head."""
+
+    SOUND = 0
+
+    def __init__(self, device="cpu", heads=2):
+        super().__init__(device, heads=heads)
+        latents = self.inputs.pop("hidden_states")[:1]
+        del self.inputs["encoder_hidden_states"]
+        self.inputs["vision_tokens"] = [latents]
+        self.inputs["vision_noisy_frame_indexes"] = [torch.arange(5, device=device)]
+        if self.SOUND:
+            self.inputs["sound_tokens"] = [torch.randn(4, self.SOUND).to(latents)]
+            self.inputs["sound_noisy_frame_indexes"] = [torch.arange(self.SOUND, device=device)]
+        for layer in self.model.layers:
+            layer.self_attn.norm_added_q.weight.data *= 2
+            layer.self_attn.add_v_proj.weight.data *= 8
+
+    def build(self, sizes):
+        heads = {"num_attention_heads": 2 * (n := sizes["num_attention_heads"]), "num_key_value_heads": n}
+        widths = {"hidden_size": 64, "intermediate_size": 32, "latent_channel": 4, "patch_latent_dim": 16}
+        return diffusers.Cosmos3OmniTransformer(
+            num_hidden_layers=LAYERS, vocab_size=50, sound_gen=True, sound_dim=4, **heads, **widths
+        )
+
+    def more_inputs(self):
+        tokens = torch.arange(TEXT + VIDEO + self.SOUND)
+        text, video, sound = tokens.split([TEXT, VIDEO, self.SOUND])
+        sounds = {"sound_token_shapes": [(self.SOUND, 1, 1)]}
+        sounds |= {"sound_sequence_indexes": sound, "sound_mse_loss_indexes": sound}
+        return (sounds if self.SOUND else {}) | {
+            "input_ids": text % 50,
+            "text_indexes": text,
+            "position_ids": tokens // torch.tensor([[110], [11], [1]]) % 11,
+            "und_len": TEXT,
+            "sequence_length": len(tokens),
+            "vision_token_shapes": [(5, 10, 11)],
+            "vision_sequence_indexes": video,
+            "vision_mse_loss_indexes": video,
+        }
+
+    @torch.no_grad()
+    def __call__(self, timestep=500):
+        timesteps = {
+            f"{name}_timesteps": torch.full((count,), float(timestep), device=self.model.device)
+            for name, count in (("vision", VIDEO), ("sound", self.SOUND))
+        }
+        (video,), sound, _ = self.model(return_dict=False, **timesteps, **self.inputs)
+        self.sound = sound and sound[0].float()
+        return video.float()
+
+
+class Cosmos3Sound(Cosmos3):
+    SOUND = 30
 
 
 class CogVideo(Wan):

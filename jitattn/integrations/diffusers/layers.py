@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -20,10 +20,15 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from jitattn.integrations._shared import video
-from jitattn.ops.sol_attn.api import sol_attn
+from jitattn.integrations._shared.video import outcomes, pieces
+from jitattn.integrations._shared.video.orders import PassOrders
+from jitattn.integrations._shared.video.pieces import Piece
+from jitattn.integrations.diffusers import ranks
+from jitattn.integrations.diffusers.models import Packing
+from jitattn.ops._shared.torch_private import in_checkpoint
+from jitattn.ops.sol_attn.calibration import Calibration
 
-OBSTACLES = video.OBSTACLES | {
+OBSTACLES = outcomes.OBSTACLES | {
     "layout": (
         "text or audio may share this model's sequence with the video. Tell enable_sol_attn where they are, "
         "as in sinks=slice(0, 226) or sinks=slice(-256, None), or that there are none, with sinks=slice(0, 0)"
@@ -44,53 +49,52 @@ class Pass:
     options: dict[str, Any]  # keywords of `sol_attn`
     min_tokens: int
     sinks: tuple[int, int | None] | None  # the start and the stop that the user gave
+    calibrations: Sequence[Calibration | None] = ()  # of each layer, with all its heads
     dense_step: bool = True
+    orders: PassOrders | None = None
     text_slots: int = 0  # at the end of the sequence, padding included
     texts: Sequence[int] = ()  # the length of each sample's text
-    span: range | None = None  # the sinks in a sequence that the caller packed
+    packing: Packing | None = None
 
     # Dynamo sees only these, and compiles a graph for each of their values.
-    packed: bool = False  # there is a span
+    packed: bool = False  # there is a packing
     sinks_known: bool = False
     # Backward may follow. It is also set between passes, when only checkpointing runs a block.
     gradient: bool = True
 
 
-class Piece(NamedTuple):
-    """The samples that one call of Sol-Attn serves, their tokens without the padding, and their sink."""
+class Attention(NamedTuple):
+    """A call that Sol-Attn could serve."""
 
-    samples: slice
-    tokens: int
-    sink_start: int
-    sink_tokens: int
-
-    def of(self, x: Tensor) -> Tensor:
-        return x[self.samples, : self.tokens]
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        return sol_attn(
-            *(self.of(x) for x in (q, k, v)),
-            sink_start=self.sink_start,
-            sink_tokens=self.sink_tokens,
-            dense_sink_queries=True,
-            **options,
-        )
+    pieces: list[Piece]
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: dict[str, Any]  # keywords of `sol_attn`
+    dense: Callable[[], Tensor]  # on PyTorch's attention
+    calibration: Calibration | None  # of this rank's heads
 
 
-# Takes the pieces, q, k, v, the dense result and the keywords of `sol_attn`.
-Probe = Callable[[list[Piece], Tensor, Tensor, Tensor, Tensor, dict[str, Any]], None]
+# Sees such a call in place of Sol-Attn. If it gives no result, the user's backend does.
+Probe = Callable[[Attention], Tensor | None]
 
 
-def _pieces(tokens: int, state: Pass) -> list[Piece]:
-    if state.span is not None:
-        return [Piece(slice(None), tokens, state.span.start, len(state.span))]
+def _pieces(queries: int, keys: int, state: Pass) -> list[Piece]:
+    if state.packing is not None:
+        sinks, arranged = state.packing
+        if arranged is None:
+            return [Piece(sinks)]
+        return [Piece(sinks, queries=arranged[keys - queries :] - (keys - queries), keys=arranged)]
     if not state.texts:
-        start, stop = state.sinks or (0, 0)
-        return [Piece(slice(None), tokens, *video.sink_within(start, stop, tokens))]
-    start, lengths = tokens - state.text_slots, state.texts
+        return [Piece(range(keys)[slice(*state.sinks or (0, 0))])]
+    start, lengths = keys - state.text_slots, state.texts
+
+    def piece(samples: slice, length: int) -> Piece:
+        return Piece(range(start, start + length), samples, slice(start + length), slice(start + length))
+
     if all(length == lengths[0] for length in lengths[1:]):
-        return [Piece(slice(None), start + lengths[0], start, lengths[0])]
-    return [Piece(slice(i, i + 1), start + length, start, length) for i, length in enumerate(lengths)]
+        return [piece(slice(None), lengths[0])]
+    return [piece(slice(i, i + 1), length) for i, length in enumerate(lengths)]
 
 
 def _is_text_padding(mask: Tensor, tokens: int, state: Pass) -> bool:
@@ -98,6 +102,15 @@ def _is_text_padding(mask: Tensor, tokens: int, state: Pass) -> bool:
     samples = len(state.texts)
     shapes = (samples, 1, 1, tokens), (samples, 1, tokens, tokens)
     return mask.dtype == torch.bool and (mask.shape == shapes[0] or mask.shape == shapes[1])
+
+
+def _is_self_attention(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    """By shapes [B, H, T, D] that Sol-Attn takes. A cache or a text may come before the queries' own keys."""
+    if query.dim() != 4 or key.dim() != 4 or key.shape != value.shape:
+        return False
+    (batch, heads, queries, width), (samples, kv_heads, keys, key_width) = query.shape, key.shape
+    fitting_heads = heads == kv_heads or (grouped and heads % kv_heads == 0)
+    return batch == samples and width == key_width and queries <= keys and fitting_heads
 
 
 _processors: WeakValueDictionary[int, Processor] = WeakValueDictionary()
@@ -108,7 +121,9 @@ _processors: WeakValueDictionary[int, Processor] = WeakValueDictionary()
 def _video_attention(
     handle: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
-    return _processors[int(handle)].attend(q, k, v, mask, causal, scale).contiguous()
+    processor = _processors[int(handle)]
+    checkpointed = processor._parallel_config is None and in_checkpoint()  # Ulysses looks like one
+    return processor.attend(q, k, v, mask, causal, scale, checkpointed).contiguous()
 
 
 _video_attention.register_fake(lambda handle, q, *_: q.new_empty(q.shape))
@@ -144,12 +159,12 @@ class _Divert(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor | None:
-        if query.dim() != 4 or not query.shape == key.shape == value.shape or dropout_p:
+        if dropout_p or not _is_self_attention(query, key, value, enable_gqa):
             return None
-        if video.needs_gradient(query, key, value):
+        if outcomes.needs_gradient(query, key, value):
             self.processor.cause = "gradient"
             return None
-        dtype = video.compute_dtype(query)  # a compiled graph runs with autocast off
+        dtype = outcomes.compute_dtype(query)  # a compiled graph runs with autocast off
         if attn_mask is not None and attn_mask.dtype == query.dtype:
             attn_mask = attn_mask.to(dtype)
         q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
@@ -175,8 +190,9 @@ class Processor:
     _attention_backend = _of_inner("_attention_backend")
     _parallel_config = _of_inner("_parallel_config")
 
-    def __init__(self, inner: Any, state: Pass, video_only: bool, always_dense: bool) -> None:
-        self.inner, self.state, self.video_only, self.always_dense = inner, state, video_only, always_dense
+    def __init__(self, inner: Any, state: Pass, index: int, video_only: bool, always_dense: bool) -> None:
+        self.inner, self.state, self.index = inner, state, index
+        self.video_only, self.always_dense = video_only, always_dense
         # Dynamo replays a traced assignment after the graph, so it must not overwrite what the op has found.
         self.cause: str | None = None  # why the call is dense, unless it reaches `attend`
         self.found: str | None = None  # what `attend` made of it
@@ -229,7 +245,7 @@ class Processor:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.cause = self._obstacle(args, kwargs)
         if self.cause is None and not torch.compiler.is_compiling():
-            self.cause = self.dense_as_asked
+            self.cause = "gradient" if in_checkpoint() else self.dense_as_asked
         if self.cause is not None:
             return self.inner(*args, **kwargs)
 
@@ -243,33 +259,60 @@ class Processor:
             self.inner._attention_backend = backend
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
+        checkpointed: bool = False,
     ) -> Tensor:
         """Over [B, T, H, D]. The backend that the user chose serves the dense steps and layers."""
-        state, tokens = self.state, q.shape[1]
+        state = self.state
+        keywords: dict[str, Any] = {
+            "is_causal": causal,
+            "scale": scale,
+            "enable_gqa": q.shape[2] != k.shape[2],
+        }
 
         def dense() -> Tensor:
             query, key, value = (x.transpose(1, 2) for x in (q, k, v))
-            out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
-            return out.transpose(1, 2)
+            return F.scaled_dot_product_attention(query, key, value, mask, **keywords).transpose(1, 2)
 
-        if self.dense_as_asked and hasattr(type(self.inner), "_attention_backend"):
-            return dispatch_attention_fn(q, k, v, mask, is_causal=causal, scale=scale, backend=self.backend)
+        def as_chosen() -> Tensor:
+            if not hasattr(type(self.inner), "_attention_backend"):
+                return dense()
+            return dispatch_attention_fn(q, k, v, mask, **keywords, backend=self.backend)
+
         if self.dense_as_asked:
-            return dense()
-        masked = causal or (mask is not None and not _is_text_padding(mask, tokens, state))
-        self.found = video.outcome_of(q, k, v, masked, state.min_tokens)
-        if self.found != video.SPARSE:
-            return dense()
-        pieces, options = _pieces(tokens, state), {"scale": scale, **state.options}
+            return as_chosen()
+        self.found = "gradient" if checkpointed else self._outcome(q, k, v, mask, causal)
+        if self.found != outcomes.SPARSE:
+            return as_chosen() if checkpointed else dense()
+        parts, options = _pieces(q.shape[1], k.shape[1], state), {"scale": scale, **state.options}
+        whole = state.calibrations[self.index] if state.calibrations else None
+        calibration = whole and ranks.own_heads(whole, self._parallel_config)
         if self.probe is not None:
-            self.probe(pieces, q, k, v, out := dense(), options)
-            return out
-        results = []
-        for piece in pieces:
-            out = piece.attend(q, k, v, **options)
-            results.append(F.pad(out, (0, 0, 0, 0, 0, tokens - piece.tokens)) if state.texts else out)
-        return results[0] if len(results) == 1 else torch.cat(results)
+            out = self.probe(Attention(parts, q, k, v, options, dense, calibration))
+            return as_chosen() if out is None else out
+        if calibration is not None and state.orders is not None:
+            options |= {
+                "calibration": calibration,
+                "orderer": partial(state.orders.of, id(self), calibration),
+            }
+        return pieces.attend(parts, q, k, v, **options)
+
+    def _outcome(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
+        state, keys = self.state, k.shape[1]
+        masked = causal or (mask is not None and not _is_text_padding(mask, keys, state))
+        if (outcome := outcomes.outcome_of(q, k, v, masked, state.min_tokens)) != outcomes.SPARSE:
+            return outcome
+        if state.packing is not None and state.packing.keys is not None and len(state.packing.keys) != keys:
+            return "context_parallel"
+        if self.probe is None and state.calibrations and state.calibrations[self.index] is None:
+            return "calibration"
+        return outcome
 
 
 def _blank_processor(kind: type) -> Processor:

@@ -29,6 +29,13 @@ class Texts(NamedTuple):
     lengths: list[int]
 
 
+class Packing(NamedTuple):
+    """The sinks of a sequence that the caller packed."""
+
+    sinks: range
+    keys: Tensor | None = None  # an arrangement of the tokens in which they are one run
+
+
 def _falling(timestep: Tensor) -> float:
     return timestep.max().item()  # the tokens of a given first frame stay at 0
 
@@ -53,24 +60,44 @@ def _hunyuan15_texts(given: Inputs) -> Texts:
     return Texts(masks.shape[1] + image.shape[1], (_count(masks) + image.shape[1] * image.any()).tolist())
 
 
-def _minimax_span(given: Inputs) -> range:
+def _minimax_packing(given: Inputs) -> Packing:
     """From the first token of text or audio to the last, with any reference frames between them."""
     indices = torch.cat([given["text_indices"], given["audio_indices"]])
     if not len(indices):
-        return range(0)
+        return Packing(range(0))
     first, last = torch.stack(indices.aminmax()).tolist()
-    return range(first, last + 1)
+    return Packing(range(first, last + 1))
+
+
+def _cosmos3_packing(given: Inputs) -> Packing:
+    """The keys start with the text. Sound and actions come after the video, and are moved next to it."""
+    video, tokens, text = given["vision_sequence_indexes"], given["sequence_length"], given["und_len"]
+    sinks = range(tokens - len(video))
+    if len(sinks) == text:
+        return Packing(sinks)
+    return Packing(sinks, video.new_zeros(tokens).index_fill_(0, video, 1).argsort(stable=True))
+
+
+def _timestep(given: Inputs) -> Any:
+    return given.get("timestep")
+
+
+def _cosmos3_timestep(given: Inputs) -> Any:
+    """Only noisy tokens have one, and the video may be given whole."""
+    timesteps = (given.get(f"{kind}_timesteps") for kind in ("vision", "sound", "action"))
+    return next((x for x in timesteps if x is not None and x.numel()), None)
 
 
 @dataclass(frozen=True)
 class Traits:
-    """How to follow one pass of a model. `texts` and `span` read the inputs of the module `entry`."""
+    """How to follow one pass of a model. `texts` and `packing` read the inputs of the module `entry`."""
 
     entry: str = ""  # the model itself, or a module that runs once before the blocks
     exit: str = ""
+    timestep: Callable[[Inputs], Any] = _timestep
     noise: Callable[[Tensor], float] = _falling  # from the timestep, a number that falls with each step
     texts: Callable[[Inputs], Texts] | None = None
-    span: Callable[[Inputs], range] | None = None
+    packing: Callable[[Inputs], Packing] | None = None
 
 
 # By name, so that no model's module is imported for another's sake. An embedder as the entry sees a direct
@@ -79,7 +106,8 @@ _TRAITS = {
     "WanTransformer3DModel": Traits("condition_embedder", "norm_out"),
     "HunyuanVideoTransformer3DModel": Traits("context_embedder", "norm_out", texts=_hunyuan_texts),
     "HunyuanVideo15Transformer3DModel": Traits(texts=_hunyuan15_texts),
-    "MiniMaxH3Transformer3DModel": Traits(noise=_rising, span=_minimax_span),
+    "MiniMaxH3Transformer3DModel": Traits(noise=_rising, packing=_minimax_packing),
+    "Cosmos3OmniTransformer": Traits(timestep=_cosmos3_timestep, packing=_cosmos3_packing),
 }
 
 
@@ -112,6 +140,10 @@ def self_attention(model: nn.Module) -> list[SelfAttention]:
     ]
 
 
+def heads_of(layer: Any) -> int | None:
+    return getattr(layer, "heads", None) or getattr(layer, "num_attention_heads", None)
+
+
 def is_pipeline(target: Any) -> bool:
     return not isinstance(target, nn.Module) and isinstance(getattr(target, "components", None), Mapping)
 
@@ -139,3 +171,9 @@ def steps_in_schedule(pipeline: Any) -> int:
     timesteps = pipeline.scheduler.timesteps
     taken = getattr(pipeline, "num_timesteps", None) or len(timesteps)
     return len(torch.as_tensor(timesteps[-taken:]).unique())
+
+
+def steps_of(target: Any) -> int | None:
+    """Of the current run, if the target is a pipeline that can tell."""
+    timesteps = getattr(getattr(target, "scheduler", None), "timesteps", None)
+    return None if timesteps is None else steps_in_schedule(target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 from diffusers.hooks import HookRegistry, ModelHook
 from torch import Tensor, nn
 
-from jitattn.integrations._shared.video import Tally
+from jitattn.integrations._shared.video.orders import KeptOrders
+from jitattn.integrations._shared.video.outcomes import Tally
 from jitattn.integrations.diffusers import models
 from jitattn.integrations.diffusers.layers import OBSTACLES, Pass, Processor, wrapper_of
+from jitattn.ops._shared.torch_private import in_checkpoint
 
 DENSE_STEPS = 10
 _WATCH = "jitattn_sol_attn"  # the attribute that holds a transformer's `_Watch`
@@ -51,7 +53,8 @@ class Clock:
     """
 
     def __init__(self, dense_steps: int | Share) -> None:
-        self.rule = dense_steps
+        self.rule, self.orders = dense_steps, KeptOrders(1)
+        self.on_step: Callable[[int], None] | None = None
         self.step, self.dense_steps, self.noise = 0, 0, -torch.inf
         self.tally = Tally(OBSTACLES, _REMEDIES)
 
@@ -61,10 +64,13 @@ class Clock:
         elif noise != self.noise:
             self.end_run()
             self.step, self.dense_steps = 0, self.rule() if callable(self.rule) else self.rule
+        if noise != self.noise and self.on_step is not None:
+            self.on_step(self.step)
         self.noise = noise
 
     def end_run(self) -> None:
         self.noise = -torch.inf
+        self.orders.clear()
         self.tally.end_run()
 
 
@@ -83,6 +89,14 @@ def _inputs(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> models.Inpu
     return dict(zip(names, args, strict=False)) | kwargs
 
 
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _tensors(value.values() if isinstance(value, dict) else value)
+
+
 class _Watch(nn.Module):
     """Tells one transformer's layers about each pass, and counts their outcomes after it.
 
@@ -97,7 +111,7 @@ class _Watch(nn.Module):
         super().__init__()
         self.layers, self.state, self.clock = layers, state, clock  # a plain list, so they are no children
         self.traits = models.traits_of(model)
-        state.packed = self.traits.span is not None
+        state.packed = self.traits.packing is not None
         state.sinks_known = self.traits.texts is not None or state.sinks is not None
         self.timestep: Any = None
         self.gradient: bool | None = None  # None after a direct call of `forward`
@@ -124,33 +138,32 @@ class _Watch(nn.Module):
     def note_inputs(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Before context parallelism divides a timestep for each token, and leaves some rank only zeros."""
         given = _inputs(model, args, kwargs)
-        self.timestep = given.get("timestep")
-        # Decided for the whole pass, because a reentrant checkpoint runs what it wraps with gradients off,
-        # and then again with them on. Around the model, it shows only in the inputs.
-        watched: Iterable[Any] = given.values() if model.training else [given.get("hidden_states")]
-        if torch.is_grad_enabled():
-            watched = chain(given.values(), model.parameters())
-        self.gradient = any(isinstance(x, Tensor) and x.requires_grad for x in watched)
+        self.timestep = self.traits.timestep(given)
+        # Decided for the whole pass, because a checkpoint runs a block again once the pass is over.
+        tensors = chain(_tensors(given.values()), model.parameters())
+        self.gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
     @torch.compiler.disable
     def begin_pass(self, entry: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         given, state, traits = _inputs(entry, args, kwargs), self.state, self.traits
-        timestep, self.timestep = given.get("timestep") if self.timestep is None else self.timestep, None
+        timestep, self.timestep = traits.timestep(given) if self.timestep is None else self.timestep, None
         self.clock.advance(0.0 if timestep is None else traits.noise(torch.as_tensor(timestep)))
         state.dense_step = self.clock.step < self.clock.dense_steps
-        state.gradient = torch.is_grad_enabled() if self.gradient is None else self.gradient
+        state.orders = self.clock.orders.begin_pass(self.clock.noise)
+        gradient = torch.is_grad_enabled() if self.gradient is None else self.gradient
+        state.gradient = gradient or in_checkpoint()
         self.gradient = None
         if traits.texts:
             state.text_slots, state.texts = traits.texts(given)
-        if traits.span:
-            state.span = traits.span(given)
+        if traits.packing:
+            state.packing = traits.packing(given)
         for layer in self.layers:
             if isinstance(layer.module.processor, Processor):
                 layer.module.processor.begin_pass()
 
     @torch.compiler.disable
     def end_pass(self, exit: nn.Module, args: Any, output: Any) -> None:
-        self.state.gradient = True
+        self.state.gradient, self.state.orders = True, None
         for layer in self.layers:
             if outcome := getattr(layer.module.processor, "outcome", "processor"):
                 self.clock.tally.add(outcome)
@@ -173,7 +186,7 @@ def attach(model: nn.Module, state: Pass, clock: Clock, dense_layers: set[int]) 
     for index, (_, module, video_only) in enumerate(layers):
         inner = module.processor
         kind: type = type(inner)
-        _set_processor(module, wrapper_of(kind)(inner, state, video_only, index in dense_layers))
+        _set_processor(module, wrapper_of(kind)(inner, state, index, video_only, index in dense_layers))
     model.add_module(_WATCH, _Watch(model, layers, state, clock))
     if not hasattr(model, _RESET):  # Cosmos takes no feature caches
         vars(model)[_RESET] = clock.end_run
@@ -186,7 +199,7 @@ def detach(model: nn.Module) -> None:
         delattr(model, _WATCH)
         if vars(model).get(_RESET) == watch.clock.end_run:
             delattr(model, _RESET)
-        watch.clock.tally.end_run()
+        watch.clock.end_run()
     for layer in models.self_attention(model):
         if isinstance(layer.module.processor, Processor):
             _set_processor(layer.module, layer.module.processor.inner)

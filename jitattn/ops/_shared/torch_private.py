@@ -1,6 +1,6 @@
 """The one module that touches torch's private names.
 
-Each only saves time. They are used on the versions of torch that were tested, and any other version takes
+Most only save time. Those are used on the versions of torch that were tested, and any other version takes
 a public way to the same result.
 """
 
@@ -61,3 +61,13 @@ def run_while_tracing(function: Function) -> Function:
         return torch.compiler.assume_constant_result(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def in_checkpoint() -> bool:
+    """Whether autograd may run the caller a second time, or is doing so. Torch has no public way to ask."""
+    c: Any = torch._C
+    return not torch.is_inference_mode_enabled() and (
+        not c._is_fwd_grad_enabled()  # in an autograd function, as a reentrant checkpoint's first run is
+        or c._current_graph_task_id() >= 0  # in a backward pass
+        or c._autograd._top_saved_tensors_default_hooks(False) is not None  # in the other kind of checkpoint
+    )

@@ -1,4 +1,4 @@
-"""What the switches for video models share: when Sol-Attn serves a call, and the count of what happened."""
+"""When Sol-Attn serves a call, and the count of what happened."""
 
 import logging
 from collections import Counter
@@ -13,8 +13,9 @@ SPARSE = "sparse"
 OBSTACLES = {
     "dtype": "Sol-Attn needs bf16 or fp16",
     "head_dim": "Sol-Attn needs heads of 128 or 64 dimensions",
-    "gradient": "Sol-Attn is forward only, so call the model under torch.no_grad()",
+    "gradient": "Sol-Attn is forward only, so call the model under torch.no_grad(), and in no checkpoint",
     "mask": "Sol-Attn cannot apply this call's mask",
+    "calibration": "the run that made the calibration did not measure this layer",
 }
 log = logging.getLogger("jitattn")
 
@@ -40,12 +41,6 @@ def outcome_of(q: Tensor, k: Tensor, v: Tensor, masked: bool, min_tokens: int) -
     if needs_gradient(q, k, v):
         return "gradient"
     return "mask" if masked else SPARSE
-
-
-def sink_within(start: int, stop: int | None, tokens: int) -> tuple[int, int]:
-    """The start and the length of the slice `start:stop`."""
-    span = range(tokens)[start:stop]
-    return span.start, len(span)
 
 
 class Tally:

@@ -1,0 +1,1 @@
+"""What the switches for video models share."""
