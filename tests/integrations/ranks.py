@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import diffusers
+import quick_linear
 import torch
 import torch.distributed as dist
 import video_models as models
@@ -167,6 +168,7 @@ def rank(index, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    torch.nn.Linear.forward = quick_linear.forward
     _ = (
         diffusers.WanTransformer3DModel,
         diffusers.MiniMaxH3Transformer3DModel,
