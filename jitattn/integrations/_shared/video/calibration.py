@@ -124,8 +124,8 @@ class ModelCalibration:
         best = sums.index(max(sums))
         if scores[best] and max(scores[best]) < weights.ALIKE:
             log.warning(
-                "calibration is for another checkpoint than this %s: their weights differ, so its errors "
-                "will too. Calibrate this one",
+                "calibration seems to be for another checkpoint than this %s: their weights differ, so its "
+                "errors will too. Calibrate this one",
                 kind,
             )
         return [layer and layer.calibration for layer in fits[best].layers]

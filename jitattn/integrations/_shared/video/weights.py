@@ -22,7 +22,8 @@ def _directions(model: nn.Module) -> Tensor:
     if not vectors or any(x.is_meta or type(x) is not nn.Parameter for x in vectors):
         return torch.empty(0, LENGTH, device="cpu")
     starts = torch.stack([x.detach()[:LENGTH].to("cpu", torch.float32) for x in vectors])
-    starts = starts[starts.std(1) > 1e-6]
+    # Weights that are offloaded to a disk leave anything in their place.
+    starts = starts[(starts.std(1) > 1e-6) & (starts.abs().amax(1) < 1e6)]
     return F.normalize(starts - starts.mean(1, keepdim=True))
 
 
