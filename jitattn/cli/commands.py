@@ -120,7 +120,7 @@ def shapes(
         int | None, typer.Option(metavar="N", help="Tokens in a page of its KV cache. Default: any.")
     ] = None,
     kv_dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="fp8, bf16 or fp16. Default: the checkpoint's.")
+        str | None, typer.Option(metavar="TYPE", help="fp8, nvfp4, bf16 or fp16. Default: the checkpoint's.")
     ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="bf16 or fp16. Default: the config's.")
@@ -128,6 +128,8 @@ def shapes(
     batch_invariant: Annotated[
         bool | None, typer.Option("--batch-invariant", help="For an engine's batch-invariant mode.")
     ] = None,
+    trees: Annotated[bool | None, typer.Option("--trees", help="Also for trees of drafts.")] = None,
+    towers: Annotated[bool | None, typer.Option("--towers", help="Also for vision and audio towers.")] = None,
     module: Modules = None,
     as_json: Json = False,
 ) -> None:
@@ -140,7 +142,7 @@ def shapes(
         return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**20).strip()[1:-1]
 
     options: dict[str, Any] = {"tp": tp, "page_size": page_size, "kv_dtype": kv_dtype, "dtype": dtype}
-    options["batch_invariant"] = batch_invariant
+    options |= {"batch_invariant": batch_invariant, "trees": trees, "towers": towers}
     options = {name: value for name, value in options.items() if value is not None}
     if model and not logs:
         result = from_model.shapes_of(model_config.read(model), **options)

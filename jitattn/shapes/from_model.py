@@ -21,6 +21,7 @@ Entry = dict[str, Any]
 
 _BLOCK_SPARSE = ("sparse_attention_config", "index_topk_blocks", "indexer_budget")  # MiniMax-M3, Qwen4
 _HALVES = ("bf16", "fp16")
+_QUANTISED = ("fp8", "nvfp4")
 _IMAGE_SPANS = ("bagel", "gemma3", "molmo2", "molmo3", "moondream3", "paligemma", "shieldgemma2")
 _LATENT_RANK, _ROPE_DIM = 512, 64  # of the one dense MLA cache that the kernels read
 _NARROW_VALUES = (192, 128)  # the one pair of key and value widths that may differ
@@ -31,7 +32,7 @@ _SPARSE_PADDING = 64  # FlashMLA's callers pad the heads of sparse attention to 
 class _Serving:
     tp: int
     page_size: int | None
-    caches: tuple[str, ...]  # `auto` for one of the model's dtype, and `fp8`
+    caches: tuple[str, ...]  # `auto` for one of the model's dtype, `fp8` and `nvfp4`
     dtypes: tuple[str, ...]
     batch_invariant: bool | None  # None leaves the field out
 
@@ -57,6 +58,8 @@ def shapes_of(
     kv_dtype: str = "auto",
     dtype: str = "auto",
     batch_invariant: bool = False,
+    trees: bool = False,
+    towers: bool = False,
 ) -> dict[str, Any]:
     """A shapes file, as a mapping, for one of `tp` ranks. It names no architecture.
 
@@ -65,7 +68,7 @@ def shapes_of(
     for option, value in (("--tp", tp), ("--page-size", page_size)):
         if value is not None and not 1 <= value < 2**31:
             raise ValueError(f"{option} must be from 1 to 2**31 - 1, got {value}")
-    nesting, cache = config.nesting(), _choose("--kv-dtype", kv_dtype, ("auto", *_HALVES, "fp8"))
+    nesting, cache = config.nesting(), _choose("--kv-dtype", kv_dtype, ("auto", *_HALVES, *_QUANTISED))
     dtypes = _dtypes(nesting, _choose("--dtype", dtype, ("auto", *_HALVES)))
     if cache in _HALVES:
         if cache not in dtypes:
@@ -77,8 +80,13 @@ def shapes_of(
             raise config.error(
                 "a diffusion model has no KV cache, so --page-size and --kv-dtype do not apply"
             )
-        if batch_invariant:
-            raise config.error("--batch-invariant does not apply to a diffusion model")
+        for option, given in (
+            ("--batch-invariant", batch_invariant),
+            ("--trees", trees),
+            ("--towers", towers),
+        ):
+            if given:
+                raise config.error(f"{option} does not apply to a diffusion model")
         entries = [_diffusion(config, serving)]
     else:
         if name := nesting[-1].first(*_BLOCK_SPARSE):
@@ -87,8 +95,26 @@ def shapes_of(
             )
             logging.getLogger("jitattn").warning(message, config.source, name)
         layers = nesting[-1].layers()
-        entries = [entry for x in layers for entry in _language(x, serving, _has_spans(nesting, x))]
+        entries = [entry for x in layers for entry in _language(x, serving, trees or _has_spans(nesting, x))]
+        if trees and not any(entry["op"] == "paged_attention" for entry in entries):
+            raise config.error("--trees does not apply to MLA, whose drafts are a chain")
+        if towers:
+            widths = [width for x in nesting for width in x.tower_head_dims()]
+            if not widths:
+                raise config.error("--towers needs a vision_config, an audio_config or an encoder")
+            entries += [_tower(config, width, dtypes, batch_invariant) for width in widths]
     return {"version": VERSION, "kernels": list({repr(entry): entry for entry in entries}.values())}
+
+
+def shapes_of_tower(head_dim: int, dtype: str, batch_invariant: bool) -> dict[str, Any]:
+    entry = _tower(Config({}, "a tower"), head_dim, (dtype,), batch_invariant)
+    return {"version": VERSION, "kernels": [entry]}
+
+
+def _tower(config: Config, head_dim: int, dtypes: tuple[str, ...], batch_invariant: bool) -> Entry:
+    """For any number of heads, since an engine may give each rank all of a tower."""
+    invariant = batch_invariant or None
+    return _entry(config, "varlen_attention", head_dim=head_dim, dtype=dtypes, batch_invariant=invariant)
 
 
 def _choose(option: str, value: str, allowed: tuple[str, ...]) -> str:
@@ -108,12 +134,12 @@ def _dtypes(nesting: list[Config], chosen: str) -> tuple[str, ...]:
 def _caches(nesting: list[Config], chosen: str) -> tuple[str, ...]:
     """Engines differ in which declarations of an FP8 cache they honour, so one adds to the 16-bit cache."""
     if chosen != "auto":
-        return ("fp8",) if chosen == "fp8" else ("auto",)
+        return (chosen,) if chosen in _QUANTISED else ("auto",)
     declared = {config.declared_cache() for config in nesting}
     if "nvfp4" in declared:
         raise nesting[0].error(
-            "the checkpoint declares an NVFP4 KV cache, which no kernel reads: "
-            "give the server another cache dtype, and pass it as --kv-dtype"
+            "the checkpoint declares an NVFP4 KV cache, which only sparse MLA's kernels read: "
+            "give the server a cache dtype, and pass it as --kv-dtype"
         )
     return ("auto", "fp8") if "fp8" in declared else ("auto",)
 
@@ -152,18 +178,31 @@ def _has_spans(nesting: list[Config], layer: Config) -> bool:
     return bool(outer.get("is_mm_prefix_lm", outer.get("model_type") in _IMAGE_SPANS))
 
 
-def _language(layer: Config, serving: _Serving, spans: bool) -> Iterator[Entry]:
+def _language(layer: Config, serving: _Serving, masks: bool) -> Iterator[Entry]:
     total = layer.integer(*HEADS)
     heads = serving.heads(layer, total)
-    if layer.first("kv_lora_rank"):
+    nvfp4, v41 = "nvfp4" in serving.caches, str(layer.fields.get("model_type")).startswith("deepseek_v41")
+    if nvfp4 and not (
+        v41
+        or (
+            layer.first("index_topk") and layer.fields.get("qk_rope_head_dim") and layer.first("kv_lora_rank")
+        )
+    ):
+        raise layer.error("--kv-dtype nvfp4 needs the sparse MLA of DeepSeek V3.2 or V4.1")
+    if layer.fields.get("model_type") == "minicpm3":  # vLLM caches its expanded keys, and pads the values
+        width = layer.integer("qk_nope_head_dim") + layer.integer("qk_rope_head_dim")
+        yield from _paged(Config({}, layer.source), serving, heads, width, masks)
+    elif layer.first("kv_lora_rank"):
         yield from _latent(layer, serving, heads)
-    elif layer.first("compress_ratios", "compress_rates"):  # DeepSeek V4, whose cache is always FP8
-        yield from _sparse(layer, serving, heads, layer.head_dim(total), fp8_cache=True)
+    elif layer.first("compress_ratios", "compress_rates"):  # DeepSeek V4, whose cache is always quantised
+        # Engines give V4.1 its own formats on some cards, and V4's on others.
+        formats = ("V41", "V41_FP4") if nvfp4 else ("auto", "V41") if v41 else ("auto",)
+        yield from _sparse(layer, serving, heads, layer.head_dim(total), formats)
     else:
-        yield from _paged(layer, serving, heads, layer.head_dim(total), spans)
+        yield from _paged(layer, serving, heads, layer.head_dim(total), masks)
 
 
-def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int, spans: bool) -> Iterator[Entry]:
+def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int, masks: bool) -> Iterator[Entry]:
     value_dim = layer.integer("v_head_dim") if layer.first("v_head_dim") else head_dim
     if value_dim != head_dim and (head_dim, value_dim) != _NARROW_VALUES:
         raise layer.error(
@@ -183,7 +222,7 @@ def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int, spans: b
         kv_dtype=("auto", "fp8") if fp8 else None,  # a pass with no cache, as when profiling, is `auto`
         softcap=True if cap else None,
         batch_invariant=serving.batch_invariant,
-        query_masks=(False, True) if spans else None,
+        query_masks=(False, True) if masks else None,
     )
     yield _entry(layer, "store_kv_cache", **common, layout="unified", kv_dtype=serving.kv_dtypes)
 
@@ -191,14 +230,15 @@ def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int, spans: b
 def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
     rank, rope = layer.integer("kv_lora_rank"), layer.integer("qk_rope_head_dim", least=0)
     sparse = bool(layer.first("index_topk"))
-    # Only sparse prefill, which also decodes from a 16-bit cache, reads latents with no RoPE part.
-    if rank != _LATENT_RANK or not (rope == _ROPE_DIM or (rope == 0 and sparse and not serving.fp8_cache)):
+    if rank != _LATENT_RANK or not (rope == _ROPE_DIM or (rope == 0 and sparse)):
         raise layer.error(
-            f"MLA{' with an FP8 cache' * serving.fp8_cache} needs kv_lora_rank {_LATENT_RANK} and "
-            f"qk_rope_head_dim {_ROPE_DIM}, got {rank} and {rope}"
+            f"MLA needs kv_lora_rank {_LATENT_RANK} and qk_rope_head_dim {_ROPE_DIM}, got {rank} and {rope}"
         )
     if sparse:
-        yield from _sparse(layer, serving, heads, rank + rope, fp8_cache=serving.fp8_cache)
+        names = {"fp8": "auto" if rope else "V32_NO_ROPE", "nvfp4": "NVFP4"}
+        yield from _sparse(
+            layer, serving, heads, rank + rope, tuple(names[x] for x in serving.caches if x in names)
+        )
     else:
         dtype = serving.dtypes * ("auto" in serving.caches) + ("fp8",) * serving.fp8_cache
         common = {"page_size": serving.page_size, "batch_invariant": serving.batch_invariant}
@@ -221,12 +261,15 @@ def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
 
 
 def _sparse(
-    layer: Config, serving: _Serving, heads: int, head_dim: int, *, fp8_cache: bool
+    layer: Config, serving: _Serving, heads: int, head_dim: int, formats: tuple[str, ...]
 ) -> Iterator[Entry]:
+    """Prefill's kernel also decodes from a 16-bit cache. `formats` are those of the quantised ones."""
     if "bf16" not in serving.dtypes:
         raise layer.error("sparse MLA runs only in bf16, and the dtype is fp16: pass --dtype bf16")
     padded = heads + -heads % _SPARSE_PADDING
-    for op in ("mla_sparse_prefill", "mla_sparse_decode")[: 1 + fp8_cache]:
+    common = {"heads": (heads, padded), "head_dim": head_dim, "batch_invariant": serving.batch_invariant}
+    yield _entry(layer, "mla_sparse_prefill", **common)
+    if formats:
         yield _entry(
-            layer, op, heads=(heads, padded), head_dim=head_dim, batch_invariant=serving.batch_invariant
+            layer, "mla_sparse_decode", **common, kv_format=None if formats == ("auto",) else formats
         )

@@ -21,12 +21,17 @@ HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", 
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "hidden_size_per_head", "d_head")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
 _TEXT_CONFIGS = ("thinker_config", "llm_config", "language_config", "text_config")
+_TOWERS = ("vision_config", "audio_config")
+_TOWER_HEADS = (*HEADS[:1], "num_heads", "vt_num_attention_heads", "encoder_attention_heads", "heads")
+# A tower's `hidden_size` may be that of its output.
+_TOWER_WIDTH = ("qkv_hidden_size", "vt_hidden_size", "embed_dim", "width", "d_model", "hidden_size")
 _CONFIG_FILES = ("config.json", "transformer/config.json")  # the second is a diffusers pipeline's
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 _MODELOPT_FILE = "hf_quant_config.json"  # beside the config; `read` makes it a field of that name
 _QUANTIZATION = ("quantization_config", "compression_config", _MODELOPT_FILE)
 _CACHE_FIELDS = ("kv_cache_scheme", "kv_cache_quant_algo")
-_CACHES = {"fp8": "fp8", "float8": "fp8", "nvfp4": "nvfp4", "float4": "nvfp4"}
+_CACHES = dict.fromkeys(("fp8", "fp8_e4m3", "float8"), "fp8") | dict.fromkeys(("nvfp4", "float4"), "nvfp4")
+_NO_CACHE = ("", "{}", "none", "auto", "bf16", "bfloat16", "fp16", "float16")
 
 # Older releases of transformers left out of a nested config whatever equals its class's default.
 NESTED_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -85,16 +90,32 @@ class Config:
             chain.append(Config({**defaults, **inner.fields}, inner.source))
         return chain
 
+    def tower_head_dims(self) -> Iterator[int]:
+        """Of the vision and audio towers in this config, and of its own encoder, as in Whisper."""
+        towers = [self._part(name, self.fields[name]) for name in filter(self.first, _TOWERS)]
+        for tower in towers + [self] * bool(self.first("encoder_attention_heads")):
+            given = tower.first("head_dim")
+            yield (
+                tower.integer(given)
+                if given
+                else tower.integer(*_TOWER_WIDTH) // tower.integer(*_TOWER_HEADS)
+            )
+
     def declared_cache(self) -> str | None:
         """`fp8` or `nvfp4` if the checkpoint asks for such a KV cache, in any form that an engine honours."""
         for name in filter(self.first, _QUANTIZATION):
             outer = self._part(name, self.fields[name]).fields
             for scope, field in itertools.product([outer.get("quantization"), outer], _CACHE_FIELDS):
                 scheme = scope.get(field) if isinstance(scope, dict) else None
-                if isinstance(scheme, dict):
+                if isinstance(scheme, dict) and scheme:
                     scheme = f"{scheme.get('type')}{scheme.get('num_bits')}".removesuffix(".0")
-                if isinstance(scheme, str) and (cache := _CACHES.get(scheme.strip().lower())):
-                    return cache
+                if (spelling := str(scheme).strip().lower()) in _CACHES:
+                    return _CACHES[spelling]
+                if spelling not in _NO_CACHE:
+                    raise self.error(
+                        f"{name}: {field} must be FP8, NVFP4 or null, got {brief(scheme)}: "
+                        "correct it, or pass the server's cache dtype as --kv-dtype"
+                    )
         return None
 
     def layers(self) -> Iterator[Config]:

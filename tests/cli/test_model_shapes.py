@@ -218,10 +218,18 @@ MLA = {**LLAMA, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim":
         ({**MLA, "kv_lora_rank": 256}, (), "needs kv_lora_rank 512"),
         (MLA, ("--page-size", 1), "mla_decode cannot serve this model: page_size cannot be 1"),
         ({**MLA, "index_topk": 2048}, ("--dtype", "fp16"), "only in bf16"),
+        (MLA, ("--kv-dtype", "nvfp4"), "nvfp4 needs the sparse MLA"),
+        (MLA, ("--trees",), "--trees does not apply to MLA"),
+        (LLAMA, ("--towers",), "--towers needs a vision_config"),
         (
-            {**MLA, "index_topk": 2048, "qk_rope_head_dim": 0},
-            ("--kv-dtype", "fp8"),
-            "with an FP8 cache needs",
+            {**LLAMA, "quantization_config": {"kv_cache_quant_algo": "PF8"}},
+            (),
+            "kv_cache_quant_algo must be FP8",
+        ),
+        (
+            {**LLAMA, "quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}},
+            (),
+            "got 'int8'",
         ),
         ({**WAN, "attention_head_dim": 96}, (), "attention_head_dim of 128"),
         (WAN, ("--page-size", 16), "--page-size and --kv-dtype do not apply"),
@@ -307,3 +315,48 @@ def test_a_declared_fp8_cache_is_covered_unless_another_is_chosen(run, write, mo
 def test_quantised_weights_alone_leave_the_cache_as_it_is(run):
     weights = {"quant_method": "compressed-tensors", "kv_cache_scheme": None}
     assert run({**LLAMA, "quantization_config": weights}) == run(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cache", "formats"),
+    [
+        ({"qk_rope_head_dim": 0}, "fp8", "V32_NO_ROPE"),
+        ({}, "nvfp4", "NVFP4"),
+        (
+            {"kv_lora_rank": None, "head_dim": 512, "compress_ratios": [0], "model_type": "deepseek_v41"},
+            "auto",
+            ["auto", "V41"],
+        ),
+        (
+            {"kv_lora_rank": None, "head_dim": 512, "compress_ratios": [0], "model_type": "deepseek_v41"},
+            "nvfp4",
+            ["V41", "V41_FP4"],
+        ),
+    ],
+)
+def test_the_newer_sparse_caches(kernels, changes, cache, formats):
+    entries = kernels(
+        {**MLA, "index_topk": 2048, "v_head_dim": 128, "qk_nope_head_dim": 128, **changes},
+        "--kv-dtype",
+        cache,
+    )
+    assert [x["kv_format"] for x in entries if x["op"] == "mla_sparse_decode"] == [formats]
+
+
+def test_trees_take_the_kernels_with_masks(kernels):
+    assert kernels(LLAMA, "--trees")[0]["query_masks"] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head_dim"), [("qwen2_vl", 80), ("qwen3_vl", 72), ("gemma3", 64), ("whisper", 64)]
+)
+def test_towers(kernels, model_type, head_dim):
+    tower = {"op": "varlen_attention", "head_dim": head_dim, "dtype": "bf16"}
+    assert kernels(saved(model_type), "--towers") == [*kernels(saved(model_type)), tower]
+
+
+def test_minicpm3_has_a_cache_of_expanded_keys(kernels):
+    assert [(x["op"], x["head_dim"]) for x in kernels(saved("minicpm3"))] == [
+        ("paged_attention", 96),
+        ("store_kv_cache", 96),
+    ]

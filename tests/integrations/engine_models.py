@@ -1,7 +1,9 @@
 """Seeded models of two layers for the engines to serve, and their right answers from transformers in fp32."""
 
+import audio_models
 import image_models
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BertTokenizer
 
 _SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -14,9 +16,12 @@ _LOCAL = {"attention_chunk_size": 128, "no_rope_layers": [1, 0], "interleave_moe
 # transformers and vLLM read MiMo's layers from different fields, and count its window differently.
 _MIMO = {"num_key_value_heads": 2, "mlp_layer_types": ["dense"] * 2, "sliding_window": 24}
 _MIMO_VLLM = {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 0], "layernorm_epsilon": 1e-5}
-_MIMO_VLLM |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 192}
+_MIMO_VLLM |= {"swa_num_key_value_heads": 4, "swa_head_dim": 192}
 _MIMO_VLLM |= {"swa_v_head_dim": 128, "add_swa_attention_sink_bias": True, "partial_rotary_factor": 0.334}
 _MIMO_VLLM |= {"rope_theta": 5e6, "swa_rope_theta": 1e4}
+_V4 = {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]}
+_V4 |= {"num_hidden_layers": 3, "n_routed_experts": 8, "moe_intermediate_size": 128, "o_groups": 2}
+_V4_NAMES = {"model.": "", "embed_tokens": "embed", "hc_head.hc": "hc_head", "attn.norm": "attn.kv_norm"}
 KINDS = {
     "gemma3": _GROUPED | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
     "mimo_v2_flash": _MIMO | _MIMO_VLLM,
@@ -26,7 +31,9 @@ KINDS = {
     "llama4_text": _GROUPED | _LOCAL | {"intermediate_size_mlp": 128},
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT | {"index_topk": 256},
+    "deepseek_v4": _V4,
     "bert": {},
+    "whisper": {},
 }
 
 
@@ -34,7 +41,11 @@ def save(kind, folder, **changes):
     fields = _SMALL | KINDS[kind] | changes
     if kind == "gemma3":
         return image_models.save(fields, folder)
-    if kind.startswith("deepseek"):
+    if kind == "whisper":
+        return audio_models.save(fields, folder)
+    if kind == "mimo_v2_flash":
+        fields["swa_num_attention_heads"] = fields["num_attention_heads"]
+    if kind.startswith("deepseek_v3"):
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     if kind == "deepseek_v3":
         half = fields["max_position_embeddings"] // 2
@@ -43,7 +54,27 @@ def save(kind, folder, **changes):
         BertTokenizer().save_pretrained(folder)
     torch.manual_seed(0)
     maker = AutoModel if kind == "bert" else AutoModelForCausalLM
-    maker.from_config(AutoConfig.for_model(kind, **fields)).bfloat16().save_pretrained(folder)
+    model = maker.from_config(AutoConfig.for_model(kind, **fields)).bfloat16()
+    for name, experts in model.state_dict().items():
+        if name.endswith("tid2eid"):  # DeepSeek V4's experts for each token, which start as all the first
+            experts.copy_(torch.rand(len(experts), 8).topk(experts.shape[1]).indices)
+    model.save_pretrained(folder)
+    if kind == "deepseek_v4":  # vLLM reads only the names that DeepSeek's checkpoints have
+        weights = load_file(file := folder / "model.safetensors")
+        for theirs, original in _V4_NAMES.items():
+            weights = {name.replace(theirs, original): x for name, x in weights.items()}
+        save_file(weights, file, {"format": "pt"})
+    return str(folder)
+
+
+def save_eagle(target, folder):
+    """An untrained head for a Llama. Its drafts are mostly refused, and the answers must stay right."""
+    config, weights = AutoConfig.from_pretrained(target), load_file(f"{target}/model.safetensors")
+    config.num_hidden_layers, width = 1, config.hidden_size
+    config.save_pretrained(folder)
+    kept = ("model.embed", "model.layers.0.self_attn", "model.layers.0.mlp", "model.layers.0.post")
+    head = {name.removeprefix("model."): x for name, x in weights.items() if name.startswith(kept)}
+    save_file(head | {"fc.weight": torch.eye(width, 2 * width).bfloat16()}, folder / "model.safetensors")
     return str(folder)
 
 

@@ -53,10 +53,10 @@ class Absent(type):
         raise AssertionError(f"the stand-in {cls.__name__} was called")
 
 
-def require(engine, compiled, **environment):
+def require(engine, *compiled, **environment):
     if not importlib.util.find_spec(engine):
         pytest.skip(f"no {engine}", allow_module_level=True)
-    sys.meta_path.insert(0, StandIn(compiled))
+    sys.meta_path[:0] = map(StandIn, compiled)
     os.environ.update(environment, TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
     if DEVICE == "cpu":
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
@@ -111,15 +111,20 @@ class Traffic:
         held.fill_(fill)[: len(x)] = x
         return held
 
-    def sparse_rows(self, fp8):
+    def sparse_rows(self, kv_format):
         """Choose each query's positions, as an indexer would. Returns the cache's rows, in `slots`' order."""
         future = torch.arange(LONGEST) > torch.arange(LONGEST)[:, None]
         scores, chosen = torch.rand(4, LONGEST, LONGEST).masked_fill(future, -1).topk(TOPK)
         self.chosen, rows = chosen.masked_fill(scores < 0, -1).int(), self.inputs[1].view(-1, 1, 1, 576)
-        if fp8:
-            codes = jitattn.mla.quantize_k_cache(rows)
+        if kv_format:
+            codes = jitattn.mla.quantize_k_cache(rows, kv_format)
             rows.copy_(jitattn.mla.dequantize_k_cache(codes))
-        return (codes.view(torch.uint8) if fp8 else rows).flatten(1).to(DEVICE)
+        return (codes.view(torch.uint8) if kv_format else rows).flatten(1).to(DEVICE)
+
+    def chosen_now(self):
+        """The step's rows of `chosen`, each in a new order, as from an indexer. The -1s stay last."""
+        rows = self.packed(self.chosen)
+        return rows.gather(1, (torch.rand(rows.shape, dtype=torch.float32) + (rows < 0)).argsort(stable=True))
 
     def check(self, out, oracle, tolerance=0.02, seen=None):
         """Every token's row must be near the oracle's. `seen` counts an encoder's keys by request."""

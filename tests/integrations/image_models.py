@@ -6,7 +6,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 _MARKS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-_TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+_TOWER = {"hidden_size": 144, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 32, "patch_size": 8}
 # Each is a text and the number of images in it. The last starts as the second does, for the prefix cache.
 PROMPTS = [("ab" * 9, 0), ("c" * 50 + "<start_of_image>de", 1), ("<start_of_image>f<start_of_image>g", 2)]
@@ -19,7 +19,9 @@ def save(text_fields, folder):
     vocab = {word: i for i, word in enumerate(words)}
     tokenizer = transformers.GemmaTokenizer(vocab, [("\n", "\n")], extra_special_tokens=_MARKS)
     pixels = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
-    transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=16).save_pretrained(folder)
+    texts = "{% for turn in messages %}{% for part in turn.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    processor = transformers.Gemma3Processor(pixels, tokenizer, chat_template=texts, image_seq_length=16)
+    processor.save_pretrained(folder)
     marks = {f"{name}_index": vocab[word] for name, word in _MARKS.items()}
     config = transformers.Gemma3Config(
         text_config=text_fields, vision_config=_TOWER, mm_tokens_per_image=16, **marks

@@ -1,12 +1,19 @@
-"""SGLang's CPU engine, on PyTorch and Triton alone. As a program, it generates."""
+"""SGLang without its compiled packages. As a program, it generates: on a GPU, with its CUDA graphs."""
 
 # ruff: noqa: E402
 import json
 import sys
+from unittest import mock
 
 import engine_support as engines
 
-engines.require("sglang", "sgl_kernel", SGLANG_USE_CPU_ENGINE="1", SGLANG_OPT_USE_TOPK_V2="0")
+CUDA = engines.DEVICE == "cuda" and __name__ != "sglang_host"
+COMPILED, ENVIRONMENT = ["sgl_kernel"], {"USE_CPU_ENGINE": str(int(not CUDA)), "OPT_USE_TOPK_V2": "0"}
+if CUDA:
+    COMPILED += ["flashinfer", "deep_gemm", "sgl_fa3"]
+    ENVIRONMENT |= {"FORCE_FUSED_OP_BACKEND": "torch", "SKIP_SGL_KERNEL_VERSION_CHECK": "1"}
+    ENVIRONMENT |= {"IS_FLASHINFER_AVAILABLE": "0", "ENABLE_JIT_DEEPGEMM": "0"}
+engines.require("sglang", *COMPILED, **{f"SGLANG_{name}": x for name, x in ENVIRONMENT.items()})
 
 import sglang
 from sglang.kernels.ops.kvcache import cache_move
@@ -17,9 +24,34 @@ from sglang.srt.mem_cache import allocation
 for module in (allocation, cache_move, cache_locs, eagle, spec_tree):
     module._is_cpu, module._is_xpu = False, True
 
+
+def as_on_cuda(owner, name, **answer):
+    usual = getattr(owner, name)
+
+    def call(*arguments, **options):
+        with mock.patch.multiple(usual.__module__, **answer):
+            return usual(*arguments, **options)
+
+    setattr(owner, name, call)
+
+
+if "dcp_size" in sys.argv[-1]:  # only CUDA's forms of these know of DCP
+    from sglang.srt.distributed import bootstrap
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
+
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: (
+        config
+    )  # it gives each rank a KV head
+    as_on_cuda(bootstrap, "initialize_model_parallel", is_cuda=lambda: True)
+    for name in ("_set_mla_kv_buffer", "_get_mla_kv_buffer"):
+        as_on_cuda(forward_mha.DeepseekMHAForwardMixin, name, _is_cuda=True)
+
 OPTIONS = {"device": "cpu", "attention_backend": "jitattn", "dtype": "bfloat16", "skip_tokenizer_init": True}
 OPTIONS |= {"max_total_tokens": 4096, "max_running_requests": 4, "context_length": engines.LONGEST}
 OPTIONS |= {"mem_fraction_static": 0.5, "grammar_backend": "none", "moe_runner_backend": "triton"}
+if CUDA:
+    OPTIONS |= {"device": "cuda", "sampling_backend": "pytorch"}
 
 if __name__ == "__main__":
     engine = sglang.Engine(

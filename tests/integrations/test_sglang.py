@@ -39,6 +39,7 @@ from jitattn.integrations.sglang import options
 SLOTS, FP8 = 4 * LONGEST, torch.float8_e4m3fn
 CHAIN = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1, "speculative_num_steps": 3}
 CHAIN |= {"speculative_num_draft_tokens": 4}
+DCP = {"tp_size": 2, "dcp_size": 2}
 TREE = CHAIN | {"speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
 
 
@@ -96,10 +97,11 @@ class Runner:
         traffic, hold = self.traffic, self.traffic.hold
         self.inputs, (rows, starts, stops) = traffic.advance(step, tokens), torch.tensor(traffic.spans).T
         if traffic.chosen is not None:
-            slots = traffic.slots.gather(1, traffic.chosen.clamp(0).flatten(1)).view_as(traffic.chosen)
-            self.inputs.append(
-                hold("topk", traffic.packed(slots.where(traffic.chosen >= 0, -1)).int(), tokens)
-            )
+            chosen = traffic.chosen_now()
+            if self.backend.use_fused_topk:  # the indexer then gives slots
+                owners = rows.repeat_interleave(stops - starts)[:, None]
+                chosen = traffic.slots[owners, chosen].where(chosen >= 0, -1).int()
+            self.inputs.append(hold("topk", chosen, tokens))
         lengths = hold("lengths", starts if mode.is_target_verify() else stops, requests, 1)
         slots, rows = hold("slots", traffic.packed(traffic.slots), tokens), hold("rows", rows + 1, requests)
         batch = ForwardBatch(mode, requests, slots, rows, lengths, slots, int(lengths.sum()), positions=slots)
@@ -124,8 +126,10 @@ class Runner:
             graph, record = None, self.backend.init_forward_metadata_in_graph
             for requests in engines.REPLAYED:
                 batch = self.load(dict.fromkeys(requests, n), mode, 4)
-                self.backend.init_forward_metadata_out_graph(batch, in_capture=not graph)
-                graph = graph or engines.replayable(partial(self.run, batch, self.backend, record))
+                if not graph:
+                    self.backend.init_forward_metadata_out_graph(batch, in_capture=True)
+                    graph = engines.replayable(partial(self.run, batch, self.backend, record))
+                self.backend.init_forward_metadata_out_graph(batch)
                 self.check(graph())
 
     def draft(self):
@@ -187,19 +191,27 @@ def test_narrow_values(started, resolve, models, cache):
 
 
 @pytest.mark.parametrize("cache", ["bfloat16", "fp8_e4m3"])
-@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
-def test_mla(started, resolve, models, monkeypatch, kind, cache):
+@pytest.mark.parametrize(
+    ("kind", "invariant"), [("deepseek_v3", False), ("deepseek_v32", False), ("deepseek_v32", True)]
+)
+def test_mla(started, resolve, models, monkeypatch, kind, invariant, cache):
     """A sparse model's indexer and cache writer are compiled parts of SGLang, so their results are inputs."""
     monkeypatch.setattr(dsa_backend, "_supports_dsa_mha_one_shot", lambda sm: True)
     monkeypatch.setattr(dsa_backend, "resolve_num_sms", lambda: 1)  # these plan the indexer, in DeepGEMM
     monkeypatch.setattr(dsa_backend, "resolve_paged_mqa_logits_metadata_fn", lambda: lambda *_: torch.ones(1))
-    arguments, fp8, sparse = resolve(kind, kv_cache_dtype=cache), cache != "bfloat16", kind == "deepseek_v32"
+    mode = {"enable_deterministic_inference": True, **dict.fromkeys(CHAIN)} if invariant else {}
+    arguments, fp8, sparse = (
+        resolve(kind, kv_cache_dtype=cache, **mode),
+        cache != "bfloat16",
+        kind == "deepseek_v32",
+    )
     dtype, layer = FP8 if fp8 else torch.bfloat16, RadixAttention(HEADS, 576, SCALE, 1, 0, v_head_dim=512)
     pool = pools.MLATokenToKVPool(SLOTS, 16, dtype, 512, 64, 1, DEVICE, False)
     if sparse:
         pool = pools.DSATokenToKVPool(SLOTS, 64, 512, dtype, 64, 1, DEVICE, 128, False, 656 if fp8 else 576)
     runner = Runner(arguments, pool, layer)
-    started(models(kind), kv_dtype="fp8" if fp8 else "auto")
+    started(models(kind), kv_dtype="fp8" if fp8 else "auto", batch_invariant=invariant)
+    assert resolved_view(arguments).attention_backend == "jitattn"
 
     def expanded(batch, q, *new):
         k, v = (
@@ -215,13 +227,16 @@ def test_mla(started, resolve, models, monkeypatch, kind, cache):
         return layer(q[..., :512], k[:, :512], k[:, :512], batch, False, **rest)
 
     traffic = runner.start(expanded, engines.heads_oracle, (HEADS, 192), (HEADS, 192), (HEADS, 128))
-    for step in engines.STEPS[:3:2]:
+    for step in engines.STEPS[:3:2] * (not invariant):
         runner.check(runner.eager(step))
     traffic = runner.start(latent, engines.latent_oracle, (HEADS, 576), (576,))
     for x in traffic.inputs:
         x.copy_(engines.rounded(x, 1))
     if sparse:
-        pool.kv_buffer[0][traffic.slots.flatten(), 0] = traffic.sparse_rows(fp8)
+        pool.kv_buffer[0][traffic.slots.flatten(), 0] = traffic.sparse_rows("V32" if fp8 else None)
+        if invariant:
+            runner.serve(verify=False)
+            return engines.check_invariance(traffic, runner.eager)
         runner.backend.supports_mha_one_shot = False
     runner.serve(verify=not sparse or DEVICE == "cuda")  # the engine's sparse verify insists on CUDA
     runner.draft()
@@ -419,12 +434,21 @@ def test_what_is_not_served_goes_to_sglang_with_one_line(resolve, models, gemma3
         ("deepseek_v3", TREE | {"page_size": 1}, "--speculative-eagle-topk 3 with MLA"),
         ("llama", TREE | {"speculative_num_draft_tokens": 65, "speculative_eagle_topk": 8}, "tokens 65"),
         (models("llama", head_dim=20), {}, "head_dim"),
+        ("gemma2", DCP, "--dcp-size 2 with a window"),
         (gemma3, {"enable_multimodal": True} | TREE, "triton backend: it lacks --speculative-eagle-topk"),
     ]:
         lines = []
         chosen = resolved_view(resolve(kind, **changes)).attention_backend
         assert chosen == "triton" if kind is gemma3 else chosen not in ("jitattn", None)
         assert [reason in line for line in lines] == [True]
+
+
+def test_sglang_keeps_gated_delta_nets_on_blackwell(resolve, tmp_path, monkeypatch):
+    AutoConfig.for_model("qwen3_next", architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
+    for blackwell in (False, True):
+        monkeypatch.setattr(utils, "is_blackwell", lambda answer=blackwell: answer)
+        arguments = resolve(str(tmp_path), disable_radix_cache=True, **dict.fromkeys(CHAIN))
+        assert (resolved_view(arguments).attention_backend == "jitattn") != blackwell
 
 
 def test_options(resolve, models, gemma3):
@@ -468,7 +492,6 @@ def test_other_hooks_stop_the_resolution(resolve, monkeypatch):
         resolve("llama")
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="SGLang's CUDA model runner needs its compiled modules")
 @pytest.mark.parametrize(
     ("kind", "drafts"),
     [("gemma2", {}), ("gpt_oss", {}), ("deepseek_v3", {}), ("llama", CHAIN), ("llama", TREE)],
@@ -482,3 +505,12 @@ def test_generate(models, monkeypatch, kind, drafts):
     # That is 0.84 of a chain's 3 drafts. A tree, of 7, must yield more.
     least = {1: 0.2, 3: 1 / 7}[drafts["speculative_eagle_topk"]] if drafts else 0
     engines.check_generation("sglang_host", models(kind), least, **drafts)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it would need two GPUs")
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_decode_context_parallelism(models, monkeypatch, kind):
+    """Two scheduler processes, each with every other token's keys, talk over gloo."""
+    monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "256")
+    monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|1")
+    engines.check_generation("sglang_host", models(kind, num_key_value_heads=1), 0, page_size=16, **DCP)

@@ -442,9 +442,9 @@ def test_generate_batch_gives_what_eager_attention_generates(name, path, padded,
         assert any(call.page_table is not None for call in served) == (name == "llama")
 
 
-def test_generate_batch_in_bf16_stores_and_attends_through_the_operators(calls):
+def test_generate_batch_in_bf16_stores_and_attends_through_the_operators(calls, device):
     prompt = inputs("no mask", "cpu")[0][0].tolist()
-    (result,) = generate_batch(build("llama", "jitattn", torch.bfloat16), [prompt])
+    (result,) = generate_batch(build("llama", "jitattn", torch.bfloat16, device), [prompt])
     tokens = torch.tensor(prompt + result.generated_tokens)
     scores = build("llama", "eager")(tokens[None]).logits[0, len(prompt) - 1 : -1].log_softmax(1)
     expected = scores.gather(1, tokens[len(prompt) :, None])[:, 0]

@@ -2,8 +2,10 @@
 
 # ruff: noqa: F401, F811
 import pickle
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import engine_support as engines
 import image_models
@@ -21,34 +23,42 @@ from vllm.model_executor.layers.attention import (
     CrossAttention,
     EncoderOnlyAttention,
     MLAAttention,
+    MMEncoderAttention,
 )
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.models.mimo_v2 import MiMoV2Attention
+from vllm.platforms import cuda
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionImpl, CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import get_attn_backend
 from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.worker_base import WorkerBase
 
 import jitattn
 from jitattn.core.errors import JitAttnError
-from jitattn.integrations.vllm import choice, release
+from jitattn.integrations.vllm import choice, common, release
 
 NAME = "model.layers.0.attn"
 
 
+@contextmanager
+def configured(model, folder, rank, **changes):
+    """Resolve vLLM's arguments, and make layers under them as its model runner does."""
+    changes = {"attention_backend": "JITATTN", "block_size": 64} | changes
+    config = EngineArgs(model, **vllm_host.OPTIONS | changes).create_engine_config()
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        WorkerBase(config, rank, rank, "")
+        gpu_worker.init_worker_distributed_environment(config, rank, f"file://{folder}/s", rank, "gloo")
+        yield config
+
+
 @pytest.fixture
 def configure(models, tmp_path):
-    """Resolve vLLM's arguments, and make layers under them as its model runner does."""
-
     def enter(kind, **changes):
-        changes = {"attention_backend": "JITATTN", "block_size": 64} | changes
-        config = EngineArgs(models(kind), **vllm_host.OPTIONS | changes).create_engine_config()
-        stack.enter_context(set_current_vllm_config(config))
-        stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
-        vllm_host.gpu_worker.init_worker_distributed_environment(config, 0, f"file://{tmp_path}/s", 0, "gloo")
-        return config
+        return stack.enter_context(configured(models(kind), tmp_path, 0, **changes))
 
     with ExitStack() as stack:
         yield enter
@@ -61,13 +71,14 @@ class Runner:
 
     def __init__(self, config, kind=Attention, **options):
         self.config, self.tolerance, dtype = config, 0.02, config.model_config.dtype
+        self.ranks = config.parallel_config.decode_context_parallel_size
         options |= {"cache_config": config.cache_config, "prefix": NAME}
         if config.model_config.use_mla:
-            expand = ColumnParallelLinear(512, HEADS * 256, bias=False).to(DEVICE)
+            expand = ColumnParallelLinear(512, self.ranks * HEADS * 256, bias=False).to(DEVICE)
             self.oracle = partial(engines.latent_oracle, weight=expand.weight.data.normal_(std=512**-0.5))
             layer = MLAAttention(HEADS, SCALE, 128, 64, 128, None, 512, expand, **options)
             layer.process_weights_after_loading()
-            assert layer.prefill_backend.get_name() == "JITATTN"
+            assert not layer.prefill_backend or layer.prefill_backend.get_name() == "JITATTN"
             shapes = (HEADS, 192), (576,)
         elif kind is MiMoV2Attention:
             layer = kind(128, HEADS, 2, 192, 128, **options | {"prefix": NAME.removesuffix(".attn")}).attn
@@ -84,7 +95,7 @@ class Runner:
         if cached:
             layer.bind_kv_cache(cache.view(spec.dtype)[:, 1].transpose(1, 2))
         self.builder = layer.get_attn_backend().get_builder_cls()(spec, [NAME], config, torch.device(DEVICE))
-        self.traffic = Traffic(spec.block_size, *shapes, dtype=dtype)
+        self.traffic = Traffic(spec.block_size * self.ranks, *shapes, dtype=dtype)
 
     def load(self, step, padded=None):
         """The step's metadata, padded to `(requests, tokens, longest query)` as for a graph."""
@@ -95,7 +106,7 @@ class Runner:
         lengths = hold("lengths", torch.tensor(traffic.lengths).int()[list(step)], requests)
         self.slots = {NAME: (slots := hold("slots", traffic.packed(traffic.slots), tokens, -1))}
         if traffic.chosen is not None:
-            self.layer.impl.topk_indices_buffer.fill_(-1)[: starts[-1]] = traffic.packed(traffic.chosen)
+            self.layer.impl.topk_indices_buffer.fill_(-1)[: starts[-1]] = traffic.chosen_now()
             self.slots = {}
         fields = (hold("starts", starts, requests + 1), starts, lengths, requests, tokens, longest, LONGEST)
         table = hold("table", traffic.table[list(step)], requests)
@@ -220,32 +231,114 @@ def test_dense_mla(started, configure, models, dtype, cache, block_size):
     runner.serve()
 
 
-@pytest.mark.parametrize(("cache", "fp8"), [("auto", False), ("fp8_ds_mla", True), ("fp8_e4m3", True)])
-def test_sparse_mla(started, configure, models, cache, fp8):
+def sparse_runner(config, kv_format=None):
     """The indexer and the cache's writer are compiled parts of vLLM, so their results are inputs here."""
     chosen = torch.zeros(LONGEST, engines.TOPK, dtype=torch.int32, device=DEVICE)
-    runner = Runner(
-        configure("deepseek_v32", kv_cache_dtype=cache), use_sparse=True, topk_indices_buffer=chosen
-    )
-    started(models("deepseek_v32"), kv_dtype="fp8" if fp8 else "auto")
+    runner = Runner(config, use_sparse=True, topk_indices_buffer=chosen)
     runner.layer.impl.index_group.side_stream = torch.cuda.Stream()  # vLLM's CPU worker has replaced these
-    runner.layer.kv_cache[runner.traffic.table.flatten()] = runner.traffic.sparse_rows(fp8).unflatten(
-        0, (-1, 64)
-    )
+    torch.manual_seed(0)  # as on every other rank
+    runner.traffic = traffic = Traffic(64 * runner.ranks, (HEADS, 192), (576,))
+    own = traffic.sparse_rows(kv_format)[config.parallel_config.rank :: runner.ranks]
+    runner.layer.kv_cache[traffic.table.flatten()] = own.unflatten(0, (-1, 64))
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("cache", "kv_format", "kv_dtype"),
+    [
+        ("auto", None, "auto"),
+        ("fp8_ds_mla", "V32", "fp8"),
+        ("fp8_e4m3", "V32", "fp8"),
+        ("nvfp4_ds_mla", "NVFP4", "nvfp4"),
+    ],
+)
+def test_sparse_mla(started, configure, models, monkeypatch, cache, kv_format, kv_dtype):
+    monkeypatch.setattr(choice, "_NVFP4_CARDS", range(8, 13))
+    runner = sparse_runner(configure("deepseek_v32", kv_cache_dtype=cache), kv_format)
+    started(models("deepseek_v32"), kv_dtype=kv_dtype)
     runner.serve()
 
 
-@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def serve_a_sparse_share(model, folder, rank):
+    sizes = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    with torch.inference_mode(), configured(model, folder, rank, **sizes) as config:
+        runner = sparse_runner(config)
+        runner.traffic.inputs[0] *= (-1) ** rank  # its own heads' queries
+        runner.traffic.check(runner.forward(runner.builder.build(0, runner.load({3: 1}))), runner.oracle)
+        runner.serve()
+    print("RESULT", f'"{runner.layer.get_attn_backend().get_name()}"')
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it would need two GPUs")
+def test_sparse_mla_with_decode_context_parallelism(models, tmp_path):
+    """Two processes talk over gloo. In the first step, one of them has no key."""
+    model = models("deepseek_v32", num_attention_heads=2 * HEADS)
+    code = f"import test_vllm; test_vllm.serve_a_sparse_share({model!r}, {str(tmp_path)!r}, %d)"
+    with ThreadPoolExecutor() as pool:
+        assert (
+            list(pool.map(lambda rank: engines.python("-c", code % rank), (0, 1)))
+            == ["JITATTN_MLA_SPARSE"] * 2
+        )
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3", "deepseek_v32"])
 def test_batch_invariance(started, configure, models, monkeypatch, kind):
     config = configure(kind)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    runner = Runner(config)
+    runner = sparse_runner(config) if kind == "deepseek_v32" else Runner(config)
     started(models(kind), batch_invariant=True)
     runner.oracle = getattr(runner, "oracle", engines.heads_oracle)
     runner.serve()
     engines.check_invariance(
         runner.traffic, lambda step: runner.forward(runner.builder.build(0, runner.load(step)))
     )
+
+
+def test_towers(started, configure, models, monkeypatch):
+    """Images of one size, a pooling head, and packed images with padding after them."""
+    config = configure("gemma3", mm_encoder_attn_backend="JITATTN", skip_tokenizer_init=False)
+    config.cache_config.sliding_window = None
+    layer, _ = MMEncoderAttention(HEADS, 72, SCALE), Runner(config)
+    started(models("gemma3"), towers=True)
+    q, k, v = torch.randn(3, 2, 150, HEADS, 72, dtype=torch.bfloat16, device=DEVICE)
+
+    def check(out, *qkv):
+        expected = engines.heads_oracle(torch.zeros(len(out), len(qkv[1])), *(x.cpu() for x in qkv))
+        assert (out.cpu().view_as(expected) - expected).norm() < 0.01 * expected.norm()
+
+    for n in (150, 1):
+        check(layer(q[:, :n].flatten(2), k.flatten(2), v.flatten(2))[1], q[1, :n], k[1], v[1])
+    starts = torch.tensor([0, 9, 140], dtype=torch.int32, device=DEVICE)
+    longest = torch.tensor(layer.compute_max_seqlen(layer.attn_backend, starts.cpu().numpy()))
+    out = layer(q[:1], k[:1], v[:1], starts, longest)
+    for rows in (slice(9), slice(9, 140)):
+        check(*(x[0, rows] for x in (out, q, k, v)))
+    assert not out[0, 140:].any()
+    monkeypatch.setattr(common.LOG, "warning_once", lambda *line: lines.append(line))
+    lines = []
+    assert not isinstance(MMEncoderAttention(HEADS, 20)._forward_method, partial) and len(lines) == 1
+
+
+def test_deepseek_v4(started, configure, models):
+    """Its layers need vLLM's compiled kernels, so this gives one the metadata of a decode step."""
+    config = configure("deepseek_v4", block_size=256)
+    config.kernel_config.enable_jit_warmup = False
+    from vllm.models.deepseek_v4.nvidia import model
+
+    layer = model._select_dsv4_attn_cls(config)(config, NAME).to(DEVICE)
+    started(models("deepseek_v4"))
+    codes = jitattn.mla.quantize_k_cache(torch.randn(3, 64, 1, 512))
+    keys, sinks = jitattn.mla.dequantize_k_cache(codes).flatten(0, 1), layer.attn_sink.normal_(2).cpu()
+    layer.swa_cache_layer.kv_cache = codes.view(torch.uint8)[:, :, 0].to(DEVICE)
+    q = torch.randn(1, layer.padded_heads, 512, device=DEVICE)
+    window = {"decode_swa_indices": torch.arange(40, 168)[None, None], "decode_swa_lens": torch.tensor([100])}
+    window = {name: x.int().to(DEVICE) for name, x in window.items()}
+    step = SimpleNamespace(num_decodes=1, num_decode_tokens=1, num_prefills=0, tile_sched_swaonly=0, **window)
+    layer.scale, out = SCALE, torch.full_like(q, torch.nan)
+    with set_forward_context({layer.swa_cache_layer.prefix: step}, config):
+        layer.forward_mqa(q, None, None, out)
+    expected = engines.heads_oracle(torch.zeros(1, 100), q.cpu(), keys[40:140], keys[40:140], sinks=sinks)
+    assert (out.cpu() - expected).norm() < 0.02 * expected.norm()
 
 
 def test_encoder(started, configure, models):
@@ -293,10 +386,8 @@ def test_a_layer_gets_our_backend_for_its_kind_or_the_default(
 ):
     configure("llama")
     theirs, lines = [AttentionBackendEnum.TRITON_ATTN, AttentionBackendEnum.TRITON_MLA], []
-    monkeypatch.setattr(
-        vllm_host.cuda, "_get_backend_priorities", lambda **_: theirs
-    )  # the rest are compiled
-    monkeypatch.setattr(choice._LOG, "warning_once", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(cuda, "_get_backend_priorities", lambda **_: theirs)  # the rest are compiled
+    monkeypatch.setattr(common.LOG, "warning_once", lambda text, *values: lines.append(text % values))
     layer = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto"} | asked
     assert get_attn_backend(**layer).get_name() == expected
     assert [reason in line for line in lines] == [True] * bool(reason)

@@ -40,11 +40,23 @@ def attend_ragged(
 
 
 def attend_sparse(
-    q: Tensor, rows: Tensor, indices: Tensor, lengths: Any, scale: float, sink: Any = None
-) -> Tensor:
-    """q [T, H, d] over the `rows` of a bf16 cache [N, d] or an FP8 one [N, 656] that `indices` select."""
-    options = {"attn_sink": sink, "topk_length": lengths}
+    q: Tensor, rows: Tensor, indices: Tensor, lengths: Any, scale: float, sink: Any = None, *, invariant: bool
+) -> tuple[Tensor, Tensor]:
+    """q [T, H, d] over the `rows` of a bf16 cache [N, d] or a quantised one that `indices` select.
+
+    The LSE is [T, H].
+    """
+    options = {"attn_sink": sink, "topk_length": lengths, "batch_invariant": invariant}
     if rows.element_size() == 2:
-        return flash_mla_sparse_fwd(q, rows[:, None], indices[:, None], scale, **options)[0]
+        out, _, lse = flash_mla_sparse_fwd(
+            q, rows[:, None], indices[:, None], scale, use_legacy=False, **options
+        )
+        return out, lse
     call = (q[:, None], rows[:, None, None], None, None, 512, *_NO_SCHEDULE, scale)
-    return flash_mla_with_kvcache(*call, is_fp8_kvcache=True, indices=indices[:, None], **options)[0][:, 0]
+    out, lse = flash_mla_with_kvcache(*call, is_fp8_kvcache=True, indices=indices[:, None], **options)
+    return out[:, 0], lse[..., 0]
+
+
+def in_order(positions: Tensor) -> Tensor:
+    """An indexer lists its choice in the order that its threads finish. This puts the -1s last."""
+    return positions.sort(descending=True).values

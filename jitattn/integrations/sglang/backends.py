@@ -7,6 +7,8 @@ to prefill, whose attention runs outside any graph.
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +23,8 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
 import jitattn
-from jitattn.integrations._shared.mla import attend_ragged
+from jitattn.integrations._shared.mla import attend_dense, attend_ragged
+from jitattn.integrations.sglang import dcp
 from jitattn.integrations.sglang.kinds import has_spans, image_layers
 from jitattn.integrations.sglang.masks import for_rows, image_spans, tree_bits
 
@@ -64,6 +67,7 @@ class _Backend(AttentionBackend):
     def __init__(self, runner: Any, **drafting: Any) -> None:
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self.page_size = runner.runner_ids, runner.page_size
+        self.ranks = dcp.ranks()
         self.kv_cache_dtype = self.data_type = runner.kv_cache_dtype
         self.draft_step, self.draft_steps = map(
             drafting.get, ("speculative_step_id", "speculative_num_steps")
@@ -94,7 +98,8 @@ class _Backend(AttentionBackend):
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         batch, mode, slots = forward_batch, forward_batch.forward_mode, forward_batch.out_cache_loc
         seq_lens, requests = batch.seq_lens.int(), len(batch.seq_lens)
-        firsts = self.req_to_token_pool.req_to_token[:, :: self.page_size][batch.req_pool_indices]
+        page_size = self.page_size * self.ranks  # under DCP, a page has a part on each rank
+        firsts = self.req_to_token_pool.req_to_token[:, ::page_size][batch.req_pool_indices]
         self.spans = self.tree_mask = None
         if self.image_layers and mode in (ForwardMode.EXTEND, ForwardMode.MIXED):
             self.spans = image_spans(batch)
@@ -119,11 +124,14 @@ class _Backend(AttentionBackend):
             self.cross_step = Metadata(starts, longest, encoded.int(), [firsts])
             columns = encoded[:, None] + torch.arange(firsts.shape[1], device=firsts.device)
             firsts = firsts.gather(1, columns.clamp(max=firsts.shape[1] - 1))
-        tables, self.window_slots = [firsts // self.page_size], None
+        tables, self.window_slots = [firsts // page_size], None
         if self.window_pool:
             tables.append(self.runner_ids.ids_in(_WINDOW, firsts).int() // self.page_size)
             self.window_slots = window_write_locs(self.runner_ids, self.runner_ids.ids_in(_WINDOW, slots))
         self.forward_metadata = Metadata(starts, longest, seq_lens, tables)
+        if self.ranks > 1:  # a prompt's keys are attended before they are stored
+            cached = seq_lens if mode.is_decode_or_idle() else seq_lens - starts.diff()
+            self.share_lens, self.share_rows = dcp.share(cached), dcp.rows(slots)
         if self.chunk:
             self.local_step = _in_chunks(self.forward_metadata, self.chunk, self.page_size)
 
@@ -153,12 +161,14 @@ class PagedBackend(_Backend):
     def forward_extend(
         self, q: Tensor, k: Any, v: Any, layer: Any, batch: Any, save_kv_cache: bool = True, sinks: Any = None
     ) -> Tensor:
+        if self.ranks > 1:
+            return self._attend_shares(q, k, v, layer, batch, save_kv_cache, sinks)
         step, left = self.forward_metadata, layer.sliding_window_size
         if layer.is_cross_attention:
             step = self.cross_step
         elif layer.use_irope and self.chunk:
             step = self.local_step
-        k_scale, v_scale = (layer.k_scale, layer.v_scale) if self.kv_cache_dtype == _FP8 else (None, None)
+        k_scale, v_scale = self._scales(layer)
         if save_kv_cache and k is not None:
             where = KVWriteLoc.for_layer(batch, layer, window_locs=self.window_slots)
             self.kv_layers.layer(layer.layer_id).store(layer, where, k, v, k_scale, v_scale)
@@ -188,21 +198,55 @@ class PagedBackend(_Backend):
 
     forward_decode = forward_extend
 
+    def _scales(self, layer: Any) -> tuple[Any, Any]:
+        return (layer.k_scale, layer.v_scale) if self.kv_cache_dtype == _FP8 else (None, None)
+
+    def _attend_shares(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save: bool, sinks: Any
+    ) -> Tensor:
+        if sinks is not None or layer.sliding_window_size >= 0 or k is None or not save:
+            raise ValueError("jitattn does not support --dcp-size with sinks, a window or shared keys")
+        step, scales = self.forward_metadata, self._scales(layer)
+        where = KVWriteLoc(self.share_rows, physical=batch.out_cache_loc_is_physical)
+        store = partial(self.kv_layers.layer(layer.layer_id).store, layer, where, k, v, *scales)
+        rules = {"softmax_scale": layer.scaling, "softcap": layer.logit_cap or 0.0}
+        attend: Any = partial(
+            jitattn.paged_attention, cu_seqlens_q=step.cu_seqlens_q, max_seqlen_q=step.max_seqlen_q, **rules
+        )
+        cached = {"cache_seqlens": self.share_lens, "page_table": step.tables[0]}
+        cached |= {"k_descale": scales[0], "v_descale": scales[1]}
+        caches = [self._pages(x) for x in self.kv_layers.read(layer.layer_id).kv()]
+        if decoding := batch.forward_mode.is_decode_or_idle():
+            store()
+        q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim)
+        out, lse = dcp.over_shares(lambda x, **more: attend(x, *caches, **cached, **more), q)
+        if not decoding:
+            out = dcp.with_new_keys(attend, q, k, v, (out, lse))
+            store()  # last, since it scales k and v in place
+        return out.flatten(1)
+
 
 class DenseBackend(_Backend):
     def forward_extend(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True, **rope: Any
     ) -> Any:
         step, heads = self.forward_metadata, layer.tp_q_head_num
         if layer.head_dim != 576:
             return self._attend_expanded(q.view(-1, heads, layer.head_dim), k, v, layer, batch)
+        pool, where = self.kv_layers.layer(layer.layer_id), KVWriteLoc.for_layer(batch, layer)
         if save_kv_cache:
-            self.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc.for_layer(batch, layer), k, v)
-        q, cache = q.reshape(-1, heads, 576), self._pages(self.kv_layers.read(layer.layer_id).key())
-        queries = q.clamp(-448, 448).to(_FP8) if cache.dtype == _FP8 else q
-        call = (queries, cache, step.tables[0], step.seq_lens, layer.scaling)
-        descales = (self.one, self.one)  # SGLang scales no latents
-        return attend_ragged(self.query_lens, *call, descales, self.invariant).flatten(1)
+            (pool.store_mla if rope else pool.store)(layer, where, k, rope.get("k_rope", v))
+        q = q.reshape(-1, heads, 512 if rope else 576)
+        if rope:  # under DCP, the layer gives those parts apart
+            q = torch.cat((q, rope["q_rope"]), dim=2)
+        cache = self._pages(self.kv_layers.read(layer.layer_id).key())
+        call = (q.clamp(-448, 448).to(_FP8) if cache.dtype == _FP8 else q, cache, step.tables[0])
+        options = (layer.scaling, (self.one, self.one), self.invariant)  # SGLang scales no latents
+        if self.ranks == 1:
+            return attend_ragged(self.query_lens, *call, step.seq_lens, *options).flatten(1)
+        # The layer has gathered the group's heads, and merges the ranks' results by an LSE in base 2.
+        out, lse = attend_dense(*call, self.share_lens, *options)
+        return out, (lse[..., 0] / math.log(2)).masked_fill(self.share_lens[:, None] == 0, -math.inf)
 
     forward_decode = forward_extend
 

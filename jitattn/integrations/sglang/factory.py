@@ -12,6 +12,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import attention_backends, get_exec
 
 from jitattn.integrations._shared.preload import preload_kinds
+from jitattn.integrations.sglang import dcp
 from jitattn.integrations.sglang.backends import DenseBackend, PagedBackend, verifies_trees
 from jitattn.integrations.sglang.kinds import image_layers, kinds_of
 from jitattn.integrations.sglang.options import NAME
@@ -19,14 +20,17 @@ from jitattn.ops.mla.config import PAGE_SIZES
 
 
 def create(runner: Any) -> Any:
-    config, fp8 = runner.model_config, runner.kv_cache_dtype == torch.float8_e4m3fn
+    config, cache = runner.model_config, runner.kv_cache_dtype
     layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
     _check(runner, layers)
     if runner.use_mla_backend:
-        _join_deepseek(sparse=_is_sparse(runner))
+        _join_deepseek(apart=_is_sparse(runner) or dcp.ranks() > 1)
     device = runner.req_to_token_pool.req_to_token.device
     invariant = get_exec().deterministic.enable_deterministic_inference
-    preload_kinds(kinds_of(config, layers, verifies_trees(runner)), config.dtype, fp8, device, invariant)
+    kinds = kinds_of(config, layers, verifies_trees(runner))
+    if not runner.use_mla_backend:  # a rank attends for its whole DCP group, for which MLA has a layer
+        kinds += [x._replace(num_attention_heads=x.num_attention_heads * dcp.ranks()) for x in kinds]
+    preload_kinds(kinds, config.dtype, cache, device, invariant)
     if image_layers(config) and attention_backends()[0] == NAME:
         # The model makes masks for SGLang's backends alone, and Gemma 4 would warn that images are causal.
         runner.model.prepare_attn_masks = lambda *args, **kwargs: None
@@ -62,6 +66,7 @@ def _check(runner: Any, layers: list[Any]) -> None:
         "a cap other than tanh": any(x.logit_cap and x.logit_capping_method != "tanh" for x in layers),
         "a tree of drafts with a window or local chunks": verifies_trees(runner)
         and any(x.sliding_window_size >= 0 or x.use_irope for x in layers),
+        "a --dcp-size whose ranks have different KV heads": dcp.splits_heads(config, layers),
         "MLA with a window or a cap": any(x.logit_cap or x.sliding_window_size >= 0 for x in latent),
     }
     for feature, present in unserved.items():
@@ -70,17 +75,22 @@ def _check(runner: Any, layers: list[Any]) -> None:
 
 
 @cache
-def _join_deepseek(sparse: bool) -> None:
+def _join_deepseek(apart: bool) -> None:
     """DeepSeek's layers choose between latent and expanded keys by the backend's name."""
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
     from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
     def choose(attention: Any, forward_batch: Any) -> Any:
+        if (
+            dcp.ranks() > 1 and forward_batch.forward_mode.is_extend()
+        ):  # no rank has all of a prefix's latents
+            whole = handlers._support_mha_one_shot(forward_batch, "fa3")
+            return handlers.AttnForwardMethod["MHA_ONE_SHOT" if whole else "MHA_CHUNKED_KV"]
         like = "dsa" if getattr(attention, "use_dsa", False) else "fa3"
         return handlers.AttentionBackendRegistry.get_handler(like)(attention, forward_batch)
 
     handlers.AttentionBackendRegistry.register(NAME, choose)
-    if sparse:  # its FP8 cache takes a latent's RoPE part apart from the rest
+    if apart:  # the writers of sparse FP8 caches and of DCP's shares take a latent's RoPE part apart
         FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)
 
 

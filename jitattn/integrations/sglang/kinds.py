@@ -29,7 +29,8 @@ def kinds_of(config: Any, layers: list[Any] | None = None, trees: bool = False) 
     heads = [x.tp_q_head_num for x in layers] if layers else [config.num_attention_heads]
     if config.attention_arch == AttentionArch.MLA:
         topk = get_dsa_index_topk(config.hf_config) if is_deepseek_dsa(config.hf_config) else None
-        sizes = (config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, topk)
+        nope = getattr(config, "qk_nope_head_dim", None)  # which SGLang leaves out for MiniCPM3
+        sizes = (config.kv_lora_rank, nope, config.qk_rope_head_dim, topk)
         return [AttentionKind(n, None, config.v_head_dim, None, *sizes) for n in heads]
     if layers:
         images = image_layers(config)

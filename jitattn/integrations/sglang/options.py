@@ -22,7 +22,6 @@ _SERVED: dict[str, tuple[object, ...]] = {
     "speculative_algorithm": (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
     "speculative_draft_window_size": (None,),
     "dllm_algorithm": (None,),
-    "dcp_size": (1,),
     "attn_cp_size": (1,),
     "enable_hisparse": (False,),
     "enable_kv_cache_sharding": (False,),
@@ -40,6 +39,10 @@ _SERVED_WITH_TREES: dict[str, tuple[object, ...]] = {
     "enable_two_batch_overlap": (False,),
     "pp_size": (1,),
     "speculative_adaptive": (False,),
+}
+_SERVED_WITH_DCP: dict[str, tuple[object, ...]] = {
+    "speculative_algorithm": (None,),
+    "enable_deterministic_inference": (False,),
 }
 _MOST_DRAFTS = 64  # the bits of a `tree_mask`
 
@@ -68,7 +71,25 @@ def _against_trees(options: Any, config: Any) -> list[str]:
     return [x for x, present in obstacles.items() if present] + _unserved_flags(options, _SERVED_WITH_TREES)
 
 
+def _against_dcp(options: Any, config: Any) -> list[str]:
+    from jitattn.integrations.sglang.kinds import image_layers, kinds_of
+
+    obstacles = {
+        "sparse MLA": kinds_of(config)[0].index_topk,
+        "a window": config.sliding_window_size or config.attention_chunk_size or config.is_hybrid_swa,
+        "an encoder": config.is_encoder_decoder or not config.is_generation,
+        "llama_4_scaling": getattr(
+            config.hf_text_config, "llama_4_scaling", None
+        ),  # which MLA would then drop
+        "images": image_layers(config),
+    }
+    return [x for x, present in obstacles.items() if present] + _unserved_flags(options, _SERVED_WITH_DCP)
+
+
 def _unserved_model(options: Any, config: Any) -> Iterator[str]:
+    from sglang.srt import utils
+    from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
+
     from jitattn.integrations._shared.preload import shapes_of_kind
     from jitattn.integrations.sglang.kinds import kinds_of
 
@@ -78,13 +99,15 @@ def _unserved_model(options: Any, config: Any) -> Iterator[str]:
         yield name
     elif name.startswith(("Gemma4", "MiMoV2")) and options.speculative_algorithm:
         yield f"the drafts of {name}"  # for which SGLang later chooses algorithms of their own
+    if (
+        hybrid_gdn_config(config) is not None and utils.is_blackwell()
+    ):  # SGLang would stop after the weights load
+        yield f"a place on SGLang's list of backends for {name} on Blackwell"
     if config.is_encoder_decoder and options.page_size not in (None, 1):
         yield f"cross attention with {_flag('page_size', options.page_size)}"
     try:
         for kind in kinds_of(config):
-            if kind.index_topk and options.enable_deterministic_inference:
-                yield "deterministic sparse MLA"  # whose indexer is SGLang's
-            shapes_of_kind(kind, config.dtype, options.kv_cache_dtype == "fp8_e4m3")
+            shapes_of_kind(kind, config.dtype, options.kv_cache_dtype)
     except ValueError as error:
         yield f"a kernel for these layers ({error})"
 
@@ -106,6 +129,8 @@ def adjust(server_args: Any, previous: Callable[[Any], None]) -> None:
     obstacles = _against_trees(given, config)
     if (topk := given.speculative_eagle_topk or 1) > 1:
         reasons += [f"{_flag('speculative_eagle_topk', topk)} with {x}" for x in obstacles]
+    if given.dcp_size > 1:
+        reasons += [f"{_flag('dcp_size', given.dcp_size)} with {x}" for x in _against_dcp(given, config)]
     if reasons:
         # Under its other backends, an image's tokens are causal.
         theirs = "triton" if ours and image_layers(config) else None
@@ -184,7 +209,9 @@ def validate(server_args: Any, previous: Callable[[Any], None]) -> None:
     options = resolved_view(server_args)
     if _chosen(options):
         unserved = _unserved_flags(options)
-        if (graphs := options.cuda_graph_config.prefill.backend) not in ("breakable", "disabled"):
+        if (graphs := options.cuda_graph_config.prefill.backend) not in (
+            ("disabled",) if options.dcp_size > 1 else ("breakable", "disabled")
+        ):
             unserved.append(_flag("cuda_graph_backend_prefill", graphs))
         if unserved:
             raise ValueError(f"the {NAME} attention backend does not support {', '.join(unserved)}")

@@ -5,20 +5,38 @@ from __future__ import annotations
 from typing import Any
 
 from sglang.srt.layers.attention import dsa_backend
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import jitattn
-from jitattn.integrations._shared.mla import attend_sparse
+from jitattn.integrations._shared.mla import attend_sparse, in_order
 
 
 class SparseBackend(dsa_backend.DeepseekSparseAttnBackend):
+    def __init__(self, runner: Any, **drafting: Any) -> None:
+        super().__init__(runner, **drafting)
+        self.invariant = get_exec().deterministic.enable_deterministic_inference
+        if self.invariant:  # the indexer then gives positions and not slots, and no prompt is expanded
+            self.use_fused_topk = self.supports_mha_one_shot = False
+
+    def forward_extend(self, *call: Any, topk_indices: Any = None, **options: Any) -> Any:
+        return super().forward_extend(*call, topk_indices=self._ordered(topk_indices), **options)
+
+    def forward_decode(self, *call: Any, topk_indices: Any = None, **options: Any) -> Any:
+        return super().forward_decode(*call, topk_indices=self._ordered(topk_indices), **options)
+
+    def _ordered(self, chosen: Any) -> Any:
+        return in_order(chosen) if self.invariant else chosen
+
     def _forward_flashmla_sparse(
         self, q_all: Tensor, kv_cache: Tensor, page_table_1: Tensor, **call: Any
     ) -> Any:
         # With padded queries there are too few lengths. They only save work: unused indices are -1.
         lengths = self.forward_metadata.dsa_cache_seqlens_int32
         lengths, sink = lengths if len(lengths) == len(q_all) else None, call.get("attn_sink")
-        return attend_sparse(q_all, kv_cache[:, 0], page_table_1, lengths, call["sm_scale"], sink)
+        return attend_sparse(
+            q_all, kv_cache[:, 0], page_table_1, lengths, call["sm_scale"], sink, invariant=self.invariant
+        )[0]
 
     _forward_flashmla_kv = _forward_flashmla_sparse
 

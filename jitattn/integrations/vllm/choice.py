@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from jitattn.integrations.vllm.common import leave
 from jitattn.integrations.vllm.mla import DenseBackend, SparseBackend
 from jitattn.integrations.vllm.paged import PagedBackend
 from jitattn.ops.paged_attention.config import MLA_DIMS
 
-_LOG = init_logger("vllm.jitattn")  # vLLM prints only the loggers under its own
+_NVFP4_CARDS = (10,)  # the major versions on which vLLM can write that cache
 
 
 def _obstacles(ours: Any, card: Any, layer: Any) -> list[str]:
@@ -21,6 +21,7 @@ def _obstacles(ours: Any, card: Any, layer: Any) -> list[str]:
     unasked = {
         "ALiBi": model and model.uses_alibi,
         "diffusion": model and model.is_diffusion,
+        "NVFP4 on this card": layer.kv_cache_dtype == "nvfp4_ds_mla" and card.major not in _NVFP4_CARDS,
         "DCP with batch invariance": layer.use_dcp and layer.use_batch_invariant,
         "DCP with a window or an encoder": layer.use_dcp
         and (layer.has_sliding_window or layer.attn_type != "decoder"),
@@ -44,7 +45,7 @@ class Choice(PagedBackend):
         module, name = ours.full_cls_name()
         if reasons:
             module, _, name = current_platform.get_attn_backend_cls(None, layer).rpartition(".")
-            _LOG.warning_once("jitattn leaves layers to vLLM's %s: %s", name, "; ".join(reasons))
+            leave(name, reasons)
         cls._chosen[:] = [(module, name)]
         return []
 

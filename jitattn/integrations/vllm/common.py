@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionBackend
 
 from jitattn.core.arch import TARGETS
 
 FP8_CACHES = ["fp8", "fp8_e4m3"]
+LOG = init_logger("vllm.jitattn")  # vLLM prints only the loggers under its own
+
+
+def leave(backend: str, reasons: list[str]) -> None:
+    LOG.warning_once("jitattn leaves layers to vLLM's %s: %s", backend, "; ".join(reasons))
 
 
 def refuse(**options: object) -> None:

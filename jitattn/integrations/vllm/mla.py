@@ -11,12 +11,13 @@ from vllm import envs
 from vllm.model_executor.layers.attention import mla_attention as dense
 from vllm.model_executor.layers.attention import sparse_mla_attention as sparse
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
 import jitattn
-from jitattn.integrations._shared.mla import attend_dense, attend_ragged, attend_sparse
+from jitattn.integrations._shared.mla import attend_dense, attend_ragged, attend_sparse, in_order
 from jitattn.integrations._shared.preload import AttentionKind, preload_kinds
-from jitattn.integrations.vllm.common import FP8_CACHES, Backend
+from jitattn.integrations.vllm.common import FP8_CACHES, LOG, Backend
 from jitattn.integrations.vllm.prefill import ExpandingPrefill
 from jitattn.ops.mla.config import PAGE_SIZES
 
@@ -31,8 +32,9 @@ def _preload(builder: Any, layer_names: list[str], index_topk: int | None = None
         sizes = (x.kv_lora_rank, x.qk_nope_head_dim, x.qk_rope_head_dim, index_topk)
         for ranks in (1, builder.dcp_world_size):  # a rank decodes for all the heads of its DCP group
             kinds.append(AttentionKind(x.num_heads * ranks, None, x.v_head_dim, None, *sizes))
-    fp8 = x.kv_cache_dtype.startswith("fp8")
-    preload_kinds(kinds, config.model_config.dtype, fp8, builder.device, envs.VLLM_BATCH_INVARIANT)
+    preload_kinds(
+        kinds, config.model_config.dtype, x.kv_cache_dtype, builder.device, envs.VLLM_BATCH_INVARIANT
+    )
 
 
 def _joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
@@ -112,23 +114,39 @@ class SparseBuilder(sparse.SparseMLACommonMetadataBuilder):
 class SparseImpl(ExpandingPrefill, sparse.SparseMLACommonImpl):
     """vLLM selects the tokens and finds their slots. It expands a prompt only if all are selected."""
 
-    supports_dcp = False
-
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
         self.masked_mha_available = False  # it runs FlashAttention
+        self.invariant = envs.VLLM_BATCH_INVARIANT
+        self.supports_dense_mha_prefill = not self.invariant
+        if self.invariant:  # vLLM would refuse its own indexer, whose order `forward_mqa` removes
+            DeepseekV32IndexerBackend.supports_batch_invariance = staticmethod(lambda: True)
+            LOG.warning_once(
+                "Sparse MLA is batch invariant as long as vLLM's indexer selects the same tokens"
+            )
+
+    def forward_mqa(self, q: Any, cache: Tensor, batch: Any, layer: Any) -> Any:
+        if not self.invariant:
+            return super().forward_mqa(q, cache, batch, layer)
+        q, size = _joined(q), batch.block_size
+        chosen = in_order(self.topk_indices_buffer[batch.topk_start :][: len(q)])
+        blocks = batch.block_table[batch.req_id_per_token[: len(q), None], chosen.clamp(min=0) // size]
+        slots = (blocks * flat_kv_row_view(cache, size)[1] + chosen % size).where(chosen >= 0, -1)
+        return self._forward_mqa_kernel(q, cache, slots, (chosen >= 0).sum(1, dtype=torch.int32))
 
     def _forward_mqa_kernel(self, q: Any, cache: Tensor, slots: Tensor, counts: Tensor, **_: Any) -> Any:
         rows, _stride = flat_kv_row_view(cache, cache.shape[1])
-        return attend_sparse(_joined(q), rows, slots, counts, self.scale), None
+        out, lse = attend_sparse(_joined(q), rows, slots, counts, self.scale, invariant=self.invariant)
+        if not self.need_to_return_lse_for_decode:
+            return out, None
+        return out, lse.masked_fill(counts[:, None] == 0, -torch.inf)  # other ranks have all of its keys
 
 
 class SparseBackend(DenseBackend):
     parts = ("JITATTN_MLA_SPARSE", SparseImpl, SparseBuilder)
     supported_dtypes: ClassVar = [torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "fp8_ds_mla", *FP8_CACHES]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "fp8_ds_mla", "nvfp4_ds_mla", *FP8_CACHES]
     is_sparse = staticmethod(lambda: True)
-    supports_batch_invariance = staticmethod(lambda: False)  # the indexer is vLLM's
     get_supported_kernel_block_sizes = staticmethod(lambda spec=None: [MultipleOf(64)])  # as the indexer
     customize_spec = staticmethod(align_blocks_to_rows)
 

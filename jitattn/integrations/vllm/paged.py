@@ -66,7 +66,7 @@ class PagedBuilder(AttentionMetadataBuilder):
             for x, mask in zip(layers, masked, strict=True)
             for ranks in (1, self.ranks)
         ]
-        preload_kinds(kinds, layers[0].dtype, layers[0].impl.fp8, device, envs.VLLM_BATCH_INVARIANT)
+        preload_kinds(kinds, layers[0].dtype, layers[0].kv_cache_dtype, device, envs.VLLM_BATCH_INVARIANT)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         x, share = common_attn_metadata, None

@@ -111,6 +111,6 @@ class ExpandingPrefill:
         if cache.element_size() == 2:
             return cache[at]
         codes = cache.view(torch.uint8)[at]
-        if self.kv_cache_dtype == "fp8_ds_mla":
+        if self.kv_cache_dtype.endswith("_ds_mla"):
             return dequantize_k_cache(codes[:, None, None])[:, 0, 0]
         return codes.view(torch.float8_e4m3fn).float() * k_scale

@@ -10,9 +10,13 @@ RELEASE = "0.36.0"
 _BASE, _MLA = "vllm.v1.attention.backend:", "vllm.model_executor.layers.attention.mla_attention:"
 _SPARSE = "vllm.model_executor.layers.attention.sparse_mla_attention:"
 _PREFILL = "vllm.v1.attention.backends.mla.prefill.base:MLAPrefillBackend."
+_TOWER = "vllm.model_executor.layers.attention:MMEncoderAttention."
 HOOKS = {
     "vllm.model_executor.layers.attention:Attention.get_kv_cache_config": "vllm_config",
     "vllm.platforms.interface:Platform.get_attn_backend_cls": "selected_backend attn_selector_config ...",
+    "vllm.model_executor.models.vision:_get_vit_attn_backend": "head_size dtype attn_backend_override",
+    _TOWER + "forward_cuda": "query key value cu_seqlens max_seqlen sequence_lengths",
+    _TOWER + "view_qkv_to_4d": "query key value bsz q_len kv_len",
     _BASE + "AttentionBackend.full_cls_name": "",
     _BASE + "AttentionBackend.supports_head_size_v": "head_size head_size_v",
     _BASE + "AttentionMetadataBuilder.__init__": "kv_cache_spec layer_names vllm_config device",
@@ -41,3 +45,14 @@ HOOKS = {
 @cache
 def check() -> None:
     hooks.require("vllm", RELEASE, HOOKS)
+
+
+def check_deepseek_v4(package: str) -> None:
+    """Apart from the rest, since a model's modules are slow to import."""
+    own = {
+        "model:_select_dsv4_attn_cls": "vllm_config",
+        "flashmla:DeepseekV4FlashMLAAttention.get_padded_num_q_heads": "num_heads",
+        "flashmla:flash_mla_with_kvcache": "...",
+        "flashmla:flash_mla_sparse_fwd": "...",
+    }
+    hooks.require("vllm", RELEASE, {f"{package}.{path}": names for path, names in own.items()})
