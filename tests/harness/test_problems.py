@@ -250,6 +250,15 @@ def test_a_users_exact_sizes_are_timed_and_an_open_one_follows_them(tasks_of):
     assert 24 in {key.tokens for key in keys}
 
 
+@pytest.mark.parametrize("op", ["paged_attention", "varlen_attention"])
+@pytest.mark.parametrize("feature", ["softcap", "batch_invariant", "query_masks"])
+def test_tune_times_the_kernels_of_the_feature_that_it_records(op, feature):
+    sizes = {"splits": 0, "page_size": 16} if op == "paged_attention" else {}
+    key = KernelKey(op, "sm90", batch=2, tokens=600, heads=8, head_dim=128, **sizes, **{feature: True})
+    cases = cases_of(registry.find(op).complete(key)).values()
+    assert {bool(case.entry()[feature]) for case in cases} == {True}
+
+
 def test_tune_times_ragged_steps_whose_caches_are_within_bounds():
     key = KernelKey(
         "paged_attention", "sm90", batch=256, tokens=4000, heads=128, splits=0, head_dim=256, page_size=1

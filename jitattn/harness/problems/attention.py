@@ -13,7 +13,7 @@ from jitattn.core.keys import KernelKey
 from jitattn.harness.measures import TOLERANCE, Limits, finite, tensors
 from jitattn.harness.problem import Check, Measure, Sizes
 
-TUNED_SOFTCAP = 50.0
+_TUNED_SOFTCAP, _TUNED_IMAGE = 50.0, 256
 DEAD = -(2**30)  # where the keys of a dead row stop; it has no sink either
 _STRICT_TOLERANCE = {"bf16": 0.004, "fp16": 0.001}  # relative L2, of each request
 _LSE_TOLERANCE = 5e-4
@@ -49,6 +49,16 @@ def _binary_tree(queries: int) -> Tensor:
     for node in range(min(queries, _TREE_NODES)):
         bits[node] = (bits[(node - 1) // 2] if node else 0) | torch.tensor(1) << node
     return bits
+
+
+def features_of(key: KernelKey) -> dict[str, Any]:
+    """The fields that make a problem take the key's kernels."""
+    return {
+        "value_dim": 0 if key["value_dim"] == "auto" else key["value_dim"],
+        "softcap": _TUNED_SOFTCAP * key["softcap"],
+        "batch_invariant": key["batch_invariant"],
+        "image": _TUNED_IMAGE * key["query_masks"],
+    }
 
 
 def kv_heads_of(key: KernelKey, group: int) -> int:

@@ -18,7 +18,7 @@ from jitattn.harness import peers
 from jitattn.harness.measures import DTYPES, Limits
 from jitattn.harness.problem import MAX_TUNED_BYTES, Benchmark, Call, Cases, Problem, Tunable
 from jitattn.harness.problems import traffic
-from jitattn.harness.problems.attention import DEAD, TUNED_SOFTCAP, Attention, evenly, kv_heads_of, strict
+from jitattn.harness.problems.attention import DEAD, Attention, evenly, features_of, kv_heads_of, strict
 from jitattn.harness.problems.keys import RAGGED, Pages, ints
 
 DRAWN_STEPS = 60
@@ -297,9 +297,8 @@ def _drawn_at(key: KernelKey, ranged: Collection[str]) -> Cases:
         share = min(1, MAX_TUNED_BYTES / (4 * sum(before) * kv_heads * key["head_dim"]))
         lengths = traffic.with_queries([int(share * length) for length in before], queries)
         step = Step(queries, lengths, key.heads, kv_heads, key["head_dim"], key.dtype, splits=key.splits)
-        step = replace(step, softcap=TUNED_SOFTCAP * key["softcap"], fp8=key["kv_dtype"] == "fp8")
+        step = replace(step, fp8=key["kv_dtype"] == "fp8", **features_of(key))
         step = replace(step, page_size=key["page_size"], width=traffic.MAX_CONTEXT)
-        step = replace(step, value_dim=0 if key["value_dim"] == "auto" else key["value_dim"])
         cases[f"{kind}: {_ragged(step)} splits={key.splits or 'auto'}"] = step
     return cases
 

@@ -15,7 +15,7 @@ from jitattn.core.keys import KernelKey
 from jitattn.harness import peers
 from jitattn.harness.measures import DTYPES
 from jitattn.harness.problem import Benchmark, Call, Cases, Problem, Tunable
-from jitattn.harness.problems.attention import TUNED_SOFTCAP, Attention, evenly, kv_heads_of, strict
+from jitattn.harness.problems.attention import Attention, evenly, features_of, kv_heads_of, strict
 from jitattn.harness.problems.keys import RAGGED, ints, rising
 
 
@@ -96,11 +96,10 @@ def bench(seed: int) -> dict[str, Benchmark]:
 
 def _prompts_at(key: KernelKey, ranged: Collection[str]) -> Cases:
     """They attend to themselves, and share the tokens evenly."""
-    lengths, value_dim = evenly(key.tokens, key.batch), 0 if key["value_dim"] == "auto" else key["value_dim"]
-    kv_heads = kv_heads_of(key, 1 if value_dim else 4)  # MLA's prefill shares no keys
-    sizes = Sequences(lengths, lengths, key.heads, kv_heads, key["head_dim"], key.dtype, value_dim=value_dim)
-    name = f"R={key.batch} T={key.tokens} H={key.heads}/{kv_heads}"
-    return {name: replace(sizes, softcap=TUNED_SOFTCAP * key["softcap"])}
+    lengths, features = evenly(key.tokens, key.batch), features_of(key)
+    kv_heads = kv_heads_of(key, 1 if features["value_dim"] else 4)  # MLA's prefill shares no keys
+    sizes = Sequences(lengths, lengths, key.heads, kv_heads, key["head_dim"], key.dtype, **features)
+    return {f"R={key.batch} T={key.tokens} H={key.heads}/{kv_heads}": sizes}
 
 
 _CALLS = [(1, 128), (1, 1024), (2, 4096), (16, 16), (16, 128), (16, 512)]
