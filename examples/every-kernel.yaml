@@ -13,9 +13,9 @@ kernels:
     softcap: [false, true]
     batch_invariant: [false, true]
     query_masks: [false, true]
-  - op: paged_attention # a width of Hopper's
+  - op: paged_attention # widths of Hopper's
     dtype: [bf16, fp16]
-    head_dim: 80
+    head_dim: [72, 80]
     softcap: [false, true]
     query_masks: [false, true]
   - op: paged_attention # FP8 rows that are no multiple of 16 bytes have kernels of their own

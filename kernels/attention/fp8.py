@@ -1,7 +1,7 @@
 """An e4m3 cache under 16-bit queries. Both products run in fp16, which holds every code exactly.
 
 The queries move to fp16 too, and a row that would not fit is scaled by a power of two. mma.sync widens its
-fragments in registers, straight from the cache's bytes. For wgmma, a producer widens each tile in place.
+fragments in registers, straight from the cache's bytes. For wgmma, other warps widen each tile in place.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,14 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import memory, ptx
+from ..common.hardware import (
+    PANEL_COLUMNS,
+    PANEL_ROW_BYTES,
+    SWIZZLE_BYTES,
+    SWIZZLE_ROWS,
+    WARP_THREADS,
+    thread_index,
+)
 from ..mma import fragments
 from ..mma import sm80 as mma
 from .formats import to_fp16
@@ -137,31 +145,29 @@ class Fp8Tiles:
             memory.store(at + Int64(mine * size) + 4 * i * size, words, when=when & (mine + 4 * i < columns))
 
 
-def widen_tile(tile: Int32, tile_keys: int, warps: int, width: int) -> None:
-    """Widen the rows that this warp has gathered into every second panel, so that they fill all panels."""
-    thread, rows, panel_bytes = cute.arch.thread_idx()[0], tile_keys // warps, tile_keys * 128
-    # Half a warp reads two rows that are four apart, which the swizzle puts in different banks.
-    row, chunk = ((thread >> 5) & (warps - 1)) * rows + (thread >> 1 & 4) + (thread >> 4 & 1), thread & 7
-    source, to = tile + memory.swizzled(row, chunk >> 1) + (chunk & 1) * 8, tile + memory.swizzled(row, chunk)
-    panels = -(-width // 64)
-    # Each batch is eight rows of one or two panels. Two rows further, the swizzle flips one more bit.
-    batches = [
-        [
-            (first * panel_bytes + group, half, down)
-            for half in range(min(2, panels - first))
-            for down in (0, 0x120)
-        ]
-        for first in range(0, panels, 2)
-        for group in range(0, rows * 128, 1024)
-    ]
+def _widening_places(warps: int, halves: int, panel_bytes: int) -> list[Int32]:
+    """Where a thread reads 16 codes of a panel that has one or both `halves`, and writes each eight of them.
 
-    def load(batch: list[tuple[int, int, int]]) -> list[list[Int32]]:
-        return [memory.load((source ^ 64 * half ^ down) + offset, 2) for offset, half, down in batch]
+    A warp reads whole rows. Eight lanes take half of two rows, whose swizzles keep them in different banks.
+    """
+    thread = thread_index() & warps * WARP_THREADS - 1
+    pair, half, chunk = thread >> 2 + halves, thread >> 3 & halves - 1, thread & 3
+    row = (pair >> 2) * SWIZZLE_ROWS + (pair & 3 ^ 5 * (thread >> 2 & 1))
+    to = [half * panel_bytes + memory.swizzled(row, 2 * chunk + i) for i in (0, 1)]
+    return [memory.swizzled(row, 4 * half + chunk), *to]
 
-    loaded = load(batches[0])
-    for batch, following in zip(batches, [*batches[1:], []], strict=True):
-        # The next loads go ahead of these stores, behind which they would otherwise queue.
-        codes, loaded = loaded, load(following)
+
+def widen_tile(tile: Int32, tile_keys: int, warps: int, width: int, lead: int) -> None:
+    """Widen the bytes in every second panel, so that they fill all. Loads `lead` the stores by so many."""
+    panels, panel_bytes, pieces = -(-width // PANEL_COLUMNS), tile_keys * PANEL_ROW_BYTES, []
+    for first in range(0, panels, 2):
+        halves = min(2, panels - first)
+        places = [tile + x for x in _widening_places(warps, halves, panel_bytes)]
+        offsets = range(0, panel_bytes, warps * SWIZZLE_BYTES // halves)
+        pieces += [[at + (first * panel_bytes + offset) for at in places] for offset in offsets]
+    loaded = [memory.load(source, 4) for source, *_ in pieces[:lead]]
+    for i, (_, *targets) in enumerate(pieces):
         cute.arch.sync_warp()
-        for (offset, half, down), (low, high) in zip(batch, codes, strict=True):
-            memory.store((to ^ down) + (offset + half * panel_bytes), to_fp16(low) + to_fp16(high))
+        for j, to in enumerate(targets):
+            memory.store(to, [x for word in loaded[i][2 * j :][:2] for x in to_fp16(word)])
+        loaded += [memory.load(source, 4) for source, *_ in pieces[i + lead :][:1]]

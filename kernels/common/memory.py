@@ -133,14 +133,22 @@ def store_matrices(at: SharedAddress, words: Sequence[Word]) -> None:
 
 
 def copy_async(
-    to: SharedAddress, source: GlobalAddress, *, when: Condition | None = None, size: int = VECTOR_BYTES
+    to: SharedAddress,
+    source: GlobalAddress,
+    *,
+    when: Condition | None = None,
+    size: int = VECTOR_BYTES,
+    policy: Int64 | None = None,
 ) -> None:
     """Start a copy of 4, 8 or 16 bytes to shared memory. Where `when` is false it only writes zeros."""
-    text = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global [$0], [$1], {size}"
+    name = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
     if when is None:
-        emit(f"{text};", to, source)
-    else:
-        emit(f"{{ .reg .pred p; setp.eq.b32 p, $2, 0; {text}, p; }}", to, source, when)
+        assert policy is None
+        emit(f"{name} [$0], [$1], {size};", to, source)
+        return
+    hint, last, more = ("", "", ()) if policy is None else (".L2::cache_hint", ", $3", (policy,))
+    text = f"{name}{hint} [$0], [$1], {size}, p{last};"
+    emit(f"{{ .reg .pred p; setp.eq.b32 p, $2, 0; {text} }}", to, source, when, *more)
 
 
 def copy_row(
@@ -152,6 +160,7 @@ def copy_row(
     row_bytes: int,
     used_bytes: Int32 | None = None,
     alignment: int = VECTOR_BYTES,
+    policy: Int64 | None = None,
 ) -> None:
     """Start copying a row, or zeros, into a tile. Eight adjacent lanes share each panel of it.
 
@@ -159,13 +168,21 @@ def copy_row(
     """
     chunk = cute.arch.lane_idx() & 7
     to, start = tile + swizzled(row, chunk), at + Int64(chunk * VECTOR_BYTES)
+    if policy is not None:  # the assembler gets a sum with a uniform term wrong beside a policy
+        to = tile + swizzled(row, 0) ^ chunk * VECTOR_BYTES
     for panel, first in enumerate(range(0, row_bytes, PANEL_ROW_BYTES)):
         end = first + PANEL_ROW_BYTES
         whole = end < row_bytes or (end == row_bytes and used_bytes is None)
         for part in range(0, VECTOR_BYTES, alignment):
             left = (row_bytes if used_bytes is None else used_bytes) - (first + part)
             inside = valid if whole else valid & (chunk * VECTOR_BYTES < left)
-            copy_async(to + (panel * panel_bytes + part), start + (first + part), when=inside, size=alignment)
+            copy_async(
+                to + (panel * panel_bytes + part),
+                start + (first + part),
+                when=inside,
+                size=alignment,
+                policy=policy,
+            )
 
 
 def take_ticket(counter: GlobalAddress) -> Int32:

@@ -111,13 +111,13 @@ class PinnedRing:
 
     def acquire(self, state: PipelineState) -> Stage:
         state.wait(self["empty"], previous_lap=True)
-        return self._take(state, "full")
+        return self.take(state, "full")
 
     def wait(self, state: PipelineState) -> Stage:
         state.wait(self["full"])
-        return self._take(state, "empty")
+        return self.take(state, "empty")
 
-    def _take(self, state: PipelineState, name: str) -> Stage:
+    def take(self, state: PipelineState, name: str) -> Stage:
         taken = self["ring"] + self.ring.offset(state.stage()), state.barrier(self[name])
         state.advance(self.ring.stages)
         return taken

@@ -23,6 +23,10 @@ class Shared(NamedTuple):
     low: int  # what the descriptor's low word adds to that
     transposed: bool
 
+    def after(self, panels: int) -> "Shared":
+        """A transposed step, less its first panels."""
+        return self._replace(low=self.low + panels * (self.low >> _LEADING))
+
 
 def along_rows(tile: SharedAddress, panel_bytes: int, steps: int) -> list[Shared]:
     """A tile whose columns are summed over: Q, K or P."""

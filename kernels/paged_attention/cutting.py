@@ -29,6 +29,7 @@ _PARTIAL_ROW = 1  # writing a partial result, as its own block sees it
 _PARTIAL_TRAFFIC = 3  # and as memory does
 _MERGED_ROW = 8  # the combine's time, as if one block took it
 
+_EVICTING_BYTES = 200e6  # of a call; memory is 5% slower for lines that are evicted first
 _SLACK = 1.3  # of a wave: while some blocks idle, memory and the power limit let the others run faster
 _TAIL = 2  # a shortest piece is the geometric mean of a block's work and this many times an item's cost
 
@@ -74,16 +75,17 @@ class Cutter:
     group: Int32  # query heads for each KV head
     streams: Int32  # items for each tile of rows
     tile_tokens: Int32
-    causal: Boolean
+    causal: Int32
     left: Int32  # of the window
     blocks: Float32
+    key_bytes: cutlass.Constexpr  # with its value
 
     def _steps(self, elements: int) -> float:
         return float(elements / (self.width * self.tile_keys))
 
     def load(self, entry: Entry) -> Load:
         rows, keys = entry.tokens * self.group, entry.high - entry.low
-        span = ptx.select(self.causal, cutlass.min(entry.live, self.tile_tokens), entry.live)
+        span = ptx.select(self.causal != 0, cutlass.min(entry.live, self.tile_tokens), entry.live)
         longest = ptx.select(entry.live > 0, cutlass.min(keys - span, self.left) + span, 0)
         # Under a causal mask, the middle tile of a prompt sees half of it.
         mean = cutlass.min(longest, entry.keys - entry.low - (entry.live - span >> 1))
@@ -102,6 +104,11 @@ class Cutter:
             *(Int32(_least(x, Float32(_MOST))) for x in sums),
             ptx.select(load.items > 0, load.longest, 0),
         ]
+
+    def evicts_first(self, load: Load, call: Totals) -> Boolean:
+        """Keys that one item reads can leave the rest of L2 alone, and spare the call its write-backs."""
+        is_short = call.steps < _EVICTING_BYTES / (self.key_bytes * self.tile_keys)
+        return (load.items == self.streams) & is_short
 
     def waves(self, call: Totals) -> tuple[Boolean, Float32]:
         """Whether `even_splits` will do, and the spare places of its waves for each step."""

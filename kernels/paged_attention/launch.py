@@ -118,7 +118,7 @@ class PagedAttention:
         fewest_tokens: Int32,
         most_tokens: Int32,
         splits: Int32,
-        is_mixed: Boolean,
+        is_mixed: Int32,
         blocks: Int32,
         partial_rows: Int32,
         spare_rows: Int32,
@@ -174,9 +174,10 @@ class PagedAttention:
             group=group,
             streams=kv_heads * attention.heads.parts,
             tile_tokens=cute.ceil_div(Int32(attention.tile_rows), group),
-            causal=(causal_block != 0) | (window_right == 0),
+            causal=Int32((causal_block != 0) | (window_right == 0)),
             left=rules.left,
             blocks=Float32(blocks),
+            key_bytes=attention.heads.key_bytes,
         )
         scheduler = Scheduler(
             requests=requests,

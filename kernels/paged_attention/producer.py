@@ -1,8 +1,8 @@
 """The warpgroup that loads for paged attention on SM90 and SM100. It takes the block's items.
 
-In prefill, full tiles come by TMA, a page at a time, if pages hold a multiple of 16 keys. The rest are
-gathered, with zeros for keys that must not be read. Tiles of FP8 are gathered ahead, and widened
-where they land.
+In prefill and for FP8, full tiles come by TMA, a page at a time, if pages hold a multiple of 16 keys. The
+rest are gathered, with zeros for keys that must not be read. Tiles of FP8 land in every second panel of
+their stage, for `Specialised.widen`.
 """
 
 from dataclasses import dataclass, fields
@@ -12,8 +12,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from ..attention import fp8, paging
-from ..common import barriers, memory, ptx, tma
+from ..attention import paging
+from ..common import barriers, ptx, tma
 from ..common.hardware import (
     PANEL_COLUMNS,
     PANEL_ROW_BYTES,
@@ -24,7 +24,7 @@ from ..common.hardware import (
     warp_index,
 )
 from ..common.parking import Parked
-from ..common.pipeline import PipelineState
+from ..common.pipeline import PipelineState, Stage
 from .keys import Keys, Run
 from .work import Batch, Work, copy_queries
 
@@ -47,11 +47,6 @@ class Barrier(barriers.NamedBarriers):
     QUERIES_2 = auto()
 
 
-def _may_use_tma(rows: Int32) -> Boolean:
-    """For an entry of this many rows."""
-    return rows > _FEW_ROWS
-
-
 @dataclass(frozen=True)
 class Producer:
     attention: cutlass.Constexpr
@@ -63,10 +58,8 @@ class Producer:
     @cute.jit
     def run(self, maps: TensorMaps | None) -> None:
         smem, batch = self.attention.smem, self.batch
-        tickets, aligns = (
-            batch.tickets(smem["tickets"]),
-            None if cutlass.const_expr(batch.heads.fp8) else _may_use_tma,
-        )
+        tickets = batch.tickets(smem["tickets"])
+        aligns = None if cutlass.const_expr(maps is None) else self._may_use_tma
         number = tickets.number()
         while number >= 0:
             # Announce the item with its Q, then send its tiles. Pages are looked up a tile ahead.
@@ -75,8 +68,8 @@ class Producer:
             self._announce(work)
             copy_queries(smem["queries"], batch, work, WARPGROUP_THREADS)
             barriers.arrive_after_copies(smem["queries_full"])
-            if cutlass.const_expr(batch.heads.fp8):
-                self._send_fp8(work, page)
+            if cutlass.const_expr(maps is None):
+                self._gather_tiles(work, work.first, work.stop, page)
             else:
                 self._send(maps, work, page)
 
@@ -89,6 +82,10 @@ class Producer:
         barriers.arrive(smem["queries_full"], count=2)
         if self._leads():
             tickets.check_in()
+
+    def _may_use_tma(self, rows: Int32) -> Boolean:
+        """For an entry of this many rows. FP8 has twice the rows to a byte, and so always does."""
+        return Boolean(True) if self.batch.heads.fp8 else rows > _FEW_ROWS
 
     def _leads(self) -> Boolean:
         return ptx.uniform(warp_index()) == self.attention.producer_warp
@@ -110,14 +107,37 @@ class Producer:
     def _page(self, work: Work, tile: Int32) -> Int32:
         return self.keys.page(*self._locate(work, tile))
 
-    def _gather(self, to: Int32, values: bool, work: Work, tile: Int32, page: Int32) -> None:
-        heads, count = self.batch.heads, self.attention.tile_keys
-        panel_step = count * PANEL_ROW_BYTES * (2 if heads.fp8 else 1)
-        at = self.keys.address(*self._locate(work, tile), page, values)
-        paging.gather(to, panel_step, at, count, WARPGROUP_WARPS, *self.keys.row_format(heads, values))
+    def _acquire(self) -> Stage:
+        """The next stage, once it is free, and the mbarrier that its loads complete."""
+        ring = self.attention.ring
+        self.state.wait(ring.storage["empty"], previous_lap=True)
+        return ring.take(self.state, "landed" if self.batch.heads.fp8 else "full")
 
-    def _width(self, values: bool) -> int:
-        return int(self.batch.heads.columns if values else self.batch.heads.width)
+    def _panel_columns(self) -> int:
+        """Of the cache. They take the room of as many 16-bit ones."""
+        return PANEL_COLUMNS * (2 if self.batch.heads.fp8 else 1)
+
+    def _panel_step(self) -> int:
+        return int(2 * self._panel_columns() * self.attention.tile_keys)
+
+    @cute.jit
+    def _gather_tiles(self, work: Work, first: Int32, stop: Int32, page: Int32) -> Int32:
+        """Returns the page of the tile after them."""
+        policy = work.l2_policy()
+        for tile in cutlass.range(first, stop, unroll=1):
+            page = self._gather(work, tile, page, policy)
+        return page
+
+    def _gather(self, work: Work, tile: Int32, page: Int32, policy: Int64) -> Int32:
+        """A tile's keys and its values. Returns the next tile's page."""
+        following, shape = self._page(work, tile + 1), (self.attention.tile_keys, WARPGROUP_WARPS)
+        for values in (False, True):
+            to, loaded = self._acquire()
+            at = self.keys.address(*self._locate(work, tile), page, values)
+            row_format = self.keys.row_format(self.batch.heads, values)
+            paging.gather(to, self._panel_step(), at, *shape, *row_format, policy)
+            barriers.arrive_after_copies(loaded)
+        return following
 
     @cute.jit
     def _send(self, maps: TensorMaps, work: Work, page: Int32) -> None:
@@ -128,19 +148,15 @@ class Producer:
             run = self.keys.run(self.batch, work, is_cached)
             box = ptx.select(is_cached | (self.box == 0), self.box, self.attention.tile_keys)
             whole = run.whole_tiles(start, self.attention.tile_keys)
-            if (whole > 0) & (box >= _SMALLEST_BOX) & _may_use_tma(work.tokens * self.batch.group.value):
+            stop = tile + cutlass.max(whole, 1)
+            if (whole > 0) & (box >= _SMALLEST_BOX) & self._may_use_tma(work.tokens * self.batch.group.value):
                 sources = [ptx.select(is_cached, *pair) for pair in maps]
                 position += ptx.select(is_cached, 0, work.new_row)
                 self._load_tiles(sources, box, work, run, position, page, whole)
-                tile += whole
-                page = self._page(work, tile)
+                page = self._page(work, stop)
             else:
-                following = self._page(work, tile + 1)
-                for kind in cutlass.range_constexpr(2):
-                    to, full = self.attention.ring.acquire(self.state)
-                    self._gather(to, kind == 1, work, tile, page)
-                    barriers.arrive_after_copies(full)
-                tile, page = tile + 1, following
+                page = self._gather_tiles(work, tile, stop, page)
+            tile = stop
 
     @cute.jit
     def _load_tiles(
@@ -150,53 +166,24 @@ class Producer:
         count, table = self.attention.tile_keys, self.keys.table
         row = paging.lookup_row(count, WARPGROUP_WARPS)
         loads = ((row & (box - 1)) == 0) & (cute.arch.lane_idx() < count // WARPGROUP_WARPS)
-        policy = memory.l2_policy(streams=work.tokens * self.batch.group.value <= self.attention.tile_rows)
+        policy = work.l2_policy()
         column, head = work.first_column(self.batch), work.kv_head(self.batch)
+        widths = self.batch.heads.width, self.batch.heads.columns
         for left in cutlass.range(tiles, 0, -1, unroll=1):
             offset = self.keys.offset(run, position)
             position += count
             entry, looks = table.page_size.divide(position)[0], loads & (left > 1) & (run.entries != 0)
             following = paging.read_index(run.entries, table.entry_step, entry, looks, page)
             for kind in cutlass.range_constexpr(2):
-                panels = -(-self._width(kind == 1) // PANEL_COLUMNS)
-                to, full = self.attention.ring.acquire(self.state)
+                panels = -(-widths[kind] // self._panel_columns())
+                to, full = self._acquire()
                 if loads:
                     barriers.expect_bytes(full, box * PANEL_ROW_BYTES * panels, arrives=False)
                     for panel in cutlass.range_constexpr(panels):
                         at, first = (
-                            to + (panel * count + row) * PANEL_ROW_BYTES,
-                            column * kind + panel * PANEL_COLUMNS,
+                            to + row * PANEL_ROW_BYTES + panel * self._panel_step(),
+                            column * kind + panel * self._panel_columns(),
                         )
                         tma.load_panel(at, maps[kind], full, policy, first, offset, head, page)
                 barriers.arrive(full, count=2)
             page = following
-
-    @cute.jit
-    def _send_fp8(self, work: Work, page: Int32) -> None:
-        """The consumers fence what this writes: here, a fence would wait for the copies in flight."""
-        landed, lead = self.state.copy(), self._lead()
-        for tile in cutlass.range(work.first, work.stop + (lead + 1) // 2, unroll=1):
-            following = self._page(work, tile + 1)
-            for kind in cutlass.range_constexpr(2):
-                oldest = tile + (kind - lead) // 2
-                if (oldest >= work.first) & (oldest < work.stop):
-                    self._widen(landed, (kind - lead) % 2 == 1)
-                if tile < work.stop:
-                    self._gather(self.attention.ring.acquire(self.state)[0], kind == 1, work, tile, page)
-                cute.arch.cp_async_commit_group()
-            page = following
-
-    def _lead(self) -> int:
-        """The tiles in flight. Two leave decode waiting for memory, and four leave prefill too few stages."""
-        return min(3, int(self.attention.ring.stages) - 2)
-
-    def _widen(self, landed: PipelineState, values: bool) -> None:
-        """Finish the oldest of the tiles in flight."""
-        ring = self.attention.ring
-        cute.arch.cp_async_wait_group(self._lead() - 1)
-        cute.arch.sync_warp()
-        fp8.widen_tile(
-            ring.tile(landed.stage()), self.attention.tile_keys, WARPGROUP_WARPS, self._width(values)
-        )
-        barriers.arrive(ring.barrier("full", landed.stage()), count=2)
-        landed.advance(ring.stages)

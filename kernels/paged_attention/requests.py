@@ -70,4 +70,5 @@ class Requests:
             ways_log2=Int32(0),
             first_item=Int32(0),
             first_merge=Int32(0),
+            evicts_first=Int32(0),
         )

@@ -56,6 +56,7 @@ class Entry:
     ways_log2: Int32  # of its merges: see `combine.merge`
     first_item: Int32
     first_merge: Int32
+    evicts_first: Int32  # its keys leave L2 before what is there: see `Cutter.evicts_first`
 
 
 @dataclass(frozen=True)

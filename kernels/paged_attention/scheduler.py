@@ -89,7 +89,7 @@ class Scheduler:
     schedule: Schedule
     heads: Int32
     vectors: Int32  # of a row of a partial result
-    is_mixed: Boolean  # some requests are expected to have several tiles of rows
+    is_mixed: Int32  # some requests are expected to have several tiles of rows
     splits: Int32  # for every request that has the keys, or 0 to choose
     more_passes: Int32  # each of which adds a partial result to every request
     partial_rows: Int32  # in the workspace
@@ -117,7 +117,7 @@ class Scheduler:
         mine.reset()
         compared, again, may_share = Boolean(False), Boolean(True), Boolean(False)
         while again:
-            entries = self.schedule.half << Int32(self.is_mixed | compared)
+            entries = self.schedule.half << (self.is_mixed | Int32(compared))
             may_share = self._sweep(Sweep(threads, mine, entries, compared))
             cute.arch.sync_threads()
             again = may_share & _writes()
@@ -142,6 +142,7 @@ class Scheduler:
             if rTotals[3] != _MAY_SHARE:
                 totals = Totals(*map(Float32, ptx.read(rTotals)))
                 remaining = ptx.fmax(totals.work - earlier - Float32(before), Float32(terms[0]))
+                entry = replace(entry, evicts_first=Int32(self.cutter.evicts_first(load, totals)))
                 self._cut(sweep, number, entry, load, remaining, totals, rCounts)
             goes_on = _writes() | (rCounts[_ITEMS] <= tickets.first_ticket())
             first, earlier = (

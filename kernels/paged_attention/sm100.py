@@ -3,7 +3,8 @@
 - Warps 0 to 7 (176 registers) run the softmax. Each has 16 rows of both tiles, and takes the tiles in turn,
   so that one's products run under the other's softmax. An item with 128 rows or fewer skips the second
   tile.
-- Warps 8 to 11 (96 registers) load: see `producer`. Warp 12 (64 registers) issues the products.
+- Warps 8 to 11 (96 registers) load: see `producer`. Warp 12 (64 registers) issues the products, and
+  warps 14 and 15 widen an FP8 cache: see `Specialised.widen`.
 - Shared memory: Q, and a ring that K and V tiles take in turn, in up to 224 KiB.
 - Tensor memory: the outputs and two tiles of scores; see `attention.sm100`.
 
@@ -37,13 +38,14 @@ from .work import Batch, Work
 
 _ROWS = 128
 _SOFTMAX_THREADS = 2 * WARPGROUP_THREADS
-_ISSUER = 12
+_ISSUER, _WIDENER = 12, 14
 _ROOM = 224 * 1024
 
 
 class AttentionSm100(Specialised):
     threads = 512
     producer_warp = 8
+    widener_warps = 2
 
     def __init__(self, heads: Heads, row_tiles: int, tile_keys: int, polynomial: bool) -> None:
         key_bytes, value_bytes = self.row_bytes(heads)
@@ -64,19 +66,17 @@ class AttentionSm100(Specialised):
         results: Results,
         box: Int32,
     ) -> None:
-        thread = thread_index()
         warp = ptx.uniform(warp_index())
-        self.ring.init(thread, full=barriers.FILL_ARRIVALS, empty=1)
-        if thread == 0:
-            barriers.init(self.smem["queries_full"], barriers.FILL_ARRIVALS)
-            barriers.init(self.smem["queries_empty"], _SOFTMAX_THREADS + 1)
-            barriers.init(self.smem["converted"], _SOFTMAX_THREADS)
-        self.schedule(batch)
+        barriers.init(self.smem["converted"], _SOFTMAX_THREADS, when=thread_index() == 0)
+        self.start(batch, releasers=1, readers=_SOFTMAX_THREADS + 1)
         base = steps.set_up(self.plan, self.smem["steps"], warp == _ISSUER)
         if warp >= _ISSUER:
             cute.arch.setmaxregister_decrease(64)
             if warp == _ISSUER:
                 self.issue(Issuer.start(self.plan, self.smem["steps"], base), batch)
+            if cutlass.const_expr(self.heads.fp8):
+                if warp >= _WIDENER:
+                    self.widen()
         elif warp >= self.producer_warp:
             cute.arch.setmaxregister_decrease(96)
             Producer(self, batch, keys, box, PipelineState.start()).run(maps)

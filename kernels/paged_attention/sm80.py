@@ -1,7 +1,7 @@
 """Paged attention on mma.sync and cp.async, for every GPU from SM80 on. `attention.sm80` is the main loop.
 
 Blocks are persistent. For prefill, its warps each own rows and share the keys; for decode, they share 16
-rows and each takes some of the keys. All threads gather; pages are looked up two tiles ahead of that.
+or 32 rows and each takes some of the keys. All threads gather; pages are looked up two tiles ahead of that.
 The output fills the registers, so what is known of the item waits in shared memory.
 """
 
@@ -17,7 +17,7 @@ from ..attention import fp8, paging
 from ..attention.sm80 import Mainloop, Tiling
 from ..attention.softmax import RowSoftmax, Softmax
 from ..common import ptx
-from ..common.hardware import WARP_THREADS, thread_index, warp_index
+from ..common.hardware import MMA_ROWS, WARP_THREADS, thread_index, warp_index
 from ..common.parking import Parked, size_of
 from ..common.typing import Condition
 from . import launch, scheduler
@@ -28,6 +28,7 @@ from .scores import Scores, WarpScores
 from .work import Batch, Work, copy_queries
 
 _STEP, _AHEAD, _PAGE = range(3)
+_STREAMING_ROWS = 64  # of a tile; larger ones are for prefill, whose keys many items read
 _STATE_BYTES = 2 * size_of(Run) + size_of(Work)
 
 
@@ -42,6 +43,7 @@ class Tiles:
     mainloop: cutlass.Constexpr
     batch: Batch
     keys: Keys
+    policy: Int64 | None  # of L2
     tiles: Int32
     scores: WarpScores
     state: cute.Tensor  # the step's tile, this lane's position in the tile to locate next, and its page
@@ -87,7 +89,7 @@ class Tiles:
 
     def load(self, to: Int32, values: bool, full: Int32) -> None:
         at, lane = (self.at[0], 16 * values) if self._halves() else (self.at[int(values)], 0)
-        row_format = self.keys.row_format(self.batch.heads, values)
+        row_format = *self.keys.row_format(self.batch.heads, values), self.policy
         paging.gather(to, self.mainloop.panel_bytes, at, *self._tile_shape(), *row_format, first_lane=lane)
 
     def steps(self) -> Int32:
@@ -102,7 +104,7 @@ class Tiles:
 
 class AttentionSm80:
     def __init__(self, heads: Heads, tiling: Tiling, pdl: bool) -> None:
-        assert 1 in (tiling.row_warps, tiling.key_warps) and (tiling.warp_rows == 16 or not heads.fp8)
+        assert tiling.warp_rows == 16 or not heads.fp8
         tiles = fp8.Fp8Tiles(heads.native_fp8) if heads.fp8 else None
         self.mainloop = Mainloop(
             heads.product_dtype,
@@ -152,7 +154,8 @@ class AttentionSm80:
         part = ((first_row, first_key), (tiling.warp_rows, tiling.warp_keys))
         mine = WarpScores.start(batch, keys, parked, scores, *part)
         state = [ptx.registers(3, Int32), *(ptx.registers(2, Int64, 0) for _ in range(2))]
-        tiles = Tiles(self.mainloop, batch, keys, work.stop - work.first, mine, *state)
+        policy = work.l2_policy() if cutlass.const_expr(self.tile_rows <= _STREAMING_ROWS) else None
+        tiles = Tiles(self.mainloop, batch, keys, policy, work.stop - work.first, mine, *state)
         tiles.start(work)
         rO, softmax = self.mainloop.run(tiles)
         if first_key == 0:
@@ -174,7 +177,7 @@ def build(pdl: bool, **params: Any) -> tuple[Any, tuple[Any, ...]]:
     tiling = Tiling(*(params.pop(field.name) for field in fields(Tiling)))
     heads, of_new_keys = Heads(**params), None
     if heads.has_second_pass:
-        of_new_keys = AttentionSm80(
-            heads.of_new_keys(), replace(tiling, warp_keys=tiling.warp_keys // 2), pdl
-        )
+        halved = "warp_keys" if tiling.warp_keys > MMA_ROWS else "key_warps"  # for tiles of the same bytes
+        same_bytes = replace(tiling, **{halved: getattr(tiling, halved) // 2})
+        of_new_keys = AttentionSm80(heads.of_new_keys(), same_bytes, pdl)
     return launch.build(AttentionSm80(heads, tiling, pdl), of_new_keys, pdl)

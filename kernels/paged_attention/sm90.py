@@ -2,8 +2,9 @@
 
 - Two or three warpgroups own 64 rows each, against 128 keys a step, or fewer of wide heads. Each issues the
   next scores together with the previous values, and runs its softmax under the others'. A step trusts the
-  running maximum, and a warp takes it again if it should not have. One with no rows, as in decode, idles.
-- One more warpgroup loads, with the registers that they leave: see `producer`.
+  running maximum, and a warp takes it again if it should not have. One with no rows idles.
+- One more warpgroup loads, with the registers that they leave: see `producer`. For an FP8 cache, it shares
+  those with a last one: see `Specialised.widen`.
 - Shared memory: Q, and a ring that K and V tiles take in turn, in up to 224 KiB.
 """
 
@@ -22,7 +23,6 @@ from ..common.hardware import (
     PANEL_ROW_BYTES,
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
-    thread_index,
     warp_index,
     warpgroup_of,
 )
@@ -54,14 +54,19 @@ class Tiling:
 
 
 class AttentionSm90(Specialised):
+    widener_warps = WARPGROUP_WARPS
+
     def __init__(self, heads: Heads, tiling: Tiling) -> None:
         self.dtype, self.tiling = heads.product_dtype, tiling
         self.producer_warp = tiling.warpgroups * WARPGROUP_WARPS
         self.consumers = tiling.warpgroups * WARPGROUP_THREADS
-        self.threads = self.consumers + WARPGROUP_THREADS
+        self.threads = self.consumers + WARPGROUP_THREADS * (1 + heads.fp8)
         super().__init__(heads, tiling.warpgroups * _GROUP_ROWS, tiling.tile_keys, tiling.stages)
         at_launch = 2**16 // self.threads // 8 * 8
-        self.producer_registers = at_launch - tiling.warpgroups * (tiling.registers - at_launch)
+        spare = at_launch * self.threads // WARPGROUP_THREADS - tiling.warpgroups * tiling.registers
+        self.widener_registers = spare // 2 * heads.fp8
+        self.producer_registers = spare - self.widener_registers
+        self.value_parts = 1 + (heads.columns // 2 >= at_launch)
         self.q_panel_bytes, self.panel_bytes = (x * PANEL_ROW_BYTES for x in (self.tile_rows, self.tile_keys))
         # With only two warpgroups, the tensor cores would wait for a long softmax. Half of it starts early.
         self.groups = 2 if (tiling.warpgroups, tiling.tile_keys) == (2, 128) and not heads.invariant else 1
@@ -74,13 +79,13 @@ class AttentionSm90(Specialised):
         self, maps: TensorMaps | None, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32
     ) -> None:
         warp = ptx.uniform(warp_index())
-        self.ring.init(thread_index(), full=barriers.FILL_ARRIVALS, empty=self.consumers)
-        if thread_index() == 0:
-            barriers.init(self.smem["queries_full"], barriers.FILL_ARRIVALS)
-            barriers.init(self.smem["queries_empty"], self.consumers)
-        self.schedule(batch)
+        self.start(batch, releasers=self.consumers, readers=self.consumers)
         barriers.publish()
-        if warp >= self.producer_warp:
+        if self.heads.fp8 and warp >= self.producer_warp + WARPGROUP_WARPS:
+            if cutlass.const_expr(self.heads.fp8):
+                cute.arch.setmaxregister_decrease(self.widener_registers)
+                self.widen()
+        elif warp >= self.producer_warp:
             cute.arch.setmaxregister_decrease(self.producer_registers)
             Producer(self, batch, keys, box, PipelineState.start()).run(maps)
         else:
@@ -88,11 +93,12 @@ class AttentionSm90(Specialised):
             self.consume(batch, keys, scores, results, warp)
 
     @cute.jit
-    def consume(self, batch: Batch, keys: Keys, scores: Scores, results: Results, warp: Int32) -> None:
+    def consume(self, batch: Batch, keys: Keys, scores: Scores, results: Results, own: Int32) -> None:
         state = PipelineState.start()
         work = self.receive(state)
         while work.exists != 0:
             rows = ptx.uniform(cutlass.min(work.rows(batch), self.tile_rows))
+            warp = self._role(own, state, rows)
             rO = ptx.registers(self.heads.columns // 2, Float32, 0.0)
             softmax = (RowSoftmax if cutlass.const_expr(self.heads.invariant) else Softmax).start()
             if (work.first < work.stop) & (warpgroup_of(warp) * _GROUP_ROWS < rows):
@@ -109,6 +115,13 @@ class AttentionSm90(Specialised):
                 results.store(rO, softmax, batch, work, warp * MMA_ROWS)
             work = self.receive(state)
 
+    def _role(self, warp: Int32, state: PipelineState, rows: Int32) -> Int32:
+        """The first two warpgroups take small items in turn, so that one begins while the other ends."""
+        if self.heads.query_masks:  # which leave no register for it
+            return warp
+        swaps = (rows <= _GROUP_ROWS) & (state.registers[2] == 0)
+        return ptx.uniform(warp ^ ptx.select(swaps, WARPGROUP_WARPS, 0))
+
     def _take_queries(self, scores: WarpScores, warp: Int32) -> list[Any]:
         """Q as an operand."""
         heads, group, steps = self.heads, warpgroup_of(warp), self.heads.width // 16
@@ -118,19 +131,13 @@ class AttentionSm90(Specialised):
             scores.descale(factors, 1.0)
         if self.shares_queries:
             if heads.fp8:
+                barriers.fence_async()
                 barriers.sync_named(Barrier.QUERIES_0 + group, WARPGROUP_THREADS)
             sGroup = self.smem["queries"] + group * (_GROUP_ROWS * PANEL_ROW_BYTES)
             return along_rows(sGroup, self.q_panel_bytes, steps)
         words = mma.load_a(sQ, self.q_panel_bytes, range(steps))
         barriers.arrive(self.smem["queries_empty"])
         return wgmma.in_registers(words)
-
-    def _wait(self, ring: PinnedRing, state: PipelineState) -> tuple[Int32, Int32]:
-        """For a tile, and all before it. wgmma sees those that the producer widened only after a fence."""
-        tile = ring.wait(state)
-        if self.heads.fp8:
-            barriers.fence_async()
-        return tile
 
     def _release_keys(self, barrier: Int32, last: Condition) -> None:
         barriers.arrive(barrier)
@@ -143,7 +150,8 @@ class AttentionSm90(Specialised):
     def _start_values(self, rO: cute.Tensor, rP: cute.Tensor, sV: Int32, groups: int = 1) -> None:
         weights, values = wgmma.in_registers(rP), down_columns(sV, self.panel_bytes, self.tile_keys // 16)
         for first in range(0, len(values), steps := len(values) // groups):
-            wgmma.start(rO, weights[first:][:steps], values[first:][:steps], self.dtype, follows=first > 0)
+            operands = weights[first:][:steps], values[first:][:steps]
+            wgmma.start(rO, *operands, self.dtype, follows=first > 0, parts=self.value_parts)
 
     @cute.jit
     def attend(
@@ -170,7 +178,7 @@ class AttentionSm90(Specialised):
         following = ptx.select(is_last, first, Barrier.TURN_1 + warpgroup_of(warp))
 
         # Prologue: the first tile's scores and probabilities. The first warpgroup gets the first turn.
-        sK, k_empty = self._wait(ring, state)
+        sK, k_empty = ring.wait(state)
         self._start_scores(rS, q, sK)
         wgmma.finish(rS)
         self._release_keys(k_empty, work.first + 1 == work.stop)
@@ -182,7 +190,7 @@ class AttentionSm90(Specialised):
             # In our turn, issue S = Q K^T for this tile and O += P V for the one before.
             values = state.copy()
             state.advance(self.ring.stages)
-            sK, k_empty = self._wait(ring, state)
+            sK, k_empty = ring.wait(state)
             barriers.sync_named(mine, _TWO_GROUPS, several)
             self._start_scores(rS, q, sK)
             sV, v_empty = ring.wait(values)
@@ -196,7 +204,7 @@ class AttentionSm90(Specialised):
             self._weigh(rP, rS, scale, softmax, rO, v_empty)
 
         # Epilogue: the last tile's values.
-        sV, v_empty = self._wait(ring, state)
+        sV, v_empty = ring.wait(state)
         self._start_values(rO, rP, sV)
         wgmma.finish(rO)
         barriers.arrive(v_empty)

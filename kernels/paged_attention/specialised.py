@@ -8,11 +8,12 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import GridConstant, Int32
 
+from ..attention import fp8
 from ..common import barriers, memory, ptx, tma
-from ..common.barriers import BARRIER_BYTES
-from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, WARP_THREADS, thread_index
+from ..common.barriers import BARRIER_BYTES, FILL_ARRIVALS
+from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, VECTOR_BYTES, WARP_THREADS, thread_index
 from ..common.parking import Parked, size_of
-from ..common.pipeline import PipelineState, Ring
+from ..common.pipeline import PinnedRing, PipelineState, Ring
 from ..common.tma import TensorMap
 from . import scheduler
 from .heads import Heads
@@ -29,6 +30,7 @@ class Specialised:
 
     threads: int
     producer_warp: int
+    widener_warps: int  # for an FP8 cache
     run: Callable[..., None]  # the kernel's body
 
     def __init__(self, heads: Heads, tile_rows: int, tile_keys: int, stages: int, **regions: int) -> None:
@@ -40,6 +42,7 @@ class Specialised:
             work=size_of(Work),
             tickets=scheduler.shared_bytes(self.threads),
             **dict.fromkeys(("empty", "full"), stages * BARRIER_BYTES),  # racecheck needs this order
+            landed=stages * BARRIER_BYTES * heads.fp8,
             **dict.fromkeys(("queries_full", "queries_empty"), 8),
             **regions,
         )
@@ -74,12 +77,12 @@ class Specialised:
         )
 
     def _bind(self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32) -> Any:
-        if self.heads.fp8:
-            return self.fp8_kernel(batch, keys, scores, results, box)
+        if self.heads.fp8_alignment % VECTOR_BYTES:  # TMA cannot describe such rows
+            return self.gathering_kernel(batch, keys, scores, results, box)
         maps = [tma.panel_map(x, box) for x in (keys.gCachedK, keys.gCachedV)]
         maps += [tma.panel_map(x, self.tile_keys) for x in (keys.gNewK, keys.gNewV)]
         # TMA takes twice as long as a gather over rows that start in the middle of a sector.
-        is_aligned = 2 * batch.gQ.shape[2] % _SECTOR_BYTES == 0
+        is_aligned = (1 if self.heads.fp8 else 2) * batch.gQ.shape[2] % _SECTOR_BYTES == 0
         return self.kernel(*maps, batch, keys, scores, results, ptx.select(is_aligned, box, 0))
 
     @cute.kernel
@@ -102,13 +105,46 @@ class Specialised:
         self.run(maps, batch, keys, scores, results, box)
 
     @cute.kernel
-    def fp8_kernel(self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32) -> None:
+    def gathering_kernel(
+        self, batch: Batch, keys: Keys, scores: Scores, results: Results, box: Int32
+    ) -> None:
         self.run(None, batch, keys, scores, results, box)
 
-    def schedule(self, batch: Batch) -> None:
-        """The whole block calls this, before the sync that publishes its mbarriers."""
+    def start(self, batch: Batch, releasers: int, readers: int) -> None:
+        """The whole block calls this, before the sync that publishes its mbarriers.
+
+        A stage is free after the arrivals of so many `releasers`, and Q after those of its `readers`.
+        """
+        wideners, thread = self.widener_warps * WARP_THREADS * self.heads.fp8, thread_index()
+        fills = {"landed": FILL_ARRIVALS, "full": wideners} if wideners else {"full": FILL_ARRIVALS}
+        self.ring.init(thread, **fills, empty=releasers)
+        barriers.init(self.smem["queries_full"], FILL_ARRIVALS, when=thread == 0)
+        barriers.init(self.smem["queries_empty"], readers + wideners, when=thread == 0)
         batch.scheduler.start(batch.tickets(self.smem["tickets"]), self.threads, True)
 
     def receive(self, state: PipelineState) -> Work:
         barriers.wait(self.smem["queries_full"], state.next_query_phase())
         return Work(*map(ptx.uniform, vars(Parked(Work, self.smem["work"]).get()).values()))
+
+    @cute.jit
+    def widen(self) -> None:
+        """The body of the `widener_warps`, which follow each other from a multiple of their count.
+
+        An FP8 tile's bytes complete its "landed" mbarrier, and these warps its "full" one. They wait for
+        nothing else, so a tile is ready soon after it lands, and the producer keeps all free stages loading.
+        """
+        state, ring = PipelineState.start(), PinnedRing.of(self.ring)
+        work = self.receive(state)
+        while work.exists != 0:
+            barriers.arrive(self.smem["queries_empty"])
+            for _ in cutlass.range(work.stop - work.first, unroll=1):
+                self._widen_next(ring, state, self.heads.width)
+                self._widen_next(ring, state, self.heads.columns)
+            work = self.receive(state)
+
+    def _widen_next(self, ring: PinnedRing, state: PipelineState, width: int) -> None:
+        state.wait(ring["landed"])
+        tile, full = ring.take(state, "full")
+        fp8.widen_tile(tile, self.tile_keys, self.widener_warps, width, 3)
+        barriers.fence_async()
+        barriers.arrive(full)

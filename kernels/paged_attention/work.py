@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import memory, ptx
 from ..common.hardware import PANEL_ROW_BYTES, VECTOR_BYTES, thread_index
@@ -119,6 +119,7 @@ class Batch:
             stop=stop,
             partial_row=ptx.select(entry.partial_row < 0, -1, partial_row),
             sink=sink,
+            evicts_first=entry.evicts_first,
         )
 
 
@@ -144,6 +145,7 @@ class Work:
     stop: Int32
     partial_row: Int32  # of this split
     sink: Int32
+    evicts_first: Int32
 
     def kv_head(self, batch: Batch) -> Int32:
         return self.stream >> batch.heads.parts.bit_length() - 1
@@ -154,6 +156,9 @@ class Work:
 
     def descale(self, batch: Batch, descales: Matrix) -> Float32:
         return descales.get(self.request, self.kv_head(batch), Float32(1), self.live > 0)
+
+    def l2_policy(self) -> Int64:
+        return memory.l2_policy(streams=self.evicts_first != 0)
 
     def rows(self, batch: Batch) -> Int32:
         """From the tile's first to the entry's last."""

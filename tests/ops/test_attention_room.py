@@ -86,17 +86,19 @@ def test_prefixes_are_shared_only_where_every_request_sees_them_alike(launches, 
 
 
 @pytest.mark.parametrize(
-    ("tokens", "expected"),
+    ("kernel", "tokens", "expected"),
     [
-        ([1, 4], [(16, 0, 2**30)]),
-        ([1, 16], [(64, 0, 2**30)]),
-        ([40, 40], [(128, 0, 2**30)]),
-        ([40, 1], [(16, 0, 4), (128, 5, 2**30)]),
+        (PLAIN, [1, 4], [(16, 0, 2**30)]),
+        (PLAIN, [1, 16], [(64, 0, 2**30)]),
+        (PLAIN, [40, 40], [(128, 0, 2**30)]),
+        (PLAIN, [40, 1], [(16, 0, 4), (128, 5, 2**30)]),
+        (CODED, [1, 8], [(32, 0, 2**30)]),
+        (CODED, [1, 9], [(64, 0, 2**30)]),
     ],
 )
-def test_on_mma_sync_decodes_beside_a_prefill_take_their_own_kernel(launches, tokens, expected):
+def test_on_mma_sync_decodes_beside_a_prefill_take_their_own_kernel(launches, kernel, tokens, expected):
     with arch.use_kernels_of("sm120"):
-        jitattn.paged_attention(**paged(PLAIN, [(n, 20) for n in tokens]))
+        jitattn.paged_attention(**paged(kernel, [(n, 20) for n in tokens]))
     taken = []
     for variant, values in launches:
         passed, params = dict(zip(signature(variant), values, strict=True)), variant.params
@@ -111,7 +113,7 @@ def test_kernels_built_for_heads_of_96_can_stand_in_for_heads_of_72():
         PAGED_ATTENTION.complete(jitattn.KernelKey("paged_attention", "sm90", head_dim=x)) for x in (72, 96)
     )
     default, *others = (PAGED_ATTENTION.variants(narrow, x) for x in PAGED_ATTENTION.candidates(narrow))
-    assert [x.params["width"] for x in default] == [96, 80]
+    assert [(x.params["width"], x.params.get("value_width")) for x in default] == [(96, None), (80, 72)]
     assert PAGED_ATTENTION.variants(wide, PAGED_ATTENTION.candidates(wide)[0]) in others
 
 

@@ -73,7 +73,7 @@ def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), 
         kernels.heads.Heads("bf16", 128), *tile, False, q, None, kv_heads, divisor(group), rules
     )
     cutter = kernels.cutting.Cutter(
-        *tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks)
+        *tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks), 512
     )
 
     entries = [requests.entry(I32(r)) for r in range(len(lengths))]
@@ -88,9 +88,19 @@ def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), 
             splits = cutter.guided_splits(load, max(remaining, F32(work)), totals.work, F32(coarseness))
         remaining -= F32(work)
         placed = replace(entry, splits=I32(splits), partial_row=I32(0))
+        placed = replace(placed, evicts_first=I32(cutter.evicts_first(load, totals)))
         aligns = lambda rows: rows > 64  # noqa: E731
         cut.append((int(splits), [batch.work_of(placed, I32(n), aligns) for n in range(load.items * splits)]))
     return cut
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [([(1, 4000)] * 8, [1] * 8), ([(1, 4000)] * 64, [0] * 64), ([(1, 4000), (33, 4000)], [1, 0])],
+    ids=["33 MB", "262 MB", "two tiles of rows"],
+)
+def test_only_keys_that_a_short_call_reads_once_are_evicted_first(kernels, lengths, expected):
+    assert [items[0].evicts_first for _, items in schedule(kernels, lengths, blocks=132)] == expected
 
 
 CONTEXTS = st.one_of(st.integers(0, 600), st.integers(0, 2**17))

@@ -33,9 +33,9 @@ HALF = {"sm100": "fp16"}
 PAGED = {
     "sm90": [
         {"head_dim": [128, 512]},
-        {"head_dim": 128, "kv_dtype": "fp8"},
+        {"head_dim": [128, 256], "kv_dtype": "fp8"},
         {"head_dim": 64, "dtype": "fp16", "softcap": True, "batch_invariant": True},
-        {"op": "varlen_attention", "head_dim": 80},
+        {"op": "varlen_attention", "head_dim": [72, 80]},
         {"op": "varlen_attention", "head_dim": 192, "value_dim": 128},
     ],
     "sm100": [{"head_dim": [96, 256]}, {"head_dim": 256, "kv_dtype": "fp8", "softcap": True}],
@@ -116,6 +116,7 @@ def build_and_load(kernels, arch, cache):
         assert sum("GMMA" in sass for sass in listings.values()) > 5
         assert [variant for variant, sass in listings.items() if serialised(sass)] == []
         for variant, sass in listings.items():
+            assert not re.search(r"LDGSTS.*desc\[UR\d*[13579]\]", sass), f"an illegal copy in {variant}"
             if re.search(r"(mla|paged_attention)\.sm90:", variant):
                 offsets = re.findall(r"ARRIVES\.LDGSTSBAR\S* (\S+)", sass)
                 assert offsets and "-" not in "".join(offsets), f"racecheck would misread {variant}"

@@ -13,6 +13,7 @@ from jitattn.ops.paged_attention.tilings import AnyTiling, TensorTiling, WgmmaTi
 from jitattn.runtime.configs import NamedConfig
 
 _WIDTHS = (64, 96, 128, 192, 256, 512)
+_SCORED_WIDTH = 80  # of the keys in `own_widths`, since a product sums over 16 columns at a time
 
 
 def width_of(head_dim: int) -> int:
@@ -31,14 +32,14 @@ class Config(NamedConfig):
 
     prefill: AnyTiling
     decode: Tiling | None = None
-    drafts: Tiling | None = None
+    drafts: tuple[Tiling, ...] = ()
     prompts: WgmmaTiling | None = None
     apart: bool = True
     width: int = 0  # that its wgmma kernel is compiled for, where that is narrower than `width_of` says
 
     def tilings(self) -> list[AnyTiling]:
         """One for each of its kernels, in the order of its variants."""
-        return [x for x in dict.fromkeys((self.decode, self.drafts, self.prompts, self.prefill)) if x]
+        return [x for x in dict.fromkeys((self.decode, *self.drafts, self.prompts, self.prefill)) if x]
 
 
 def _features(key: KernelKey) -> dict[str, Any]:
@@ -58,9 +59,12 @@ def _features(key: KernelKey) -> dict[str, Any]:
     return features
 
 
-def has_own_width(key: KernelKey) -> bool:
-    """On wgmma, the heads of 72 and 80 that vision towers have are worth a width of 80."""
-    return 64 < key["head_dim"] <= 80 and key.fields.get("kv_dtype") != "fp8"
+def own_widths(key: KernelKey) -> list[int]:
+    """On wgmma, the heads of 72 and 80 that vision towers have are worth kernels of their own."""
+    if key["head_dim"] <= 64 or key.fields.get("kv_dtype") == "fp8":
+        return []
+    is_plain = len(_features(key)) == 2
+    return [width for width in ((72, 80) if is_plain else (80,)) if key["head_dim"] <= width]
 
 
 def candidates(key: KernelKey) -> list[Config]:
@@ -72,22 +76,23 @@ def candidates(key: KernelKey) -> list[Config]:
     if features.keys() & {"softcap", "invariant", "query_masks"}:  # 32 rows a warp leave them no register
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
     if WGMMA in facts.families:
-        # Three warpgroups would spill with this much, so it takes the two that FP8 has.
         crowded = width == 64 and ("softcap" in features or features.keys() >= {"query_masks", "invariant"})
-        wgmma = tilings.wgmma(widths, fp8 or crowded)
+        wgmma = tilings.wgmma(widths, fp8, crowded)
         prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
         alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
         configs = [alone, replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)]
         if wgmma.warpgroups == 3:  # which leave the producer too few registers for a short decode's pace
             configs.reverse()
-        if has_own_width(key):
-            configs.insert(0, replace(configs[0], name="wgmma-80", width=80))
+        for own in reversed(own_widths(key)):
+            tiling = tilings.HEADS_OF_72 if own == 72 else wgmma
+            configs.insert(0, replace(configs[0], name=f"wgmma-{own}", width=own, prefill=tiling))
     else:
-        configs = [Config(f"mma-{x.tile_rows}rows", MMA_SYNC, x, decode, prefill[-1]) for x in prefill]
+        drafts = (tilings.FP8_DRAFTS, prefill[-1]) if fp8 and width <= 128 else (prefill[-1],)
+        configs = [Config(f"mma-{x.tile_rows}rows", MMA_SYNC, x, decode, drafts) for x in prefill]
 
     if "invariant" in features:  # one kernel for all sizes, which no tuning can replace
         return [Config("invariant", configs[0].family, configs[0].prefill)]
-    if WGMMA in facts.families and fp8:  # one warpgroup cannot widen FP8 as fast as memory delivers it
+    if WGMMA in facts.families and fp8:  # widening through shared memory is slower than memory delivers FP8
         return configs[1:]
     spills = fp8 and (features["fp8_alignment"] == 8 or features.keys() & {"value_width", "query_masks"})
     if TCGEN05 in facts.families and not spills:
@@ -105,8 +110,9 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
     def variant(tiling: AnyTiling) -> Variant:
         family = {WgmmaTiling: WGMMA, TensorTiling: TCGEN05, Tiling: MMA_SYNC}[type(tiling)]
         params = _features(key) | tiling._asdict()
-        if family == WGMMA:
-            params["width"] = config.width or params["width"]
+        if family == WGMMA and config.width:
+            params["width"] = _SCORED_WIDTH
+            params |= {"value_width": config.width} if config.width < _SCORED_WIDTH else {}
         if family == TCGEN05:
             params["polynomial"] = facts.slow_exp
         if family == MMA_SYNC:

@@ -11,7 +11,7 @@ from jitattn.core.fields import ALL, Choice, Scalar, Size, band
 from jitattn.core.keys import KernelKey
 from jitattn.ops._shared.arguments import HALVES
 from jitattn.ops.combine.config import MAX_SPLITS
-from jitattn.ops.paged_attention.candidates import Config, candidates, has_own_width, variants, width_of
+from jitattn.ops.paged_attention.candidates import Config, candidates, own_widths, variants, width_of
 from jitattn.runtime.operator import Operator
 
 HEAD_DIMS = (*range(8, 257, 8), 512)
@@ -61,7 +61,7 @@ def _candidates(key: KernelKey) -> list[Config]:
 
 
 def shape_class(key: KernelKey) -> str:
-    words = [key.dtype, f"head_dim={80 if has_own_width(key) else width_of(key['head_dim'])}"]
+    words = [key.dtype, f"head_dim={min(own_widths(key), default=width_of(key['head_dim']))}"]
     if _has_narrow_values(key):
         words.append(f"value_dim={key['value_dim']}")
     if key.fields.get("kv_dtype") == "fp8":

@@ -44,18 +44,19 @@ def _launches(call: Call, config: Config, group: int) -> list[tuple[AnyTiling, i
     """The tilings to launch, each with the fewest and the most query tokens of the requests that it takes."""
     tokens, requests = len(call.q), len(call.cu_seqlens_q) - 1
     longest = min(call.max_seqlen_q, tokens)
-    has_drafts = config.drafts is not None and longest * group <= config.drafts.tile_rows
-    others = config.drafts if config.drafts and has_drafts else config.prefill
+    drafts = next((x for x in config.drafts if longest * group <= x.tile_rows), None)
+    others = drafts or config.prefill
     if config.prompts and _are_short_prompts(call, group):
         others = config.prompts
     if not config.decode:
         return [(others, 0, UNBOUNDED)]
-    # Two tiles of FP8 on the decode kernel still beat one on the next.
-    most = config.decode.tile_rows * (2 if config.drafts and has_fp8_cache(call) else 1) // group
+    most = config.decode.tile_rows // group
+    if config.drafts and has_fp8_cache(call) and config.drafts[0].key_warps == 1:
+        most = 2 * config.decode.tile_rows // group  # two tiles of FP8 still beat one of a prefill's
     if 0 < most >= longest:
         return [(config.decode, 0, UNBOUNDED)]
     shortest = tokens - (requests - 1) * longest  # at least
-    if config.apart and not has_drafts and 0 < most >= shortest:
+    if config.apart and not drafts and 0 < most >= shortest:
         return [(config.decode, 0, most), (others, most + 1, UNBOUNDED)]
     return [(others, 0, UNBOUNDED)]
 

@@ -17,7 +17,7 @@ _PREFIX_PIECES_PER_BLOCK = 2  # more, of whole tiles of rows
 _FEWEST_KEYS = 256  # that are ever worth cutting, or sharing
 _SHARED_KEYS = 2**17  # times requests and KV heads: fewer are read again from L2 as soon as they are found
 _SHARING_TOKENS = 8  # of each request, that may share a prefix
-_SCHEDULE_WORDS, _ENTRY_WORDS = 8, 19  # see `kernels/paged_attention/schedule.py`
+_SCHEDULE_WORDS, _ENTRY_WORDS = 8, 23  # see `kernels/paged_attention/schedule.py`
 
 
 class Room(NamedTuple):

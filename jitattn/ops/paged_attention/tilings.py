@@ -41,6 +41,8 @@ _WGMMA = {
 }
 # At a width of 128. Its shorter steps waste less on the diagonal, and it has fewer items to start.
 SHORT_PROMPTS = WgmmaTiling(warpgroups=3, registers=160, tile_keys=64, stages=10)
+# An output of 72 columns just leaves room for the longer steps.
+HEADS_OF_72 = WgmmaTiling(warpgroups=3, registers=160, tile_keys=128, stages=5)
 TCGEN05_TILINGS = {
     (64, 64): [TensorTiling(row_tiles=2, tile_keys=128), TensorTiling(row_tiles=1, tile_keys=128)],
     (128, 128): [TensorTiling(row_tiles=2, tile_keys=128), TensorTiling(row_tiles=1, tile_keys=128)],
@@ -52,15 +54,18 @@ _decode = partial(
     Tiling, warp_rows=16, row_warps=1, warp_keys=16, key_warps=4, shared_q_panels=0, blocks_per_sm=2
 )
 _prefill = partial(Tiling, warp_rows=16, row_warps=4, key_warps=1, shared_q_panels=0, blocks_per_sm=2)
+# Up to a width of 128. In a tile of 64 rows, the warps that have none would widen for nothing.
+FP8_DRAFTS = _decode(row_warps=2, warp_keys=64, key_warps=2, stages=3)
 
 
-def wgmma(widths: tuple[int, int], fp8: bool) -> WgmmaTiling:
+def wgmma(widths: tuple[int, int], fp8: bool, crowded: bool) -> WgmmaTiling:
+    """A `crowded` kernel would spill with three warpgroups."""
     tiling = _WGMMA[widths]
-    if not fp8:
-        return tiling
-    if tiling.warpgroups == 3:
-        return WgmmaTiling(warpgroups=2, registers=224, tile_keys=128, stages=8 if widths[0] == 64 else 6)
-    return tiling._replace(registers=224)  # the producer widens each tile, and needs the rest
+    if tiling.warpgroups == 3 and (fp8 or crowded):
+        tiling = WgmmaTiling(warpgroups=2, registers=224, tile_keys=128, stages=8 if widths[0] == 64 else 6)
+    if fp8:  # the warpgroup that widens needs registers too
+        tiling = tiling._replace(registers=224 if tiling.tile_keys == 128 else 216)
+    return tiling
 
 
 def mma_sync(facts: Architecture, width: int, fp8: bool) -> list[Tiling]:
@@ -112,7 +117,7 @@ def _for_fp8(facts: Architecture, width: int, roomy: bool) -> list[Tiling]:
         # On SM100, a soft cap spills unless all of Q is in shared memory.
         shared = panels if TCGEN05 in facts.families else 3
         return [
-            decode(shared_q_panels=panels if roomy else 3),
+            decode(shared_q_panels=panels) if roomy else decode(warp_keys=16, stages=5, shared_q_panels=3),
             _prefill(row_warps=8, warp_keys=64, stages=3, shared_q_panels=shared, blocks_per_sm=1),
         ]
     return [
