@@ -7,18 +7,17 @@ from pathlib import Path
 
 from cuda.bindings import nvjitlink, nvrtc
 
-from jitattn.core import toolchain
 from jitattn.core.errors import JitAttnError
-from jitattn.emulator.rewrite import rewrite
+from jitattn.emulator.rewrite import cta_group, rewrite
 
 _HERE = Path(__file__).parent
 
 
 @cache
-def runtime(target: str) -> str:
+def runtime(target: str, group: int) -> str:
     """The PTX of tcgen05.cu."""
     _, program = nvrtc.nvrtcCreateProgram((_HERE / "tcgen05.cu").read_bytes(), b"tcgen05.cu", 0, [], [])
-    options = [f"-arch={target.replace('sm', 'compute')}".encode(), b"-rdc=true"]
+    options = [f"-arch={target.replace('sm', 'compute')}".encode(), b"-rdc=true", b"-DGROUP=%d" % group]
     (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     size, read = (
         (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
@@ -36,7 +35,7 @@ def runtime(target: str) -> str:
 
 def assemble(ptx: str, target: str) -> bytes:
     """The cubin of a kernel's rewritten PTX."""
-    source = rewrite(ptx, runtime(target)).encode()
+    source = rewrite(ptx, runtime(target, cta_group(ptx))).encode()
     linker = nvjitlink.create(2, [f"-arch={target}", "-no-cache"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "emulated.ptx")
@@ -54,4 +53,4 @@ def link_arguments(ptx: str, target: str, folder: Path) -> list[str]:
     """For a link in `folder`, whose library is then to load the emulated image in place of its own."""
     (folder / "image.cubin").write_bytes(assemble(ptx, target))
     wraps = (f"-Wl,--wrap={name}" for name in ("_cudaLibraryLoadData", "cudaLaunchKernelExC"))
-    return [str(_HERE / "shim.c"), f'-DMODE_VARIABLE="{toolchain.EMULATOR_MODE}"', *wraps]
+    return [str(_HERE / "shim.c"), *wraps]

@@ -6,12 +6,14 @@ place, or None to leave it. They may use the scratch registers %e0 to %e5, %ew (
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 _LANE_BYTES = 512 * 4  # of tcgen05.cu's tensor memory
 _SCRATCH = ".reg .b32 %e<6>; .reg .b64 %ew; .reg .pred %ep;"
+_NUMBER = "EMU_WAIT"  # stands for the number of a wait. They count from 1, in the order of the PTX.
 _STATEMENT = re.compile(r"(?:(?<=[\s{;:])@(!?)(%?\w+)\s+)?(?<![\w.$%])([a-z]\w*\.[\w.:]+)\s*([^;]*);")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
 
@@ -21,17 +23,15 @@ Match = re.Match[str]
 class _Shape(NamedTuple):
     """Of tcgen05.ld and st."""
 
-    lanes: int
     columns_per_register: int
     origin: str  # PTX that turns a thread's lane in %e0 into its first row in %e1 and column in %e2
     cell: Callable[[int], tuple[int, int]]  # a register's row and column from there
 
 
 _SHAPES = {
-    "32x32b": _Shape(32, 1, "mov.b32 %e1, %e0; mov.b32 %e2, 0;", lambda i: (0, i)),
-    "16x128b": _Shape(16, 2, "shr.u32 %e1, %e0, 2; and.b32 %e2, %e0, 3;", lambda i: (i % 2 * 8, i // 2 * 4)),
+    "32x32b": _Shape(1, "mov.b32 %e1, %e0; mov.b32 %e2, 0;", lambda i: (0, i)),
+    "16x128b": _Shape(2, "shr.u32 %e1, %e0, 2; and.b32 %e2, %e0, 3;", lambda i: (i % 2 * 8, i // 2 * 4)),
     "16x256b": _Shape(
-        16,
         2,
         "shr.u32 %e1, %e0, 2; and.b32 %e2, %e0, 3; shl.b32 %e2, %e2, 1;",
         lambda i: (i // 2 % 2 * 8, i // 4 * 8 + i % 2),
@@ -39,14 +39,14 @@ _SHAPES = {
 }
 
 
-def _call(name: str, *arguments: object, wide: tuple[int, ...] = (), guard: str = "", to: str = "") -> str:
+def _call(name: str, *arguments: object, wide: tuple[int, ...] = (), to: str = "") -> str:
     """The arguments at the positions in `wide` have 64 bits, as has a result that goes `to` a register."""
     sized = [(i, 64 if i in wide else 32, each) for i, each in enumerate(arguments)]
     text = "".join(f".param .b{n} emu{i}; st.param.b{n} [emu{i}], {each}; " for i, n, each in sized)
     names = ", ".join(f"emu{i}" for i, _, _ in sized)
     if to:
         return f"{{ {text}.param .b64 emu; call (emu), emu_{name}, ({names}); ld.param.b64 {to}, [emu]; }}"
-    return f"{{ {text}{guard} call emu_{name}, ({names}); }}"
+    return f"{{ {text}call emu_{name}, ({names}); }}"
 
 
 def _address(register: str, operand: str) -> str:
@@ -62,15 +62,25 @@ def _vector(operand: str) -> list[str]:
 def _mma(opcode: Match, d: str, a: str, b: str, idesc: str, *rest: str) -> str | None:
     disabled = [register for each in rest if each.startswith("{") for register in _vector(each)]
     accumulate, *scale = (each for each in rest if not each.startswith("{"))
-    if scale:
+    if scale and not (opcode["ws"] and scale == ["0"]):  # for .ws, a mask that zeroes no column
         return None
     in_tmem = a.startswith("[")
     text = _address("%e0", d)
     text += _address("%e1", a) + "cvt.u64.u32 %ew, %e1;" if in_tmem else f"mov.b64 %ew, {a};"
     text += "mov.b32 %e2, 0;" + "".join(f"or.b32 %e2, %e2, {register};" for register in disabled)
     text += f"mov.pred %ep, {accumulate}; selp.b32 %e3, 1, 0, %ep;"
-    kind = int(opcode[1] != "f16")
-    return text + _call("mma", kind, "%e0", int(in_tmem), "%ew", b, idesc, "%e2", "%e3", wide=(3, 4))
+    form = int(opcode["kind"] != "f16"), int(bool(opcode["ws"]))
+    return text + _call("mma", *form, "%e0", int(in_tmem), "%ew", b, idesc, "%e2", "%e3", wide=(4, 5))
+
+
+def _copy(opcode: Match, to: str, descriptor: str) -> str:
+    rows, bits = re.findall(r"\d+", opcode[1])[:2]
+    return _address("%e0", to) + _call("copy", "%e0", descriptor, rows, bits, wide=(1,))
+
+
+def _commit(_: Match, barrier: str, blocks: str = "0") -> str:
+    text = f"{{ .reg .b16 %eh; mov.b16 %eh, {blocks}; cvt.u32.u16 %e1, %eh; }}"
+    return text + _address("%e0", barrier) + _call("commit", "%e0", "%e1")
 
 
 def _access(opcode: Match, *operands: str) -> str:
@@ -78,7 +88,8 @@ def _access(opcode: Match, *operands: str) -> str:
     vector, where = operands[::-1] if stores else operands
     registers = _vector(vector)
     columns = len(registers) * shape.columns_per_register
-    text = _address("%e0", where) + _call("access", int(stores), "%e0", shape.lanes, columns, to="%ew")
+    lanes, bits = re.findall(r"\d+", opcode[2])
+    text = _address("%e0", where) + _call("access", int(stores), "%e0", lanes, bits, columns, to="%ew")
     text += f"mov.u32 %e0, %laneid; {shape.origin}"
     text += f"mad.wide.u32 %ew, %e1, {_LANE_BYTES}, %ew; mad.wide.u32 %ew, %e2, 4, %ew;"
     for i, register in enumerate(registers):
@@ -108,23 +119,61 @@ def _three_inputs(opcode: Match, result: str, a: str, b: str, c: str = "") -> st
 
 def _poll(opcode: Match, done: str, barrier: str, phase: str, suspend_time: str = "") -> str:
     text = f"{opcode[0]} {done}, {barrier}, {phase};" + _address("%e0", barrier)
-    return text + _call("waiting", "%e0", guard=f"@!{done}")
+    text += f"selp.b32 %e1, 1, 0, {done};" + _call("poll", _NUMBER, "%e0", "%e1", to="%ew")
+    return text + f"setp.ne.b64 {done}, %ew, 0;"
 
 
-def _tma_load(opcode: Match, *operands: str) -> str:
-    return f"{_call('loading')} {opcode[0]} {', '.join(operands)};"
+def _tma_load(opcode: Match, to: str, source: str, *rest: str) -> str | None:
+    """A tile::gather4 becomes a load for each row, and cta_group::2 may need a relay."""
+    index = 0 if ".tensor." in opcode[0] else 1  # a plain copy has its size first
+    barrier, plain = rest[index], re.sub(r"\.cta_group::\d|::gather4", "", opcode[0])
+    text = _address("%e0", barrier) + _call("loading", "%e0")
+    paired, gathers = "cta_group::2" in opcode[0], "gather4" in opcode[0]
+    if not paired and not gathers:
+        return f"{text} {plain} {', '.join((to, source, *rest))};"
+    if index or "multicast" in plain or "im2col" in plain:
+        return None
+    tensor_map, _, coordinates = source.strip("[]").partition(",")
+    column, *rows = _vector(coordinates.strip())
+    boxes = [f"{column}, {row}" for row in rows] if gathers else [", ".join((column, *rows))]
+    text += _address("%e1", to) + "mov.b32 %e2, %e1; mov.b32 %e3, %e0; mov.b32 %e4, 0;"
+    relay = "%e1", "%e0", tensor_map, len(boxes)
+    if gathers:
+        text += _call("gather", tensor_map, wide=(0,), to="%ew") + "cvt.u32.u64 %e4, %ew;"
+    if paired:
+        text += _call("begin_relay", *relay, wide=(2,), to="%ew") + "cvt.u32.u64 %e3, %ew;"
+    for box in boxes:
+        operands = "[%e2]", f"[{tensor_map}, {{{box}}}]", "[%e3]", *rest[1:]
+        text += f"{plain} {', '.join(operands)}; add.s32 %e2, %e2, %e4;"
+    return text + (_call("end_relay", *relay, wide=(2,)) if paired else "")
+
+
+def _copies_arrive(opcode: Match, barrier: str) -> str:
+    """It is too late to delay these copies, so delay the next."""
+    return f"{opcode[0]} {barrier};" + _address("%e0", barrier) + _call("loading", "%e0")
+
+
+def _try_cancel(opcode: Match, response: str, barrier: str) -> str:
+    return _address("%e0", barrier) + _call("try_cancel", "%e0", int("multicast" in opcode[0]))
+
+
+def _query_cancel(opcode: Match, results: str, response: str) -> str:
+    kind = "pred" if "is_canceled" in opcode[0] else "b32"
+    return "".join(f"mov.{kind} {result}, 0;" for result in _vector(results) if result != "_")
 
 
 _RULES: dict[str, Callable[..., str | None]] = {
-    r"tcgen05\.mma\.cta_group::1\.kind::(f16|f8f6f4)(\.collector::a::discard)?": _mma,
-    r"tcgen05\.commit\.cta_group::1\.(?!.*multi).*": lambda _, at: (
-        _address("%e0", at) + _call("commit", "%e0")
-    ),
+    r"tcgen05\.mma(?P<ws>\.ws)?\.cta_group::\d\.kind::(?P<kind>f16|f8f6f4)(\.collector::a::discard)?": _mma,
+    r"tcgen05\.cp\.cta_group::\d\.(128x256b|128x128b|64x128b\.warpx2::02_13)": _copy,
+    r"tcgen05\.commit\..*": _commit,
     rf"tcgen05\.(ld|st)\.sync\.aligned\.({'|'.join(_SHAPES)})\.x\d+\.b32": _access,
-    r"tcgen05\.wait::(ld|st)\..*": lambda opcode: _call("wait", int(opcode[1] == "st")),
-    r"tcgen05\.alloc\.cta_group::1\..*": lambda _, to, n: _address("%e0", to) + _call("alloc", "%e0", n),
-    r"tcgen05\.dealloc\.cta_group::1\..*": lambda _, at, n: _call("dealloc", at, n),
-    r"tcgen05\.relinquish_alloc_permit\.cta_group::1\..*": lambda _: "bar.warp.sync -1;",
+    r"tcgen05\.wait::(ld|st)\..*": lambda opcode: _call("wait", _NUMBER, int(opcode[1] == "st")),
+    r"tcgen05\.alloc\..*": lambda _, to, n: _address("%e0", to) + _call("alloc", "%e0", n),
+    r"tcgen05\.dealloc\..*": lambda _, at, n: _call("dealloc", at, n),
+    r"tcgen05\.relinquish_alloc_permit\..*": lambda _: "bar.warp.sync -1;",
+    r"clusterlaunchcontrol\.try_cancel\..*": _try_cancel,
+    r"clusterlaunchcontrol\.query_cancel\..*": _query_cancel,
+    r"cp\.async\.mbarrier\.arrive\..*": _copies_arrive,
     r"tcgen05\.fence::.*": lambda _: "fence.acq_rel.cta;",
     r"((?:add|sub|mul|fma)[.\w]*)\.f32x2": _packed,
     r"((?:add|sub|fma)[.\w]*\.f32)\.(b?f16)": _mixed,
@@ -151,9 +200,18 @@ def _replace(statement: Match) -> str:
     return statement[0]
 
 
+def cta_group(ptx: str) -> int:
+    """How many blocks share each MMA."""
+    groups = set(re.findall(r"tcgen05\.[\w.]+\.cta_group::(\d)", ptx))
+    if len(groups) > 1:
+        raise NotImplementedError("the emulator lacks modules that mix cta_group::1 and cta_group::2")
+    return int(max(groups, default=1))
+
+
 def rewrite(ptx: str, runtime: str) -> str:
     """One module of a kernel's PTX and of tcgen05.cu's, whose header gives the version and the target."""
     _, header_end, body = re.sub(r"//.*", "", ptx.rstrip("\0")).partition(".address_size 64")
     if not header_end:
         raise ValueError("ptx is not a module with 64-bit addresses")
-    return runtime + _STATEMENT.sub(_replace, body)
+    numbers = itertools.count(1)
+    return runtime + re.sub(_NUMBER, lambda _: str(next(numbers)), _STATEMENT.sub(_replace, body))

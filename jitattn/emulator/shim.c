@@ -10,27 +10,36 @@ int cudaDeviceSynchronize(void), cudaGetDevice(int *), __real_cudaLaunchKernelEx
 enum { HOST_TO_DEVICE = 1, INVALID_VALUE = 1, DEVICES = 64 };
 
 static void *library;
-static unsigned modes[DEVICES]; /* what each device's emu_mode holds */
+/* As `emu` in tcgen05.cu. */
+typedef struct { unsigned mode, logs, dropped, abandoned; unsigned long long said[1024]; } State;
+static unsigned settings[DEVICES][3]; /* the first three words, as each device has them */
+
+static unsigned setting(const char *name, unsigned otherwise) {
+    const char *text = getenv(name);
+    if (!text || !*text) return otherwise;
+    return strspn(text, "0123456789") == strlen(text) && strlen(text) < 9 ? atoi(text) : -1;
+}
 
 int __wrap__cudaLibraryLoadData(void **loaded) {
     int error = cudaLibraryLoadData(loaded, emu_image, 0, 0, 0, 0, 0, 0);
     library = *loaded;
-    memset(modes, 0, sizeof modes);
+    memset(settings, 0, sizeof settings);
     return error;
 }
 
-/* A change of mode synchronises, so a graph's capture must not be the first launch after one. */
+/* A change of settings synchronises, so a graph's capture must not be the first launch after one. */
 int __wrap_cudaLaunchKernelExC(void *config, void *kernel, void *arguments) {
-    const char *text = getenv(MODE_VARIABLE);
-    unsigned mode = text && *text ? *text - '0' : 2;
+    State state = {setting("JITATTN_EMULATOR_MODE", 2), setting("JITATTN_EMULATOR_LOG", 0),
+                   setting("JITATTN_EMULATOR_DROP", 0)};
     int device, error = cudaGetDevice(&device);
     void *address;
-    if (error || mode > 2 || (text && strlen(text) > 1) || device >= DEVICES) return error ?: INVALID_VALUE;
-    if (mode != modes[device]) {
-        error = cudaDeviceSynchronize() ?: cudaLibraryGetGlobal(&address, 0, library, "emu_mode")
-            ?: cudaMemcpy(address, &mode, sizeof mode, HOST_TO_DEVICE) ?: cudaDeviceSynchronize();
+    if (error || state.mode > 2 || state.logs > 1 || state.dropped == -1 || device >= DEVICES)
+        return error ?: INVALID_VALUE;
+    if (memcmp(&state, settings[device], sizeof *settings)) {
+        error = cudaDeviceSynchronize() ?: cudaLibraryGetGlobal(&address, 0, library, "emu")
+            ?: cudaMemcpy(address, &state, sizeof state, HOST_TO_DEVICE) ?: cudaDeviceSynchronize();
         if (error) return error;
-        modes[device] = mode;
+        memcpy(settings[device], &state, sizeof *settings);
     }
     return __real_cudaLaunchKernelExC(config, kernel, arguments);
 }

@@ -1,46 +1,125 @@
-// tcgen05 with cta_group::1, for Hopper. Tensor memory lies in global memory, and MMAs wait in a queue.
+// tcgen05 for Hopper. Tensor memory lies in global memory, and MMAs wait in a queue. GROUP is the kernel's cta_group.
 // Work is done by a whole warp or by one thread, never by a part of a warp: syncing on __activemask() hung.
 
 typedef unsigned u32;
 typedef unsigned long long u64;
 #define API extern "C" __device__ __noinline__
 #define LOCAL static __device__
-#define REQUIRE(condition, fault) \
-  if (!(condition)) __assertfail(fault, "tcgen05.cu", __LINE__, "emulator", 1)
+#define REQUIRE(condition, fault) if (!(condition)) fail(fault, __LINE__)
+// Other projects' kernels leave some waits to the assembler, so the log only reports these.
+#define IN_ORDER(condition, fault) if (!(condition)) emu.logs ? say("fault: %s\n", (u64)fault) : fail(fault, __LINE__)
 
-// A block holds a slot while it has tensor memory. Two blocks on each of 132 SMs never wait for each other's.
-enum { LANES = 128, COLUMNS = 512, SLOTS = 288, QUEUE = 256 };
+// A group holds a slot while it has tensor memory. Two blocks on each of 132 SMs never wait for each other's.
+enum { LANES = 128, COLUMNS = 512, SLOTS = 288 / GROUP, QUEUE = 256, LINES = 1024 };
 enum { AT_ISSUE, AT_COMMIT, AT_WAIT };  // the mode: when an MMA runs, from the earliest legal moment to the last
-enum { F16, F8, COMMIT };
+enum { F16, F8, COPY, COMMIT };
 enum { LOADS, STORES };
-constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000;
+constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000, QUIET_NS = 30'000, WAIT_NS = 100'000;
 
-struct Op { u64 a, b; u32 kind, d, idesc, a_in_tmem, accumulate, barrier; };
-struct __align__(16) Slot {
-  u32 tmem[LANES][COLUMNS];
-  float b[256][32];  // the running MMA's B, decoded
-  Op queue[QUEUE];
+struct Op {
+  u64 a, b;
+  u32 kind, d, columns, halves;  // what it writes: `halves` has a bit for the lower and the upper 16 lanes of 32
+  u32 idesc, a_in_tmem, accumulate;
+  u32 folded;                    // 64 rows of a block fill all lanes: the upper 64 have the second half of N
+  u32 barrier, ranks;            // of a commit: an offset, and a bit for each block of the cluster
+};
+struct __align__(16) Memory {
+  u32 cells[LANES][COLUMNS];
   // The cells of a tcgen05.ld or st are poisoned until its wait: a bit a column, by warp and half of its lanes.
   volatile u32 poison[2][32][2][COLUMNS / 32];
-  volatile u32 poisoners[2];       // a bit for each warp that has any
-  volatile u32 head, tail, owned;  // owned: a bit for each 32 columns
-  u32 running, pushing;            // locks
-  volatile u64 owner, progress;    // progress: the time of the last operation
+  volatile u32 poisoners[2];  // a bit for each warp that has any
+  volatile u32 owned;         // a bit for each 32 columns
 };
+struct __align__(16) Slot {
+  Memory of[GROUP];
+  float b[256][32];  // the running MMA's B, decoded
+  Op queue[QUEUE];
+  volatile u32 head, due, tail, arrivals, meetings;
+  u32 running, pushing;  // locks
+  volatile u64 owner;
+  volatile u64 progress, busy;  // the time of the last operation, and of the last use of any kind
+};
+struct Loader { u32 lock, barrier; u64 time; };  // of a warp: its last TMA load
 __device__ Slot emu_slots[SLOTS];
-__device__ u32 emu_mode;  // shim.c sets it
+__device__ Loader emu_loaders[SLOTS * GROUP][32];
+// shim.c sets the first three, and clears the rest.
+__device__ struct { u32 mode, logs, dropped; volatile u32 abandoned; u64 said[LINES]; } emu;
 
-LOCAL u32 lane() { u32 r; asm("mov.u32 %0, %%laneid;" : "=r"(r)); return r; }
-LOCAL u32 cluster() { u32 r; asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(r)); return r; }
-LOCAL u64 grid() { u64 r; asm("mov.u64 %0, %%gridid;" : "=l"(r)); return r; }
-LOCAL u64 now() { u64 r; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(r)); return r; }
+#define SPECIAL(type, name, text, constraint) \
+  LOCAL type name() { type r; asm volatile("mov.b" text ";" : constraint(r)); return r; }
+SPECIAL(u32, lane, "32 %0, %%laneid", "=r")
+SPECIAL(u32, rank, "32 %0, %%cluster_ctarank", "=r")
+SPECIAL(u32, cluster, "32 %0, %%cluster_nctarank", "=r")
+SPECIAL(u64, grid, "64 %0, %%gridid", "=l")
+SPECIAL(u64, now, "64 %0, %%globaltimer", "=l")
+
 LOCAL u32 warp() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) / 32; }
-LOCAL u32 block() { return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z); }
-LOCAL u64 identity() { return grid() << 32 | block() + 1; }
-LOCAL Slot& slot() { return emu_slots[block() % SLOTS]; }
+LOCAL u32 block() {
+  const dim3 at = __clusterIdx(), size = __clusterGridDimInClusters();
+  return (at.x + size.x * (at.y + size.y * at.z)) * cluster() + rank();
+}
+LOCAL u64 identity() { return grid() << 32 | block() / GROUP + 1; }
+LOCAL Slot& slot() { return emu_slots[block() / GROUP % SLOTS]; }
+LOCAL Memory& own(Slot& s) { return s.of[rank() % GROUP]; }
 LOCAL void sync(bool whole_warp) { if (whole_warp) __syncwarp(); }
-LOCAL bool is_stuck(Slot& s) { const u64 last = s.progress; return last && (long long)(now() - last) > PATIENCE_NS; }
-LOCAL void arrive(u32 at) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(at) : "memory"); }
+LOCAL void fence() { GROUP == 1 ? __threadfence_block() : __threadfence(); }  // a pair has two L1 caches
+LOCAL long long since(u64 time) { return now() - time; }
+
+LOCAL bool try_lock(u32& lock) { const bool won = !atomicExch(&lock, 1); fence(); return won; }
+LOCAL void lock(u32& lock) { while (!try_lock(lock)) __nanosleep(1000); }
+LOCAL void unlock(u32& lock) { fence(); atomicExch(&lock, 0); }
+
+// ---- Reports
+
+// Print a line, unless it has been printed since the settings changed.
+LOCAL __noinline__ void say(const char* format, u64 a = 0, u64 b = 0, u64 c = 0, u64 d = 0) {
+  constexpr u64 ODD = 0x9e3779b97f4a7c15;
+  const u64 key = (((((u64)format * ODD + a) * ODD + b) * ODD + c) * ODD + d) * ODD;
+  for (u32 i = 0; i < LINES; i++) {
+    u64* entry = &emu.said[((key >> 40) + i) % LINES];
+    const u64 found = *(volatile u64*)entry == key ? key : atomicCAS(entry, 0, key);
+    if (!found) printf(format, a, b, c, d);
+    if (!found || found == key) return;
+  }
+}
+
+// With a wait dropped, a fault is expected. Every wait then passes, so the kernel ends and the context survives.
+LOCAL __noinline__ void fail(const char* fault, u32 line) {
+  if (!emu.dropped) __assertfail(fault, "tcgen05.cu", line, "emulator", 1);
+  if (!atomicExch((u32*)&emu.abandoned, 1)) say("fault: %s\n", (u64)fault);
+}
+
+LOCAL bool is_abandoned() { return emu.dropped && emu.abandoned; }
+LOCAL bool is_stuck(Slot& s) {
+  const u64 last = s.progress;
+  return last && since(last) > (emu.dropped ? PATIENCE_NS / 4 : PATIENCE_NS);
+}
+
+// ---- Shared memory of the cluster. An address has its block's rank above its offset.
+
+LOCAL u32 rank_of(u32 address) { return address >> 24; }
+LOCAL u32 offset_of(u32 address) { return address & 0xffffff; }
+LOCAL u32 address_in(u32 block_rank, u32 offset) { return block_rank << 24 | offset; }
+
+// Where offset 0 of a member of this block's group lies, as a generic address.
+LOCAL const char* shared_of(u32 member) {
+  const void* mine = __cvta_shared_to_generic(address_in(rank(), 1024));
+  return (const char*)(GROUP == 1 ? mine : __cluster_map_shared_rank(mine, rank() / 2 * 2 + member)) - 1024;
+}
+
+LOCAL void arrive(u32 offset, u32 ranks) {
+  for (; ranks; ranks &= ranks - 1) {
+    const u32 at = address_in(__ffs(ranks) - 1, offset);
+    if (rank_of(at) == rank()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(at) : "memory");
+    else asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" :: "r"(at) : "memory");
+  }
+}
+
+LOCAL void complete(u32 at, u32 bytes) {
+  fence();
+  if (rank_of(at) == rank()) asm volatile("mbarrier.complete_tx.shared.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+  else asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+}
 
 // ---- The two descriptors of tcgen05.mma
 
@@ -76,8 +155,10 @@ LOCAL u32 smem_address(u64 descriptor, bool mn_major, u32 bytes, u32 mn, u32 k) 
 
 LOCAL u32 span(u32 column, u32 count) { return (2u << (column + count - 1) / 32) - (1u << column / 32); }
 
+// A pair's columns are gone once either block has freed them.
 LOCAL bool is_allocated(Slot& s, u32 column, u32 count) {
-  return s.owner == identity() && column + count <= COLUMNS && !(span(column, count) & ~s.owned);
+  return s.owner == identity() && column + count <= COLUMNS &&
+         !(span(column, count) & ~(s.of[0].owned & s.of[GROUP - 1].owned));
 }
 
 // Those of columns 32 * word to 32 * word + 31 that lie in a range.
@@ -87,22 +168,52 @@ LOCAL u32 columns_in(u32 word, u32 column, u32 count) {
 }
 
 // Whether one of `warps` has yet to wait for its `access` to these columns, in these halves of its lanes.
-LOCAL __noinline__ bool is_poisoned(Slot& s, u32 access, u32 warps, u32 halves, u32 column, u32 count) {
+LOCAL __noinline__ bool is_poisoned(Memory& m, u32 access, u32 warps, u32 halves, u32 column, u32 count) {
   u32 found = 0;
-  for (warps &= s.poisoners[access]; warps; warps &= warps - 1)
+  for (warps &= m.poisoners[access]; warps; warps &= warps - 1)
 #pragma unroll 1
     for (u32 at = column / 32 * 2; at / 2 * 32 < column + count; at++)
       if (halves >> at % 2 & 1)
-        found |= s.poison[access][__ffs(warps) - 1][at % 2][at / 2] & columns_in(at / 2, column, count);
+        found |= m.poison[access][__ffs(warps) - 1][at % 2][at / 2] & columns_in(at / 2, column, count);
   return found;
+}
+
+LOCAL bool is_poisoned(Slot& s, u32 access, u32 halves, u32 column, u32 count) {
+  return is_poisoned(s.of[0], access, ~0u, halves, column, count) ||
+         (GROUP == 2 && is_poisoned(s.of[GROUP - 1], access, ~0u, halves, column, count));
+}
+
+// Whether a queued operation writes these cells, or reads those that are to be stored. A lane checks its share.
+LOCAL bool is_in_use(Slot& s, u32 access, u32 halves, u32 column, u32 count) {
+  const auto meets = [&](u32 at, u32 columns) { return (at & 0xffff) < column + count && column < (at & 0xffff) + columns; };
+  const u32 head = s.head, tail = s.tail;
+  fence();
+  bool found = false;
+  for (u32 at = head + lane(); int(tail - at) > 0; at += 32) {
+    const Op& op = s.queue[at % QUEUE];
+    found |= op.halves & halves && (meets(op.d, op.columns) || (access == STORES && op.a_in_tmem && meets(op.a, 8)));
+  }
+  return found;
+}
+
+// One thread of each block in the group comes here. The last to come does `action`, and then all go on.
+template <class Action> LOCAL void meet(Slot& s, Action action) {
+  __threadfence();
+  const u32 ticket = atomicAdd((u32*)&s.arrivals, 1);
+  if (ticket % GROUP == GROUP - 1) action(), __threadfence(), atomicAdd((u32*)&s.meetings, 1);
+  for (const u64 start = now(); int(s.meetings - ticket / GROUP) <= 0; __nanosleep(1000))
+    if (since(start) > 2 * PATIENCE_NS) __assertfail("only one block of a pair allocates or frees", "tcgen05.cu", __LINE__, "emulator", 1);
+  __threadfence();
 }
 
 API void emu_alloc(u32 result, u32 count) {
   Slot& s = slot();
-  REQUIRE(cluster() == 1, "clusters are not emulated");
+  Memory& m = own(s);
+  if (emu.logs) say("form: alloc, cta_group::%llu\n", GROUP);
+  REQUIRE(cluster() % GROUP == 0, "cta_group::2 in a cluster of an odd size");
   REQUIRE(count >= 32 && count <= COLUMNS && __popc(count) == 1, "tcgen05.alloc of an illegal count");
-  if (lane() == 0 && s.owner != identity()) {
-    while (atomicCAS((u64*)&s.owner, 0, identity())) {
+  if (lane() == 0) {
+    while (atomicCAS((u64*)&s.owner, 0, identity()), s.owner != identity()) {
       REQUIRE(!is_stuck(s), "an earlier block never freed its tensor memory");
       __nanosleep(10'000);
     }
@@ -110,12 +221,13 @@ API void emu_alloc(u32 result, u32 count) {
   }
   __syncwarp();
   u32 column = 0;
-  while (column < COLUMNS && (s.owned & span(column, count))) column += count;
+  while (column < COLUMNS && (m.owned & span(column, count))) column += count;
   REQUIRE(column < COLUMNS, "tcgen05.alloc of more than is free");
-  for (u32 e = lane(); e < LANES * count; e += 32) s.tmem[e / count][column + e % count] = ~0u;  // NaN
+  for (u32 e = lane(); e < LANES * count; e += 32) m.cells[e / count][column + e % count] = ~0u;  // NaN
   __syncwarp();
   if (lane() == 0) {
-    s.owned = s.owned | span(column, count), s.progress = now();
+    m.owned = m.owned | span(column, count);
+    meet(s, [&] { s.progress = now(); });
     *(u32*)__cvta_shared_to_generic(result) = column;
   }
   __syncwarp();
@@ -123,39 +235,50 @@ API void emu_alloc(u32 result, u32 count) {
 
 // For tcgen05.ld and st: the first cell of the `lanes` x `columns` at `address`, which this poisons.
 // A warp's own accesses need no wait between them: they are pipelined, or depend on each other.
-API u32* emu_access(u32 access, u32 address, u32 lanes, u32 columns) {
+API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
   Slot& s = slot();
+  Memory& m = own(s);
   const u32 row = address >> 16, column = address & 0xffff, me = 1u << warp();
   const u32 halves = lanes == 32 ? 3 : 1 << row / 16 % 2, others = 0x11111111u << warp() % 4 & ~me;
+  if (emu.logs) say("form: %s %llux%llub, from lane %llu of 32\n", u64(access ? "st" : "ld"), lanes, bits, row % 32);
+  __syncwarp();
   REQUIRE(address == __shfl_sync(~0u, address, 0), "the lanes of a tcgen05.ld or st differ in its address");
   REQUIRE(row / 32 == warp() % 4 && row % lanes == 0, "tcgen05.ld or st outside the warp's own lanes");
   REQUIRE(is_allocated(s, column, columns), "tcgen05.ld or st outside the allocation");
+  IN_ORDER(!is_in_use(s, access, halves, column, columns), "tcgen05.ld or st before the end of an MMA on its cells");
   if (lane() == 0) {
-    REQUIRE(!is_poisoned(s, STORES, others, halves, column, columns),
-            "tcgen05.ld or st before the tcgen05.wait::st of its cells");
-    REQUIRE(access == LOADS || !is_poisoned(s, LOADS, others, halves, column, columns),
-            "tcgen05.st before the tcgen05.wait::ld of its cells");
-    atomicOr((u32*)&s.poisoners[access], me);
+    s.busy = now();
+    IN_ORDER(!is_poisoned(m, STORES, others, halves, column, columns),
+             "tcgen05.ld or st before the tcgen05.wait::st of its cells");
+    IN_ORDER(access == LOADS || !is_poisoned(m, LOADS, others, halves, column, columns),
+             "tcgen05.st before the tcgen05.wait::ld of its cells");
+  }
+  if (!__any_sync(~0u, is_abandoned())) {
+    if (lane() == 0) atomicOr((u32*)&m.poisoners[access], me);
+    volatile u32& word = m.poison[access][warp()][lane() % 2][lane() / 2];
+    if (halves >> lane() % 2 & 1) word = word | columns_in(lane() / 2, column, columns);
   }
   __syncwarp();
-  volatile u32& word = s.poison[access][warp()][lane() % 2][lane() / 2];
-  if (halves >> lane() % 2 & 1) word = word | columns_in(lane() / 2, column, columns);
-  return &s.tmem[row][column];
+  return &m.cells[row][column];
 }
 
 // It takes its time, so that a warp which was signalled before the wait finds the cells still poisoned.
-API void emu_wait(u32 access) {
+API void emu_wait(u32 number, u32 access) {
   Slot& s = slot();
-  if (__any_sync(~0u, s.owner == identity() && s.poisoners[access] >> warp() & 1)) {
-    __nanosleep(100'000);
-    s.poison[access][warp()][lane() % 2][lane() / 2] = 0;
-    if (lane() == 0) atomicAnd((u32*)&s.poisoners[access], ~(1u << warp()));
-    __threadfence_block();
+  Memory& m = own(s);
+  if (emu.logs) say("wait: %llu\n", number);
+  if (__any_sync(~0u, number != emu.dropped && s.owner == identity() && m.poisoners[access] >> warp() & 1)) {
+    for (const u64 start = now(); since(start) < WAIT_NS; __nanosleep(QUIET_NS / 4))
+      if (lane() == 0) s.busy = now();
+    __syncwarp();
+    m.poison[access][warp()][lane() % 2][lane() / 2] = 0;
+    if (lane() == 0) atomicAnd((u32*)&m.poisoners[access], ~(1u << warp()));
+    fence();
   }
   __syncwarp();
 }
 
-// ---- The MMA
+// ---- The queue
 
 LOCAL float decode(const void* p, u32 bytes, u32 format) {
   u32 bits = bytes == 2 ? *(const unsigned short*)p : *(const unsigned char*)p;
@@ -167,150 +290,279 @@ LOCAL float decode(const void* p, u32 bytes, u32 format) {
   return value;
 }
 
-// D = A B^T, or D += A B^T
+// D = A B^T, or D += A B^T. Each block of the group has its own rows of A and D, and gives its share of B.
 template <u32 BYTES> LOCAL void multiply(Slot& s, const Op op, bool whole_warp) {
   constexpr u32 K = 32 / BYTES;
   const u32 me = whole_warp ? lane() : 0, size = whole_warp ? 32 : 1;
   const Idesc i(op.idesc);
-  const auto smem = [](u32 address) { return (const char*)__cvta_shared_to_generic(address); };
-  for (u32 e = me; e < i.n * K; e += size)
-    s.b[e / K][e % K] = decode(smem(smem_address(op.b, i.b_mn, BYTES, e / K, e % K)), BYTES, i.b_format);
+  const u32 share = i.n / GROUP, lanes = op.halves == 3 ? 128 : 64;
+#pragma unroll 1
+  for (u32 member = 0; member < GROUP; member++) {
+    const char* smem = shared_of(member);
+    for (u32 n = me; n < share; n += size) {
+      float b[K];
+#pragma unroll
+      for (u32 k = 0; k < K; k++) b[k] = decode(smem + smem_address(op.b, i.b_mn, BYTES, n, k), BYTES, i.b_format);
+#pragma unroll
+      for (u32 k = 0; k < K; k++) s.b[member * share + n][k] = b[k];
+    }
+  }
   sync(whole_warp);
-  for (u32 m = me; m < i.m; m += size) {
-    const u32 row = i.m == 64 ? m / 16 * 32 + m % 16 : m;
+#pragma unroll 1
+  for (u32 e = me; e < GROUP * lanes; e += size) {
+    const u32 member = e / lanes, m = e % lanes, row = lanes == 64 ? m / 16 * 32 + m % 16 + (op.d >> 16) : m;
+    const char* smem = shared_of(member);
+    u32* cells = s.of[member].cells[row];
     float a[K];
 #pragma unroll
     for (u32 k = 0; k < K; k++)
-      a[k] = decode(op.a_in_tmem ? (const char*)&s.tmem[(op.a >> 16) + row][op.a & 0xffff] + k * BYTES
-                                 : smem(smem_address(op.a, i.a_mn, BYTES, m, k)), BYTES, i.a_format);
-    float* d = (float*)&s.tmem[(op.d >> 16) + row][op.d & 0xffff];
+      a[k] = decode(op.a_in_tmem ? (const char*)&cells[op.a & 0xffff] + k * BYTES
+                                 : smem + smem_address(op.a, i.a_mn, BYTES, op.folded ? m % 64 : m, k),
+                    BYTES, i.a_format);
+    float* d = (float*)&cells[op.d & 0xffff];
+    const auto b = s.b + (op.folded ? m / 64 * op.columns : 0);
 #pragma unroll 1
-    for (u32 n = 0; n < i.n; n += 8) {
+    for (u32 n = 0; n < op.columns; n += 8) {
       float sum[8];
       for (u32 j = 0; j < 8; j++) sum[j] = op.accumulate ? d[n + j] : 0;
       for (u32 j = 0; j < 8; j++)
-        for (u32 k = 0; k < K; k++) sum[j] += a[k] * s.b[n + j][k];
+        for (u32 k = 0; k < K; k++) sum[j] += a[k] * b[n + j][k];
       for (u32 j = 0; j < 8; j++) d[n + j] = sum[j];
     }
   }
 }
 
-// Run the queue, in order, up to `end`. The caller holds `running`.
+// tcgen05.cp, in each block of the group. Folded, it gives 64 rows to both halves of the lanes.
+LOCAL void copy(Slot& s, const Op op, bool whole_warp) {
+#pragma unroll 1
+  for (u32 e = whole_warp ? lane() : 0; e < GROUP * LANES * op.columns; e += whole_warp ? 32 : 1) {
+    const u32 column = e % op.columns, row = e / op.columns % LANES, member = e / op.columns / LANES;
+    const char* from = shared_of(member) + smem_address(op.a, false, 4, op.folded ? row % 64 : row, column);
+    s.of[member].cells[row][op.d + column] = *(const u32*)from;
+  }
+}
+
+// Run the queue, in order, up to `end` or past one commit. The caller holds `running`.
 LOCAL __noinline__ void run(Slot& s, u32 end, bool whole_warp) {
   const bool leader = !whole_warp || lane() == 0;
-  for (u32 at = s.head; at != end; at++) {
+  fence();
+  u32 at = s.head;
+  sync(whole_warp);
+  for (; int(end - at) > 0; at++) {
     const Op op = s.queue[at % QUEUE];
     if (op.kind == F16) multiply<2>(s, op, whole_warp);
     if (op.kind == F8) multiply<1>(s, op, whole_warp);
-    __threadfence_block();
+    if (op.kind == COPY) copy(s, op, whole_warp);
+    fence();
     sync(whole_warp);
-    if (leader && op.kind == COMMIT) arrive(op.barrier);
-    if (leader) s.head = at + 1, s.progress = now();
+    if (leader) s.head = at + 1, s.busy = s.progress = now();
+    if (leader && op.kind == COMMIT) arrive(op.barrier, op.ranks);
+    if (op.kind == COMMIT) break;
   }
   sync(whole_warp);
 }
 
-LOCAL bool try_lock(u32& lock) { const bool won = !atomicExch(&lock, 1); __threadfence_block(); return won; }
-LOCAL void lock(u32& lock) { while (!try_lock(lock)) __nanosleep(1000); }
-LOCAL void unlock(u32& lock) { __threadfence_block(); atomicExch(&lock, 0); }
-
-// A thread is ten times slower than a warp, so it first leaves the queue to any warp that is waiting.
-LOCAL void drain(Slot& s) {
-  for (const u64 start = now(); s.head != s.tail && now() - start < HELP_NS;) __nanosleep(1000);
-  lock(s.running);
-  run(s, s.tail, false);
-  unlock(s.running);
+// A thread is ten times slower than a warp, so it leaves the queue to any warp that is waiting, if one comes soon.
+LOCAL __noinline__ void drain(Slot& s) {
+  const u32 end = s.tail;
+  atomicMax((u32*)&s.due, end);
+  for (const u64 start = now(); int(end - s.head) > 0 && !is_abandoned(); __nanosleep(1000))
+    if (since(start) > HELP_NS && since(s.progress) > HELP_NS && try_lock(s.running)) run(s, end, false), unlock(s.running);
 }
 
 LOCAL void push(Slot& s, const Op& op, bool run_now) {
+  if (is_abandoned()) return;
   lock(s.pushing);
-  if (s.tail - s.head == QUEUE) drain(s);
+  if (s.tail - s.head >= QUEUE) drain(s);
   s.queue[s.tail % QUEUE] = op;
-  __threadfence_block();
+  fence();
   s.tail = s.tail + 1;
   unlock(s.pushing);
   if (run_now) drain(s);
 }
 
-API void emu_mma(u32 kind, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc, u32 disabled_lanes, u32 accumulate) {
+LOCAL void say_operand(const char* name, u64 descriptor, u32 mn_major, u32 kind) {
+  const u32 swizzle = field(descriptor, 62, 2);
+  say("form: %s in shared memory, %llu bits, %s-major, swizzle %llu\n", (u64)name, kind == F16 ? 16 : 8,
+      u64(mn_major ? "MN" : "K"), swizzle ? 256 >> swizzle : 0);
+}
+
+LOCAL const char* type_name(u32 kind, u32 format) { return kind == F16 ? format ? "bf16" : "f16" : format ? "e5m2" : "e4m3"; }
+
+API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc, u32 disabled_lanes, u32 accumulate) {
   Slot& s = slot();
   const Idesc i(idesc);
-  const u32 column = d & 0xffff, halves = i.m == 128 ? 3 : 1 << (d >> 20);
+  const u32 rows = i.m / GROUP, folded = rows == 64 && (GROUP == 2 || ws), sparse_lanes = rows == 64 && !folded;
+  const u32 column = d & 0xffff, columns = i.n >> folded, halves = sparse_lanes ? 1 << (d >> 20) : 3;
+  if (emu.logs) {
+    say("form: mma %s, M = %llu, A in %s memory, from lane %llu\n", u64(ws ? "ws" : GROUP == 1 ? "cta_group::1" : "cta_group::2"),
+        i.m, u64(a_in_tmem ? "tensor" : "shared"), d >> 16);
+    say("form: mma of %s by %s\n", (u64)type_name(kind, i.a_format), (u64)type_name(kind, i.b_format));
+    if (a_in_tmem) say("form: A in tensor memory, %llu bits\n", kind == F16 ? 16 : 8);
+    else say_operand("A", a, i.a_mn, kind);
+    say_operand("B", b, i.b_mn, kind);
+  }
   REQUIRE(i.supported && !disabled_lanes, "tcgen05.mma of a kind that is not emulated");
-  REQUIRE((i.m == 64 || i.m == 128) && i.n && i.n <= 256 && i.n % (i.m / 8) == 0, "tcgen05.mma of an illegal shape");
-  REQUIRE((d >> 16 == 0 || (i.m == 64 && d >> 16 == 16)) && is_allocated(s, column, i.n),
+  REQUIRE((rows == 64 || rows == 128) && i.n && i.n <= 256 && i.n % (ws ? 64 : sparse_lanes ? 8 : 16) == 0,
+          "tcgen05.mma of an illegal shape");
+  REQUIRE((d >> 16 == 0 || (sparse_lanes && d >> 16 == 16)) && is_allocated(s, column, columns),
           "tcgen05.mma with D outside the allocation");
   REQUIRE(!a_in_tmem || (!i.a_mn && a >> 16 == d >> 16 && is_allocated(s, a & 0xffff, 8)),
           "tcgen05.mma with A transposed in tensor memory, or outside the allocation");
   REQUIRE((a_in_tmem || is_supported(a)) && is_supported(b), "a shared-memory descriptor that is not emulated");
-  REQUIRE(!is_poisoned(s, LOADS, ~0u, halves, column, i.n), "tcgen05.mma before the tcgen05.wait::ld of D");
-  REQUIRE(!is_poisoned(s, STORES, ~0u, halves, column, i.n) &&
-          !(a_in_tmem && is_poisoned(s, STORES, ~0u, halves, a & 0xffff, 8)),
-          "tcgen05.mma before the tcgen05.wait::st of A or D");
-  push(s, {a, b, kind, d, idesc, a_in_tmem, accumulate}, emu_mode == AT_ISSUE);
+  IN_ORDER(!is_poisoned(s, LOADS, halves, column, columns), "tcgen05.mma before the tcgen05.wait::ld of D");
+  IN_ORDER(!is_poisoned(s, STORES, halves, column, columns) && !(a_in_tmem && is_poisoned(s, STORES, halves, a & 0xffff, 8)),
+           "tcgen05.mma before the tcgen05.wait::st of A or D");
+  push(s, {a, b, kind, d, columns, halves, idesc, a_in_tmem, accumulate, folded}, emu.mode == AT_ISSUE);
 }
 
-API void emu_commit(u32 barrier) {
+API void emu_copy(u32 d, u64 descriptor, u32 rows, u32 bits) {
   Slot& s = slot();
-  if (s.owner != identity()) return arrive(barrier);
-  push(s, {0, 0, COMMIT, 0, 0, 0, 0, barrier}, emu_mode != AT_WAIT);
+  if (emu.logs) say("form: cp %llux%llub, cta_group::%llu\n", rows, bits, GROUP);
+  REQUIRE(d >> 16 == 0 && is_allocated(s, d, bits / 32), "tcgen05.cp outside the allocation");
+  REQUIRE(is_supported(descriptor), "a shared-memory descriptor that is not emulated");
+  IN_ORDER(!is_poisoned(s, LOADS, 3, d, bits / 32) && !is_poisoned(s, STORES, 3, d, bits / 32),
+           "tcgen05.cp before a tcgen05.wait");
+  push(s, {descriptor, 0, COPY, d, bits / 32, 3, 0, 0, 0, rows == 64}, emu.mode == AT_ISSUE);
 }
 
-LOCAL bool is_due(const Op& op, u32 awaited) {
-  return emu_mode == AT_ISSUE || (op.kind == COMMIT && (emu_mode == AT_COMMIT || op.barrier == awaited));
+// `multicast` has a bit for each block that the commit reaches, or none if it reaches only `barrier`.
+API void emu_commit(u32 barrier, u32 multicast) {
+  Slot& s = slot();
+  const u32 ranks = multicast ? multicast : 1 << rank_of(barrier), group = (1 << GROUP) - 1 << rank() / GROUP * GROUP;
+  if (emu.logs) say("form: commit, cta_group::%llu%s\n", GROUP, u64(multicast ? ", multicast" : ""));
+  REQUIRE(!(ranks >> cluster()), "tcgen05.commit to a block outside the cluster");
+  if (s.owner != identity()) return arrive(offset_of(barrier), ranks);
+  Op op{};
+  op.kind = COMMIT, op.barrier = offset_of(barrier), op.ranks = ranks;
+  push(s, op, emu.mode != AT_WAIT || ranks & ~group);  // other groups do not watch this queue
 }
 
-// Where the queue's first operation that is due ends, or 0. It is only a hint unless the caller holds `running`.
-LOCAL u32 end_of_due(Slot& s, u32 awaited) {
+// A thread is waiting on `barrier`, so the first commit to it is due.
+LOCAL void demand(Slot& s, u32 barrier) {
   const u32 head = s.head, tail = s.tail;
-  __threadfence_block();
-  if (s.owner == identity())
-    for (u32 at = head; int(tail - at) > 0; at++)
-      if (is_due(s.queue[at % QUEUE], awaited)) return at + 1;
-  return 0;
+  if (head == tail || s.due == tail) return;
+  fence();
+  for (u32 at = head; int(tail - at) > 0; at++)
+    if (const Op& op = s.queue[at % QUEUE]; op.kind == COMMIT && op.barrier == offset_of(barrier) && op.ranks >> rank() & 1)
+      return (void)atomicMax((u32*)&s.due, at + 1);
 }
 
-// A try_wait on `barrier` has just failed. Run the queue up to the first operation that is due.
-API void emu_waiting(u32 barrier) {
-  Slot& s = slot();
+// After a try_wait on `barrier`: whether the wait is over. If not, help with the queue. Late MMAs run only while the
+// group is quiet, so that each warp that can go on without them has done so.
+API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   const bool whole_warp = __activemask() == ~0u, leader = !whole_warp || lane() == 0;
+  if (emu.logs) say("wait: %llu\n", number);
+  done |= number == emu.dropped || is_abandoned();
+  if (whole_warp ? __any_sync(~0u, done) : done) return done;
+  Slot& s = slot();
   u32 end = 0;
   if (leader && s.owner == identity()) {
     const bool deadlock = is_stuck(s) && s.owner == identity();
-    if (deadlock) {
+    if (deadlock && !emu.dropped) {
       printf("deadlock: warp %u of block %u waits on the mbarrier at %#x\n", warp(), block(), barrier);
       for (int i = 0; i < 200; i++) __nanosleep(1'000'000);  // let the other warps speak
     }
     REQUIRE(!deadlock, "deadlock");
-    // Warps wake in step, so one with nothing to run could win the lock every time, and starve one that has.
-    if ((emu_mode == AT_WAIT || whole_warp) && s.head != s.tail && end_of_due(s, barrier) && try_lock(s.running))
-      if (!(end = end_of_due(s, barrier))) unlock(s.running);
+    if (emu.mode == AT_WAIT) demand(s, barrier);
+    const bool may = emu.mode == AT_WAIT ? since(s.busy) > (whole_warp ? QUIET_NS : HELP_NS) : whole_warp;
+    if (may && int(s.due - s.head) > 0 && try_lock(s.running))
+      if (!(end = s.owner == identity() ? s.due : 0)) unlock(s.running);
   }
   if (leader && !end) __nanosleep(2000);
   sync(whole_warp);
   if (whole_warp) end = __shfl_sync(~0u, end, 0);
-  if (!end) return;
+  if (!end) return 0;
   run(s, end, whole_warp);
   if (leader) unlock(s.running);
   sync(whole_warp);
+  return 0;
 }
-
-// Before a TMA load. With early MMAs loads are late, or the slow MMAs would hide a missing wait for one.
-API void emu_loading() { if (emu_mode == AT_ISSUE) __nanosleep(1'000'000); }
 
 API void emu_dealloc(u32 column, u32 count) {
   Slot& s = slot();
-  REQUIRE(is_allocated(s, column, count), "tcgen05.dealloc outside the allocation");
+  Memory& m = own(s);
+  REQUIRE(s.owner == identity() && column + count <= COLUMNS && !(span(column, count) & ~m.owned),
+          "tcgen05.dealloc outside the allocation");
   __syncwarp();
   if (lane() == 0) {
-    REQUIRE(!is_poisoned(s, LOADS, ~0u, 3, column, count) && !is_poisoned(s, STORES, ~0u, 3, column, count),
-            "tcgen05.dealloc before a tcgen05.wait");
+    IN_ORDER(!is_poisoned(s, LOADS, 3, column, count) && !is_poisoned(s, STORES, 3, column, count),
+             "tcgen05.dealloc before a tcgen05.wait");
     drain(s);
-    if (const u32 left = s.owned & ~span(column, count); s.owned = left, !left) {
-      s.progress = 0;
+    m.owned = m.owned & ~span(column, count);
+    meet(s, [&] {
+      if (m.owned) return;
+      lock(s.running);
+      for (Memory& each : s.of)  // what a fault that was only reported has left
+        if (each.poisoners[LOADS] | each.poisoners[STORES]) memset((void*)each.poison, 0, sizeof each.poison + sizeof each.poisoners);
+      s.head = s.tail, s.progress = 0;
       __threadfence();
       s.owner = 0;
-    }
+      unlock(s.running);
+    });
   }
   __syncwarp();
+}
+
+// ---- Loads
+
+LOCAL Loader& loader() { return emu_loaders[block() % (SLOTS * GROUP)][warp()]; }
+
+// With early MMAs loads are late, or the slow MMAs would hide a missing wait for one. A burst is delayed once.
+API void emu_loading(u32 barrier) {
+  if (emu.mode != AT_ISSUE || is_abandoned()) return;
+  Loader& last = loader();
+  if (last.barrier != barrier || since(last.time) > QUIET_NS) __nanosleep(1'000'000);
+  last.barrier = barrier, last.time = now();
+}
+
+// Hopper's TMA signals only the block that it writes to. So a load for the peer's barrier completes on a relay, in
+// the kilobyte of shared memory that is reserved for the system, and its thread passes the bytes on.
+LOCAL u32 relay() { return address_in(rank(), 512 + 8 * warp()); }
+
+// The bytes of a tiled tensor map's box. The map has its rank and type in word 2, and its box from byte 55.
+LOCAL u32 box_bytes(const unsigned char* map) {
+  constexpr u64 SIZES = 0x28442884421;  // a hexadecimal digit for each type, from the right
+  const u32 word = ((const u32*)map)[2];
+  u32 bytes = SIZES >> 4 * field(word, 7, 4) & 15;
+  for (u32 i = 0; i <= field(word, 4, 3); i++) bytes *= map[55 + i] + 1;
+  return bytes;
+}
+
+// Before `boxes` TMA loads with cta_group::2: the barrier that they are to use.
+API u64 emu_begin_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
+  if (emu.logs) say("form: TMA, cta_group::2\n");
+  if (rank_of(to) == rank_of(barrier)) return barrier;
+  REQUIRE(rank_of(to) == rank() && rank_of(barrier) == (rank() ^ 1), "TMA with a barrier outside the pair");
+  lock(loader().lock);
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster; fence.proxy.async;"
+               "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               :: "r"(relay()), "r"(boxes * box_bytes((const unsigned char*)map)) : "memory");
+  return relay();
+}
+
+API void emu_end_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
+  if (rank_of(to) == rank_of(barrier)) return;
+  u32 done = 0;
+  for (const u64 start = now(); !done && since(start) < PATIENCE_NS;)
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(relay()) : "memory");
+  REQUIRE(done, "a TMA load for the peer's barrier never completed");
+  asm volatile("mbarrier.inval.shared.b64 [%0];" :: "r"(relay()) : "memory");
+  unlock(loader().lock);
+  complete(barrier, boxes * box_bytes((const unsigned char*)map));
+}
+
+// The distance between the rows of a tile::gather4.
+API u64 emu_gather(u64 map) {
+  const u32 bytes = box_bytes((const unsigned char*)map);
+  if (emu.logs) say("form: TMA, tile::gather4\n");
+  REQUIRE(bytes % 128 == 0, "tile::gather4 of rows that are not emulated");
+  return bytes;
+}
+
+// clusterlaunchcontrol.try_cancel, which here never takes another cluster's work.
+API void emu_try_cancel(u32 barrier, u32 to_all) {
+  for (u32 each = 0; each < cluster(); each++)
+    if (to_all || each == rank()) complete(address_in(each, offset_of(barrier)), 16);
 }
