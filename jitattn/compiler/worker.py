@@ -151,7 +151,10 @@ def compile_artifact(inputs: Inputs, paths: dict[str, str]) -> bytes:
             folder = Path(stack.enter_context(scratch))
         options = f"{inputs['options']} --gpu-arch {inputs.get('emulates', inputs['target'])}"
         if "emulates" in inputs:
+            from jitattn.emulator.waits import marking
+
             options += f" --keep-ptx --dump-dir {folder}"
+            stack.enter_context(marking())
         try:
             module, _, function = inputs["builder"].partition(":")
             entry_point, arguments = getattr(importlib.import_module(module), function)(**inputs["params"])

@@ -8,6 +8,7 @@ from pathlib import Path
 from cuda.bindings import nvjitlink, nvrtc
 
 from jitattn.core.errors import JitAttnError
+from jitattn.emulator import waits
 from jitattn.emulator.rewrite import cta_group, rewrite
 
 _HERE = Path(__file__).parent
@@ -52,5 +53,6 @@ def assemble(ptx: str, target: str) -> bytes:
 def link_arguments(ptx: str, target: str, folder: Path) -> list[str]:
     """For a link in `folder`, whose library is then to load the emulated image in place of its own."""
     (folder / "image.cubin").write_bytes(assemble(ptx, target))
+    (folder / "waits.txt").write_text("".join(f"wait {n}: {x}\n" for n, x in waits.number(ptx)[1].items()))
     wraps = (f"-Wl,--wrap={name}" for name in ("_cudaLibraryLoadData", "cudaLaunchKernelExC"))
     return [str(_HERE / "shim.c"), *wraps]

@@ -6,14 +6,14 @@ place, or None to leave it. They may use the scratch registers %e0 to %e5, %ew (
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jitattn.emulator import waits
+
 _LANE_BYTES = 512 * 4  # of tcgen05.cu's tensor memory
 _SCRATCH = ".reg .b32 %e<6>; .reg .b64 %ew; .reg .pred %ep;"
-_NUMBER = "EMU_WAIT"  # stands for the number of a wait. They count from 1, in the order of the PTX.
 _STATEMENT = re.compile(r"(?:(?<=[\s{;:])@(!?)(%?\w+)\s+)?(?<![\w.$%])([a-z]\w*\.[\w.:]+)\s*([^;]*);")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
 
@@ -118,8 +118,8 @@ def _three_inputs(opcode: Match, result: str, a: str, b: str, c: str = "") -> st
 
 
 def _poll(opcode: Match, done: str, barrier: str, phase: str, suspend_time: str = "") -> str:
-    text = f"{opcode[0]} {done}, {barrier}, {phase};" + _address("%e0", barrier)
-    text += f"selp.b32 %e1, 1, 0, {done};" + _call("poll", _NUMBER, "%e0", "%e1", to="%ew")
+    text = f"{opcode[1]} {done}, {barrier}, {phase};" + _address("%e0", barrier)
+    text += f"selp.b32 %e1, 1, 0, {done};" + _call("poll", opcode[2], "%e0", "%e1", to="%ew")
     return text + f"setp.ne.b64 {done}, %ew, 0;"
 
 
@@ -167,7 +167,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
     r"tcgen05\.cp\.cta_group::\d\.(128x256b|128x128b|64x128b\.warpx2::02_13)": _copy,
     r"tcgen05\.commit\..*": _commit,
     rf"tcgen05\.(ld|st)\.sync\.aligned\.({'|'.join(_SHAPES)})\.x\d+\.b32": _access,
-    r"tcgen05\.wait::(ld|st)\..*": lambda opcode: _call("wait", _NUMBER, int(opcode[1] == "st")),
+    r"tcgen05\.wait::(ld|st)\..*\.w(\d+)": lambda opcode: _call("wait", opcode[2], int(opcode[1] == "st")),
     r"tcgen05\.alloc\..*": lambda _, to, n: _address("%e0", to) + _call("alloc", "%e0", n),
     r"tcgen05\.dealloc\..*": lambda _, at, n: _call("dealloc", at, n),
     r"tcgen05\.relinquish_alloc_permit\..*": lambda _: "bar.warp.sync -1;",
@@ -178,7 +178,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
     r"((?:add|sub|mul|fma)[.\w]*)\.f32x2": _packed,
     r"((?:add|sub|fma)[.\w]*\.f32)\.(b?f16)": _mixed,
     r"(?:max|min)(?:\.ftz)?(?:\.NaN)?\.f32": _three_inputs,
-    r"mbarrier\.(?:try|test)_wait\..*": _poll,
+    r"(mbarrier\.(?:try|test)_wait\..*)\.w(\d+)": _poll,
     r"cp\.async\.bulk\..*complete_tx.*": _tma_load,
     r"setmaxnreg\..*": lambda _, count: "",  # with it, ptxas cannot allocate registers around the calls
     # An early block of the next grid could take a slot, and then wait for this grid, which needs it.
@@ -210,8 +210,7 @@ def cta_group(ptx: str) -> int:
 
 def rewrite(ptx: str, runtime: str) -> str:
     """One module of a kernel's PTX and of tcgen05.cu's, whose header gives the version and the target."""
-    _, header_end, body = re.sub(r"//.*", "", ptx.rstrip("\0")).partition(".address_size 64")
+    _, header_end, body = re.sub(r"//.*", "", waits.number(ptx.rstrip("\0"))[0]).partition(".address_size 64")
     if not header_end:
         raise ValueError("ptx is not a module with 64-bit addresses")
-    numbers = itertools.count(1)
-    return runtime + re.sub(_NUMBER, lambda _: str(next(numbers)), _STATEMENT.sub(_replace, body))
+    return runtime + _STATEMENT.sub(_replace, body)

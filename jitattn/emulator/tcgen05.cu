@@ -14,7 +14,7 @@ enum { LANES = 128, COLUMNS = 512, SLOTS = 288 / GROUP, QUEUE = 256, LINES = 102
 enum { AT_ISSUE, AT_COMMIT, AT_WAIT };  // the mode: when an MMA runs, from the earliest legal moment to the last
 enum { F16, F8, COPY, COMMIT };
 enum { LOADS, STORES };
-constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000, QUIET_NS = 30'000, WAIT_NS = 100'000;
+constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000, QUIET_NS = 30'000, WAIT_NS = 100'000, LATE_NS = 1'000'000;
 
 struct Op {
   u64 a, b;
@@ -42,7 +42,7 @@ struct __align__(16) Slot {
 struct Loader { u32 lock, barrier; u64 time; };  // of a warp: its last TMA load
 __device__ Slot emu_slots[SLOTS];
 __device__ Loader emu_loaders[SLOTS * GROUP][32];
-// shim.c sets the first three, and clears the rest.
+// shim.c sets the first three, and clears the rest and the slots.
 __device__ struct { u32 mode, logs, dropped; volatile u32 abandoned; u64 said[LINES]; } emu;
 
 #define SPECIAL(type, name, text, constraint) \
@@ -65,8 +65,16 @@ LOCAL void sync(bool whole_warp) { if (whole_warp) __syncwarp(); }
 LOCAL void fence() { GROUP == 1 ? __threadfence_block() : __threadfence(); }  // a pair has two L1 caches
 LOCAL long long since(u64 time) { return now() - time; }
 
+// Every wait of the emulator's own is a loop over this.
+LOCAL void pause(u32 nanoseconds) {
+  __nanosleep(nanoseconds);
+  if (!emu.dropped || !emu.abandoned) return;
+  for (const u64 start = now(); since(start) < 3 * LATE_NS;) __nanosleep(WAIT_NS);  // until no copy or peer is under way
+  asm volatile("exit;");
+}
+
 LOCAL bool try_lock(u32& lock) { const bool won = !atomicExch(&lock, 1); fence(); return won; }
-LOCAL void lock(u32& lock) { while (!try_lock(lock)) __nanosleep(1000); }
+LOCAL void lock(u32& lock) { while (!try_lock(lock)) pause(1000); }
 LOCAL void unlock(u32& lock) { fence(); atomicExch(&lock, 0); }
 
 // ---- Reports
@@ -83,13 +91,13 @@ LOCAL __noinline__ void say(const char* format, u64 a = 0, u64 b = 0, u64 c = 0,
   }
 }
 
-// With a wait dropped, a fault is expected. Every wait then passes, so the kernel ends and the context survives.
+// With a wait dropped, a fault is expected. Each thread then exits at its next wait, so the context survives.
 LOCAL __noinline__ void fail(const char* fault, u32 line) {
   if (!emu.dropped) __assertfail(fault, "tcgen05.cu", line, "emulator", 1);
   if (!atomicExch((u32*)&emu.abandoned, 1)) say("fault: %s\n", (u64)fault);
+  pause(0);
 }
 
-LOCAL bool is_abandoned() { return emu.dropped && emu.abandoned; }
 LOCAL bool is_stuck(Slot& s) {
   const u64 last = s.progress;
   return last && since(last) > (emu.dropped ? PATIENCE_NS / 4 : PATIENCE_NS);
@@ -201,7 +209,7 @@ template <class Action> LOCAL void meet(Slot& s, Action action) {
   __threadfence();
   const u32 ticket = atomicAdd((u32*)&s.arrivals, 1);
   if (ticket % GROUP == GROUP - 1) action(), __threadfence(), atomicAdd((u32*)&s.meetings, 1);
-  for (const u64 start = now(); int(s.meetings - ticket / GROUP) <= 0; __nanosleep(1000))
+  for (const u64 start = now(); int(s.meetings - ticket / GROUP) <= 0; pause(1000))
     if (since(start) > 2 * PATIENCE_NS) __assertfail("only one block of a pair allocates or frees", "tcgen05.cu", __LINE__, "emulator", 1);
   __threadfence();
 }
@@ -215,7 +223,7 @@ API void emu_alloc(u32 result, u32 count) {
   if (lane() == 0) {
     while (atomicCAS((u64*)&s.owner, 0, identity()), s.owner != identity()) {
       REQUIRE(!is_stuck(s), "an earlier block never freed its tensor memory");
-      __nanosleep(10'000);
+      pause(10'000);
     }
     __threadfence();
   }
@@ -252,13 +260,11 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
              "tcgen05.ld or st before the tcgen05.wait::st of its cells");
     IN_ORDER(access == LOADS || !is_poisoned(m, LOADS, others, halves, column, columns),
              "tcgen05.st before the tcgen05.wait::ld of its cells");
-  }
-  if (!__any_sync(~0u, is_abandoned())) {
-    if (lane() == 0) atomicOr((u32*)&m.poisoners[access], me);
-    volatile u32& word = m.poison[access][warp()][lane() % 2][lane() / 2];
-    if (halves >> lane() % 2 & 1) word = word | columns_in(lane() / 2, column, columns);
+    atomicOr((u32*)&m.poisoners[access], me);
   }
   __syncwarp();
+  volatile u32& word = m.poison[access][warp()][lane() % 2][lane() / 2];
+  if (halves >> lane() % 2 & 1) word = word | columns_in(lane() / 2, column, columns);
   return &m.cells[row][column];
 }
 
@@ -266,7 +272,7 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
 API void emu_wait(u32 number, u32 access) {
   Slot& s = slot();
   Memory& m = own(s);
-  if (emu.logs) say("wait: %llu\n", number);
+  if (emu.logs) say("reached: %llu\n", number);
   if (__any_sync(~0u, number != emu.dropped && s.owner == identity() && m.poisoners[access] >> warp() & 1)) {
     for (const u64 start = now(); since(start) < WAIT_NS; __nanosleep(QUIET_NS / 4))
       if (lane() == 0) s.busy = now();
@@ -366,12 +372,11 @@ LOCAL __noinline__ void run(Slot& s, u32 end, bool whole_warp) {
 LOCAL __noinline__ void drain(Slot& s) {
   const u32 end = s.tail;
   atomicMax((u32*)&s.due, end);
-  for (const u64 start = now(); int(end - s.head) > 0 && !is_abandoned(); __nanosleep(1000))
+  for (const u64 start = now(); int(end - s.head) > 0; pause(1000))
     if (since(start) > HELP_NS && since(s.progress) > HELP_NS && try_lock(s.running)) run(s, end, false), unlock(s.running);
 }
 
 LOCAL void push(Slot& s, const Op& op, bool run_now) {
-  if (is_abandoned()) return;
   lock(s.pushing);
   if (s.tail - s.head >= QUEUE) drain(s);
   s.queue[s.tail % QUEUE] = op;
@@ -452,8 +457,8 @@ LOCAL void demand(Slot& s, u32 barrier) {
 // group is quiet, so that each warp that can go on without them has done so.
 API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   const bool whole_warp = __activemask() == ~0u, leader = !whole_warp || lane() == 0;
-  if (emu.logs) say("wait: %llu\n", number);
-  done |= number == emu.dropped || is_abandoned();
+  if (emu.logs) say("reached: %llu\n", number);
+  done |= number == emu.dropped;
   if (whole_warp ? __any_sync(~0u, done) : done) return done;
   Slot& s = slot();
   u32 end = 0;
@@ -469,10 +474,9 @@ API u64 emu_poll(u32 number, u32 barrier, u32 done) {
     if (may && int(s.due - s.head) > 0 && try_lock(s.running))
       if (!(end = s.owner == identity() ? s.due : 0)) unlock(s.running);
   }
-  if (leader && !end) __nanosleep(2000);
   sync(whole_warp);
   if (whole_warp) end = __shfl_sync(~0u, end, 0);
-  if (!end) return 0;
+  if (!end) return pause(2000), sync(whole_warp), 0;
   run(s, end, whole_warp);
   if (leader) unlock(s.running);
   sync(whole_warp);
@@ -488,14 +492,14 @@ API void emu_dealloc(u32 column, u32 count) {
   if (lane() == 0) {
     IN_ORDER(!is_poisoned(s, LOADS, 3, column, count) && !is_poisoned(s, STORES, 3, column, count),
              "tcgen05.dealloc before a tcgen05.wait");
-    drain(s);
     m.owned = m.owned & ~span(column, count);
     meet(s, [&] {
+      drain(s);
       if (m.owned) return;
       lock(s.running);
       for (Memory& each : s.of)  // what a fault that was only reported has left
         if (each.poisoners[LOADS] | each.poisoners[STORES]) memset((void*)each.poison, 0, sizeof each.poison + sizeof each.poisoners);
-      s.head = s.tail, s.progress = 0;
+      s.progress = 0;
       __threadfence();
       s.owner = 0;
       unlock(s.running);
@@ -510,9 +514,9 @@ LOCAL Loader& loader() { return emu_loaders[block() % (SLOTS * GROUP)][warp()]; 
 
 // With early MMAs loads are late, or the slow MMAs would hide a missing wait for one. A burst is delayed once.
 API void emu_loading(u32 barrier) {
-  if (emu.mode != AT_ISSUE || is_abandoned()) return;
+  if (emu.mode != AT_ISSUE) return;
   Loader& last = loader();
-  if (last.barrier != barrier || since(last.time) > QUIET_NS) __nanosleep(1'000'000);
+  if (last.barrier != barrier || since(last.time) > QUIET_NS) pause(LATE_NS);
   last.barrier = barrier, last.time = now();
 }
 

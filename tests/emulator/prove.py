@@ -30,12 +30,12 @@ HAS_GPU = torch.cuda.is_available()
 _compile = cute.compile
 
 
-def emulated(library, *arguments, options="--enable-tvm-ffi"):
+def emulated(library, *arguments, options="--enable-tvm-ffi", **keywords):
     """`cute.compile` for the emulator. It builds only what is missing beside `library`."""
     exported, ptx = library.with_suffix(".o"), library.with_suffix(".ptx")
     with tempfile.TemporaryDirectory() as scratch:
         if not library.exists() and not ptx.exists():
-            compiled = _compile(*arguments, options=f"{options} --keep-ptx --dump-dir {scratch}")
+            compiled = _compile(*arguments, **keywords, options=f"{options} --keep-ptx --dump-dir {scratch}")
             compiled.export_to_c(
                 str(exported), function_name="kernel", export_only_tvm_ffi_symbols=True, host_cpu="x86-64"
             )
@@ -50,9 +50,13 @@ def emulated(library, *arguments, options="--enable-tvm-ffi"):
     return tvm_ffi.load_module(str(library)).kernel
 
 
+def on_gpu(x):
+    return x.cuda() if HAS_GPU else torch.empty_like(x, device="cuda")
+
+
 def attention(queries, keys, heads, width, dtype=torch.bfloat16, causal=False, mla=None, top=0):
     """The result, and what gives the truth. Late keys are larger, so that maxima rise."""
-    from flash_attn.cute import flash_attn_func
+    from flash_attn.cute.interface import _flash_attn_fwd
 
     os.environ["FLASH_ATTENTION_MLA_1CTA"] = str(int(mla == "one block"))
     growth = torch.linspace(0.5, 1.5 if dtype.itemsize == 1 else 4, keys)[:, None, None]
@@ -72,8 +76,9 @@ def attention(queries, keys, heads, width, dtype=torch.bfloat16, causal=False, m
         weights = (scale * scores + seen.log()[:, :, None]).softmax(-1)
         return torch.einsum("bqhk,bkgd->bqhd", weights, v.double())
 
-    inputs = [x.cuda() if HAS_GPU and x is not None else x for x in (q, k, v, qv if mla else None, chosen)]
-    return flash_attn_func(*inputs, softmax_scale=scale, causal=causal)[0], truth
+    q_, k_, v_, qv_, chosen_ = (x if x is None else on_gpu(x) for x in (q, k, v, qv if mla else None, chosen))
+    options = {"softmax_scale": scale, "causal": causal, "gather_kv_indices": chosen_}
+    return _flash_attn_fwd(q_, k_, v_, qv_, **options)[0], truth
 
 
 # By name: a function that gives a result and its truth, and the error allowed in a row, as a part of its norm.

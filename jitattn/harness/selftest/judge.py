@@ -10,6 +10,7 @@ import torch
 from jitattn.core import arch
 from jitattn.core.errors import CompileError, JitAttnError
 from jitattn.harness import child, problem
+from jitattn.harness.problems import rare
 from jitattn.runtime import loader, registry
 
 
@@ -54,7 +55,7 @@ def main(
     device: str,
     kernels_of: str | None,
 ) -> None:
-    cases = importlib.import_module(module).selftest()[op]
+    cases = {**importlib.import_module(module).selftest()[op], **rare.selftest(op)}
     torch.set_num_threads(1)  # the references are small, and the other operators' processes run beside this
     emulated = f", emulated in mode {mode}" if mode else ""
     labels = {name: f" [{name}{emulated}]" for name in configs} or {"": ""}
