@@ -43,7 +43,8 @@ struct Loader { u32 lock, barrier; u64 time; };  // of a warp: its last TMA load
 __device__ Slot emu_slots[SLOTS];
 __device__ Loader emu_loaders[SLOTS * GROUP][32];
 // shim.c sets the first three, and clears the rest and the slots.
-__device__ struct { u32 mode, logs, dropped; volatile u32 abandoned; u64 said[LINES]; } emu;
+struct State { u32 mode, logs, dropped; volatile u32 abandoned; u64 said[LINES]; };
+__device__ State emu;
 
 #define SPECIAL(type, name, text, constraint) \
   LOCAL type name() { type r; asm volatile("mov.b" text ";" : constraint(r)); return r; }
@@ -65,13 +66,13 @@ LOCAL void sync(bool whole_warp) { if (whole_warp) __syncwarp(); }
 LOCAL void fence() { GROUP == 1 ? __threadfence_block() : __threadfence(); }  // a pair has two L1 caches
 LOCAL long long since(u64 time) { return now() - time; }
 
-// Every wait of the emulator's own is a loop over this.
-LOCAL void pause(u32 nanoseconds) {
-  __nanosleep(nanoseconds);
+LOCAL void exit_if_abandoned() {
   if (!emu.dropped || !emu.abandoned) return;
   for (const u64 start = now(); since(start) < 3 * LATE_NS;) __nanosleep(WAIT_NS);  // until no copy or peer is under way
   asm volatile("exit;");
 }
+
+LOCAL void pause(u32 nanoseconds) { __nanosleep(nanoseconds), exit_if_abandoned(); }
 
 LOCAL bool try_lock(u32& lock) { const bool won = !atomicExch(&lock, 1); fence(); return won; }
 LOCAL void lock(u32& lock) { while (!try_lock(lock)) pause(1000); }
@@ -95,7 +96,7 @@ LOCAL __noinline__ void say(const char* format, u64 a = 0, u64 b = 0, u64 c = 0,
 LOCAL __noinline__ void fail(const char* fault, u32 line) {
   if (!emu.dropped) __assertfail(fault, "tcgen05.cu", line, "emulator", 1);
   if (!atomicExch((u32*)&emu.abandoned, 1)) say("fault: %s\n", (u64)fault);
-  pause(0);
+  exit_if_abandoned();
 }
 
 LOCAL bool is_stuck(Slot& s) {
@@ -263,6 +264,7 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
     atomicOr((u32*)&m.poisoners[access], me);
   }
   __syncwarp();
+  exit_if_abandoned();
   volatile u32& word = m.poison[access][warp()][lane() % 2][lane() / 2];
   if (halves >> lane() % 2 & 1) word = word | columns_in(lane() / 2, column, columns);
   return &m.cells[row][column];
@@ -458,6 +460,7 @@ LOCAL void demand(Slot& s, u32 barrier) {
 API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   const bool whole_warp = __activemask() == ~0u, leader = !whole_warp || lane() == 0;
   if (emu.logs) say("reached: %llu\n", number);
+  exit_if_abandoned();
   done |= number == emu.dropped;
   if (whole_warp ? __any_sync(~0u, done) : done) return done;
   Slot& s = slot();
@@ -476,7 +479,8 @@ API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   }
   sync(whole_warp);
   if (whole_warp) end = __shfl_sync(~0u, end, 0);
-  if (!end) return pause(2000), sync(whole_warp), 0;
+  exit_if_abandoned();
+  if (!end) return __nanosleep(2000), sync(whole_warp), 0;
   run(s, end, whole_warp);
   if (leader) unlock(s.running);
   sync(whole_warp);
