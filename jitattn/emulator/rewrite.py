@@ -117,6 +117,14 @@ def _three_inputs(opcode: Match, result: str, a: str, b: str, c: str = "") -> st
     return f"{opcode[0]} %e0, {a}, {b}; {opcode[0]} {result}, %e0, {c};" if c else None
 
 
+def _wide_store(opcode: Match, to: str, values: str) -> str:
+    words, base = _vector(values), to.strip("[]").partition("+")
+    text = f"add.s64 %ew, {base[0]}, {base[2] or 0};"
+    return text + "".join(
+        f"st.global.v4.{opcode[1]} [%ew+{4 * i}], {{{', '.join(words[i : i + 4])}}};" for i in (0, 4)
+    )
+
+
 def _poll(opcode: Match, done: str, barrier: str, phase: str, suspend_time: str = "") -> str:
     text = f"{opcode[1]} {done}, {barrier}, {phase};" + _address("%e0", barrier)
     text += f"selp.b32 %e1, 1, 0, {done};" + _call("poll", opcode[2], "%e0", "%e1", to="%ew")
@@ -178,6 +186,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
     r"((?:add|sub|mul|fma)[.\w]*)\.f32x2": _packed,
     r"((?:add|sub|fma)[.\w]*\.f32)\.(b?f16)": _mixed,
     r"(?:max|min)(?:\.ftz)?(?:\.NaN)?\.f32": _three_inputs,
+    r"st\.global\.(?:.*\.)?v8\.(\w32)": _wide_store,
     r"(mbarrier\.(?:try|test)_wait\..*)\.w(\d+)": _poll,
     r"cp\.async\.bulk\..*complete_tx.*": _tma_load,
     r"setmaxnreg\..*": lambda _, count: "",  # with it, ptxas cannot allocate registers around the calls

@@ -1,2 +1,2 @@
 arch: sm100@sm90
-kernels: [{op: products}]
+kernels: [{op: products}, {op: paired}]

@@ -3,16 +3,19 @@
 import ctypes
 import re
 import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import support
-import toys.products  # noqa: F401 - registers the operator
+import toys.paired
+import toys.products  # noqa: F401 - these register their operators
 
 import jitattn
 from jitattn.core.artifact import identify
 from jitattn.core.keys import Variant
-from jitattn.emulator.rewrite import rewrite
+from jitattn.emulator import waits
+from jitattn.emulator.rewrite import cta_group, rewrite
 
 SHAPES = str(support.ROOT / "tests/emulator/shapes.yaml")
 KERNEL = """.version 9.4
@@ -60,8 +63,9 @@ def test_each_register_of_a_load_comes_from_its_cell(shape, cells):
 @pytest.mark.parametrize(
     "text",
     [
-        "tcgen05.cp.cta_group::1.128x256b [%r0], %rd0;",
-        "tcgen05.mma.cta_group::2.kind::f16 [%r0], %rd0, %rd1, %r1, %p;",
+        "tcgen05.cp.cta_group::1.4x256b [%r0], %rd0;",
+        "tcgen05.mma.cta_group::2.kind::tf32 [%r0], %rd0, %rd1, %r1, %p;",
+        "cp.async.bulk.tensor.1d.complete_tx::bytes.multicast::cluster.cta_group::2 [a], [m, {x}], [b], %h;",
         "tcgen05.mma.cta_group::1.kind::f16 [%r0], %rd0, %rd1, %r1, %p, 3;",
         "tcgen05.ld.sync.aligned.16x64b.x1.b32 {%r0}, [%r1];",
     ],
@@ -69,6 +73,29 @@ def test_each_register_of_a_load_comes_from_its_cell(shape, cells):
 def test_an_instruction_that_is_not_emulated_is_refused_by_name(text):
     with pytest.raises(NotImplementedError, match=re.escape(text)):
         statements(text)
+
+
+def test_a_gather_of_four_rows_becomes_four_loads_that_share_one_relay():
+    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.tile{}.mbarrier::complete_tx::bytes{}"
+    found = statements(opcode.format("::gather4", ".cta_group::2") + " [to], [m, {x, a, b, c, d}], [bar];")
+    loads = [f"{opcode.format('', '')} [%e2], [m, {{x, {row}}}], [%e3]" for row in "abcd"]
+    assert [x for x in found if x.startswith("cp.")] == loads
+    assert re.findall(r"emu_(\w+_relay)", " ".join(found)) == ["begin_relay", "end_relay"]
+
+
+def test_a_module_has_one_cta_group():
+    one, two = (f"tcgen05.alloc.cta_group::{n}.sync.aligned.b32 [a], 32;" for n in (1, 2))
+    assert [cta_group(text) for text in ("", one, two)] == [1, 1, 2]
+    with pytest.raises(NotImplementedError, match="mix"):
+        cta_group(one + two)
+
+
+def test_the_copies_of_a_wait_share_its_number():
+    wait = "tcgen05.wait::st.sync.aligned;"
+    first, second = (f"// emitted at:a.py:{line}\n{wait}\n// emitted at:\n" for line in (1, 2))
+    text, names = waits.number(first + second + first + wait)
+    named = [names[int(number)].partition("+")[0] for number in re.findall(r"\.w(\d+);", text)]
+    assert named == ["a.py:1", "a.py:2", "a.py:1", "PTX"]
 
 
 def test_what_blackwell_adds_beside_tcgen05_assembles_or_says_why():
@@ -95,12 +122,14 @@ def images(library):
 
 @pytest.mark.compiler
 def test_an_emulated_artifact_builds_here_and_loads_with_no_emulator(cli, monkeypatch):
-    (row,) = jitattn.warmup(SHAPES)["artifacts"]
-    with open(row["path"], "rb") as library:
-        assert images(library.read()) == [90, 100]
-    assert [entry["state"] for entry in cli("cache", "ls", "--json").json["entries"]] == ["current"]
+    for row in jitattn.warmup(SHAPES)["artifacts"]:
+        library = Path(row["path"]).read_bytes()
+        assert images(library) == [90, 100] and re.search(
+            rb"wait \d+: common/ptx.py:\d+ common/barriers", library
+        )
+    assert [entry["state"] for entry in cli("cache", "ls", "--json").json["entries"]] == ["current"] * 2
     assert cli("check", "--shapes", SHAPES, "--arch", "sm100").code == 1
-    code = f"import sys, jitattn, toys.products; jitattn.preload({SHAPES!r}); print(sorted(sys.modules))"
+    code = f"import sys, jitattn, toys.products, toys.paired; jitattn.preload({SHAPES!r}); print(sorted(sys.modules))"
     assert "emulator" not in support.python(code, JITATTN_ON_MISS="error")
 
 
@@ -113,26 +142,28 @@ def test_a_host_without_the_extra_is_told_to_install_it(monkeypatch):
 
 RUNTIME = """
 #include <string.h>
-unsigned on_device, copies;
+unsigned on_device[3], copies;
 int cudaLibraryLoadData(void **library, const char *image) { return *library = (void *)image, 0; }
 int cudaLibraryGetGlobal(void **at, void *size, char *library, char *name) {
-    return *at = &on_device, memcmp(library, "emulated", 8) || strcmp(name, "emu_mode");
+    return *at = on_device, memcmp(library, "emulated", 8) || strncmp(name, "emu", 3);
 }
-int cudaMemcpy(unsigned *to, unsigned *from) { return *to = *from, copies++, 0; }
+int cudaMemcpy(unsigned *to, unsigned *from) { return memcpy(to, from, sizeof on_device), copies++, 0; }
+int cudaMemset(void) { return 0; }
 int cudaDeviceSynchronize(void) { return 0; }
 int cudaGetDevice(int *device) { return *device = 0; }
-int __real_cudaLaunchKernelExC(void) { return 100 + 10 * copies + on_device; }
+int __real_cudaLaunchKernelExC(void) { return 1000 * copies + 100 * on_device[0] + 10 * on_device[1] + on_device[2]; }
 """
 
 
-def test_a_launch_takes_the_mode_of_the_moment(write, tmp_path, monkeypatch):
+def test_a_launch_takes_the_settings_of_the_moment(write, tmp_path, monkeypatch):
     write("image.cubin", "emulated")
-    sources = [support.ROOT / "jitattn/emulator/shim.c", write("runtime.c", RUNTIME), '-DMODE_VARIABLE="M"']
+    write("waits.txt", "")
+    sources = [support.ROOT / "jitattn/emulator/shim.c", write("runtime.c", RUNTIME)]
     assert support.run("cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *sources, cwd=tmp_path).code == 0
     shim = ctypes.CDLL(str(tmp_path / "a.out"))
     assert shim["__wrap__cudaLibraryLoadData"](ctypes.byref(ctypes.c_void_p())) == 0
     results = []
-    for mode in ("", "2", "0", "3", "20"):
-        monkeypatch.setenv("M", mode)
+    for setting in ("MODE=", "MODE=2", "MODE=3", "MODE=20", "MODE=0", "LOG=1", "DROP=7", "DROP=x"):
+        monkeypatch.setenv(*f"JITATTN_EMULATOR_{setting}".split("="))
         results.append(shim["__wrap_cudaLaunchKernelExC"]())
-    assert results == [112, 112, 120, 1, 1]
+    assert results == [1200, 1200, 1, 1, 2000, 3010, 4017, 1]

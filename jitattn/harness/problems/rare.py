@@ -80,10 +80,15 @@ _KINDS: dict[str, Callable[[Any], Kinds]] = {
 # The keys of `selftest`. Each has more work than a card has SMs, so that a persistent block goes on to more.
 _STEP = {"batch": 24, "tokens": 1100, "heads": 32, "head_dim": 128}
 _SELFTEST_KEYS: dict[str, list[dict[str, Any]]] = {
-    "mla_decode": [{"batch": 150, "tokens": 1, "heads": 128, "dtype": x, "page_size": 64} for x in ("bf16", "fp8")],
+    "mla_decode": [
+        {"batch": 150, "tokens": 1, "heads": 128, "dtype": x, "page_size": 64} for x in ("bf16", "fp8")
+    ],
     "mla_sparse_decode": [{"batch": 75, "tokens": 2, "heads": 128, "topk": 448, "head_dim": 576}],
     "mla_sparse_prefill": [{"tokens": 150, "heads": 128, "topk": 448, "head_dim": 576}],
-    "paged_attention": [{**_STEP, "splits": 0, "page_size": 16, "kv_dtype": "auto"}, {**_STEP, "splits": 0, "page_size": 64, "kv_dtype": "fp8"}],
+    "paged_attention": [
+        {**_STEP, "splits": 0, "page_size": 16, "kv_dtype": "auto"},
+        {**_STEP, "splits": 0, "page_size": 64, "kv_dtype": "fp8"},
+    ],
     "sol_attn": [{"batch": 1, "tokens": 1100, "heads": 32, "head_dim": x, "splits": 1} for x in (128, 64)],
     "varlen_attention": [_STEP],
 }
@@ -102,5 +107,7 @@ def selftest(op: str) -> Cases:
     keys = []
     for given in _SELFTEST_KEYS.get(op, ()):
         fields = registry.find(op).fields.items()
-        keys.append(KernelKey(op, "sm100", **{x: given[x] if x in given else y.omitted()[0] for x, y in fields}))
+        keys.append(
+            KernelKey(op, "sm100", **{x: given[x] if x in given else y.omitted()[0] for x, y in fields})
+        )
     return {name: sizes for key in keys for name, sizes in cases(key).items()}

@@ -5,7 +5,7 @@ from jitattn import Operator, Variant
 # By fault: the mode that must catch it, and the emulator's words, or None for a wrong result.
 FAULTS = {
     "no wait for TMA": ("0", None),
-    "no wait for the MMA": ("2", None),
+    "no wait for the MMA": ("2", "before the end of an MMA"),
     "wrong major": ("2", None),
     "wrong swizzle": ("2", None),
     "accumulates at first": ("2", None),
