@@ -118,11 +118,9 @@ def _three_inputs(opcode: Match, result: str, a: str, b: str, c: str = "") -> st
 
 
 def _wide_store(opcode: Match, to: str, values: str) -> str:
-    words, base = _vector(values), to.strip("[]").partition("+")
-    text = f"add.s64 %ew, {base[0]}, {base[2] or 0};"
-    return text + "".join(
-        f"st.global.v4.{opcode[1]} [%ew+{4 * i}], {{{', '.join(words[i : i + 4])}}};" for i in (0, 4)
-    )
+    (base, _, offset), words = to.strip("[]").partition("+"), _vector(values)
+    halves = (f"st.global.v2.b64 [%ew+{8 * i}], {{{words[i]}, {words[i + 1]}}};" for i in (0, 2))
+    return f"add.s64 %ew, {base}, {offset or 0};{''.join(halves)}"
 
 
 def _poll(opcode: Match, done: str, barrier: str, phase: str, suspend_time: str = "") -> str:
@@ -186,7 +184,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
     r"((?:add|sub|mul|fma)[.\w]*)\.f32x2": _packed,
     r"((?:add|sub|fma)[.\w]*\.f32)\.(b?f16)": _mixed,
     r"(?:max|min)(?:\.ftz)?(?:\.NaN)?\.f32": _three_inputs,
-    r"st\.global\.(?:.*\.)?v8\.(\w32)": _wide_store,
+    r"st\.global\.v4\.b64": _wide_store,
     r"(mbarrier\.(?:try|test)_wait\..*)\.w(\d+)": _poll,
     r"cp\.async\.bulk\..*complete_tx.*": _tma_load,
     r"setmaxnreg\..*": lambda _, count: "",  # with it, ptxas cannot allocate registers around the calls

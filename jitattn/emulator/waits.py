@@ -1,4 +1,4 @@
-"""Names each wait of a kernel after the lines of Python that emitted it, so that one can be dropped by name."""
+"""Names each wait of a kernel after the lines of Python that emitted it, so that one can be dropped."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NUMBERS = 10**7
 
 @contextmanager
 def marking() -> Iterator[None]:
-    """While a kernel is traced, put inline PTX that waits between two comments, of which one has its callers."""
+    """While a kernel is traced, put inline PTX that waits between comments that name its callers."""
     from cutlass._mlir.dialects import llvm
 
     def marked(res: Any, operands_: Any, asm_string: str, *more: Any, **options: Any) -> Any:

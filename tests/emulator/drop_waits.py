@@ -1,8 +1,9 @@
-"""Drops each wait of the tcgen05 kernels in turn, and tells whether the inputs of admission's trial catch that.
+"""Drops each wait of the tcgen05 kernels in turn, and tells whether the inputs of admission catch that.
 
     python tests/emulator/drop_waits.py [OPERATOR[:CONFIG]]...
 
-It needs a Hopper GPU. A wait is named by the lines that emit it. The forms of tcgen05 that ran are printed too.
+It needs a Hopper GPU. A wait is named by the lines that emit it.
+The forms of tcgen05 that ran are printed too.
 """
 
 import ctypes

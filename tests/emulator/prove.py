@@ -81,7 +81,7 @@ def attention(queries, keys, heads, width, dtype=torch.bfloat16, causal=False, m
     return _flash_attn_fwd(q_, k_, v_, qv_, **options)[0], truth
 
 
-# By name: a function that gives a result and its truth, and the error allowed in a row, as a part of its norm.
+# What gives a result and its truth, and the error that a row may have, as a part of its norm.
 CASES = {
     "forward": (functools.partial(attention, 300, 700, 1, 128, causal=True), 0.01),
     "forward-64": (functools.partial(attention, 300, 500, 1, 64, torch.float16), 0.002),

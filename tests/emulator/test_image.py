@@ -129,7 +129,8 @@ def test_an_emulated_artifact_builds_here_and_loads_with_no_emulator(cli, monkey
         )
     assert [entry["state"] for entry in cli("cache", "ls", "--json").json["entries"]] == ["current"] * 2
     assert cli("check", "--shapes", SHAPES, "--arch", "sm100").code == 1
-    code = f"import sys, jitattn, toys.products, toys.paired; jitattn.preload({SHAPES!r}); print(sorted(sys.modules))"
+    code = "import sys, jitattn, toys.products, toys.paired"
+    code += f"; jitattn.preload({SHAPES!r}); print(sorted(sys.modules))"
     assert "emulator" not in support.python(code, JITATTN_ON_MISS="error")
 
 
@@ -151,7 +152,9 @@ int cudaMemcpy(unsigned *to, unsigned *from) { return memcpy(to, from, sizeof on
 int cudaMemset(void) { return 0; }
 int cudaDeviceSynchronize(void) { return 0; }
 int cudaGetDevice(int *device) { return *device = 0; }
-int __real_cudaLaunchKernelExC(void) { return 1000 * copies + 100 * on_device[0] + 10 * on_device[1] + on_device[2]; }
+int __real_cudaLaunchKernelExC(void) {
+    return 1000 * copies + 100 * on_device[0] + 10 * on_device[1] + on_device[2];
+}
 """
 
 

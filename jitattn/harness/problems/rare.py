@@ -1,7 +1,7 @@
 """Problems that take the paths which typical calls miss: `tune` tries unproven configs on them.
 
-In each, a row's maximum rises up to its last keys, so outputs are rescaled. Between them they have masks, splits,
-skipped steps, and requests with no keys or no queries. They keep the sizes of a key, and so run its binaries.
+In each, a row's maximum rises up to its last keys, so outputs are rescaled. Between them they have masks,
+splits, skipped steps, and requests with no keys or no queries. They keep a key's sizes, and so its binaries.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from jitattn.runtime import registry
 _LONG = 6001  # keys, which are cut into splits when there is little else to do
 _CONTEXTS = (701, 0, 64, 17, 333)
 _WINDOW = (200, 2)
+_IMAGE = 29
 _FEW_VALID = 150
 _SHORT_CONTEXT = 1024
 _SINK_END = 230
@@ -44,6 +45,11 @@ def _attention(usual: Any) -> Kinds:
     for name, contexts in _contexts(count):
         yield name, replace(usual, lengths=tuple(map(sum, zip(contexts, usual.queries, strict=True))))
     few = replace(usual, lengths=tuple(islice(cycle(_CONTEXTS), count)))
+    if usual.image:  # which needs a key for each query
+        whole = replace(few, lengths=tuple(map(max, few.lengths, usual.queries)))
+        yield "window, sinks", replace(whole, window=(_WINDOW[0], -1), sinks=True)
+        yield "trees", replace(whole, image=0, trees=True)
+        return
     yield "fewer keys than queries, window, sinks", replace(few, window=_WINDOW, sinks=True)
     yield "not causal", replace(few, causal=False)
     if hasattr(usual, "blocks") and (count == 1 or queries[1] >= _DEAD_ROWS):
@@ -99,6 +105,10 @@ def cases(key: KernelKey) -> Cases:
     if key.op not in _KINDS:
         return {}
     usual, *_ = problems.module_of(key.op).TUNE[key.op].cases(key, ()).values()
+    if key.fields.get("batch_invariant"):
+        usual = replace(usual, batch_invariant=True)
+    if key.fields.get("query_masks"):
+        usual = replace(usual, image=_IMAGE)
     sizes = " ".join(f"{field}={value}" for field, value in key.fields.items() if value and value != "auto")
     return {f"late, {kind}: {sizes}": each for kind, each in _KINDS[key.op](usual)}
 

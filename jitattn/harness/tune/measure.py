@@ -20,21 +20,23 @@ from jitattn.runtime import registry
 MIN_ROUNDS = 8
 TURN_MICROSECONDS = 3000  # short, so that all configs meet the same clocks
 START_SECONDS = 120.0  # the least time for imports, inputs and references, which are no config's doing
-# The trial of an unproven config, on each workload, lasts until it has had both of these.
+# The trial of an unproven config lasts until it has had both of these; on rare inputs, only the first.
 TRIAL_RUNS = 60
 TRIAL_SECONDS = 1.0
 MAX_ROW_GAP = 0.5  # it tells a row that is missing or misplaced; rounding is for the problem's own check
 _BURST_SECONDS = 0.1
 
 
-def trial(call: Any, first: Any, expected: Any, stopwatch: Any, alive: child.Emit) -> str | None:
+def trial(
+    call: Any, first: Any, expected: Any, stopwatch: Any, alive: child.Emit, *, brief: bool = False
+) -> str | None:
     """What is wrong with an unproven config, if anything, given its `first` result and a proven config's.
 
     Every row must be near the proven one's, and every later run must give the same values as the first.
     """
     if expected is not None and (gap := stopwatch.gap(first, expected)) > MAX_ROW_GAP:
         return f"a row differs from the proven kernels' by {gap:.3g} of its norm"
-    runs, burst, end = 0, 3, time.monotonic() + TRIAL_SECONDS
+    runs, burst, end = 0, 3, time.monotonic() + (0 if brief else TRIAL_SECONDS)
     while runs < TRIAL_RUNS or time.monotonic() < end:
         alive()
         started, runs = time.monotonic(), runs + burst
@@ -45,6 +47,10 @@ def trial(call: Any, first: Any, expected: Any, stopwatch: Any, alive: child.Emi
     return None
 
 
+def _error(made: Problem, result: Any) -> str | None:
+    return str(worst) if (worst := made.worst(result)).share > 1 else None
+
+
 def _sound(key: KernelKey, made: Problem, out: set[str], stopwatch: Any, emit: child.Emit) -> Iterator[str]:
     """Each config that passes a problem's checks, while it is forced. The others are added to `out`."""
     operator, expected = registry.find(key.op), None
@@ -52,7 +58,7 @@ def _sound(key: KernelKey, made: Problem, out: set[str], stopwatch: Any, emit: c
         emit(at=config.name)
         with operator.force(config.name):
             result = stopwatch.take(made.call())
-            fault = str(worst) if (worst := made.worst(result)).share > 1 else None
+            fault = _error(made, result)
             if not fault and not config.proven:
                 fault = trial(made.call, result, expected, stopwatch, partial(emit, at=config.name))
             elif not fault and expected is None:
@@ -64,12 +70,39 @@ def _sound(key: KernelKey, made: Problem, out: set[str], stopwatch: Any, emit: c
                 yield config.name
 
 
+def _try_rare_paths(key: KernelKey, out: set[str], watch: Any, emit: child.Emit) -> None:
+    """Add to `out` the unproven configs that fail on rare inputs. The default is only their yardstick."""
+    from jitattn.harness.problems import rare
+
+    operator = registry.find(key.op)
+    default, *others = operator.candidates(key)
+    unproven = [config.name for config in others if not config.proven]
+    for case, sizes in rare.cases(key).items() if set(unproven) - out else ():
+        emit(at=None, case=case)
+        made, expected = sizes.make((stopwatch := watch()).device), None
+        if default.name not in out:
+            emit(at=default.name)
+            with operator.force(default.name):
+                expected = stopwatch.take(made.call())
+        for name in (each for each in unproven if each not in out):
+            (alive := partial(emit, at=name))()
+            with operator.force(name):
+                result = stopwatch.take(made.call())
+                fault = _error(made, result) or trial(
+                    made.call, result, expected, stopwatch, alive, brief=True
+                )
+            if fault:
+                emit(status="wrong", detail=fault)
+                out.add(name)
+
+
 def _workloads(op: str, pairing: str, task: Any, source: str, watch: Any, emit: child.Emit) -> Iterator[Any]:
     """For each workload of a class: its `case`, its `candidates` (the default first) and their `rounds`."""
     tunable, out = problems.tunable(op, source), set(task["excluded"])
     for fields, ranged, timed in task["samples"]:
         key = KernelKey(op, pairing, **fields)
         names = [config.name for config in registry.find(op).candidates(key)]
+        _try_rare_paths(key, out, watch, emit)
         for case, sizes in tunable.cases(key, ranged).items():
             emit(at=None, case=case)
             made = sizes.make((stopwatch := watch()).device)
