@@ -66,7 +66,7 @@ def drop_each(emit, op, config, done):
             problem.preload(cases.values())
         for case, sizes in cases.items():
             made = sizes.make("cuda")
-            for mode in toolchain.TESTED_MODES[-1 if done else 0 :]:
+            for mode in toolchain.TESTED_MODES:
                 with force() as served:
                     result, text = run(made, mode, log="1")
                 if config not in served:

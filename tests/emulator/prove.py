@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 os.environ.update(CUTE_DSL_ARCH="sm_100a", FLASH_ATTENTION_ARCH="sm_100", FLASH_ATTENTION_NUM_SMS="4")
+os.environ.setdefault("JITATTN_EMULATOR_LOG", "1")
 
 import torch
 import tvm_ffi
