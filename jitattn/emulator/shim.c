@@ -13,7 +13,7 @@ int cudaDeviceSynchronize(void), cudaGetDevice(int *), __real_cudaLaunchKernelEx
 enum { HOST_TO_DEVICE = 1, INVALID_VALUE = 1, DEVICES = 64 };
 
 static void *library;
-/* As `emu` in tcgen05.cu. */
+/* As `emu_state` in tcgen05.cu. */
 typedef struct { unsigned mode, logs, dropped, abandoned; unsigned long long said[1024]; } State;
 static unsigned settings[DEVICES][3]; /* the first three words, as each device has them */
 
@@ -41,7 +41,7 @@ int __wrap_cudaLaunchKernelExC(void *config, void *kernel, void *arguments) {
         return error ?: INVALID_VALUE;
     if (memcmp(&state, settings[device], sizeof *settings)) {
         error = cudaDeviceSynchronize() ?: cudaLibraryGetGlobal(&address, &bytes, library, "emu_slots")
-            ?: cudaMemset(address, 0, bytes) ?: cudaLibraryGetGlobal(&address, 0, library, "emu")
+            ?: cudaMemset(address, 0, bytes) ?: cudaLibraryGetGlobal(&address, 0, library, "emu_state")
             ?: cudaMemcpy(address, &state, sizeof state, HOST_TO_DEVICE) ?: cudaDeviceSynchronize();
         if (error) return error;
         if (state.logs) fputs(emu_waits, stdout);

@@ -7,7 +7,7 @@ typedef unsigned long long u64;
 #define LOCAL static __device__
 #define REQUIRE(condition, fault) if (!(condition)) fail(fault, __LINE__)
 // Other projects' kernels leave some waits to the assembler, so the log only reports these.
-#define IN_ORDER(condition, fault) if (!(condition)) emu.logs ? say("fault: %s\n", (u64)fault) : fail(fault, __LINE__)
+#define IN_ORDER(condition, fault) if (!(condition)) emu_state.logs ? say("fault: %s\n", (u64)fault) : fail(fault, __LINE__)
 
 // A group holds a slot while it has tensor memory. Two blocks on each of 132 SMs never wait for each other's.
 enum { LANES = 128, COLUMNS = 512, SLOTS = 288 / GROUP, QUEUE = 256, LINES = 1024 };
@@ -44,7 +44,7 @@ __device__ Slot emu_slots[SLOTS];
 __device__ Loader emu_loaders[SLOTS * GROUP][32];
 // shim.c sets the first three, and clears the rest and the slots.
 struct State { u32 mode, logs, dropped; volatile u32 abandoned; u64 said[LINES]; };
-__device__ State emu;
+__device__ State emu_state;
 
 #define SPECIAL(type, name, text, constraint) \
   LOCAL type name() { type r; asm volatile("mov.b" text ";" : constraint(r)); return r; }
@@ -67,7 +67,7 @@ LOCAL void fence() { GROUP == 1 ? __threadfence_block() : __threadfence(); }  //
 LOCAL long long since(u64 time) { return now() - time; }
 
 LOCAL void exit_if_abandoned() {
-  if (!emu.dropped || !emu.abandoned) return;
+  if (!emu_state.dropped || !emu_state.abandoned) return;
   for (const u64 start = now(); since(start) < 3 * LATE_NS;) __nanosleep(WAIT_NS);  // until no copy or peer is under way
   asm volatile("exit;");
 }
@@ -85,7 +85,7 @@ LOCAL __noinline__ void say(const char* format, u64 a = 0, u64 b = 0, u64 c = 0,
   constexpr u64 ODD = 0x9e3779b97f4a7c15;
   const u64 key = (((((u64)format * ODD + a) * ODD + b) * ODD + c) * ODD + d) * ODD;
   for (u32 i = 0; i < LINES; i++) {
-    u64* entry = &emu.said[((key >> 40) + i) % LINES];
+    u64* entry = &emu_state.said[((key >> 40) + i) % LINES];
     const u64 found = *(volatile u64*)entry == key ? key : atomicCAS(entry, 0, key);
     if (!found) printf(format, a, b, c, d);
     if (!found || found == key) return;
@@ -94,14 +94,14 @@ LOCAL __noinline__ void say(const char* format, u64 a = 0, u64 b = 0, u64 c = 0,
 
 // With a wait dropped, a fault is expected. Each thread then exits at its next wait, so the context survives.
 LOCAL __noinline__ void fail(const char* fault, u32 line) {
-  if (!emu.dropped) __assertfail(fault, "tcgen05.cu", line, "emulator", 1);
-  if (!atomicExch((u32*)&emu.abandoned, 1)) say("fault: %s\n", (u64)fault);
+  if (!emu_state.dropped) __assertfail(fault, "tcgen05.cu", line, "emulator", 1);
+  if (!atomicExch((u32*)&emu_state.abandoned, 1)) say("fault: %s\n", (u64)fault);
   exit_if_abandoned();
 }
 
 LOCAL bool is_stuck(Slot& s) {
   const u64 last = s.progress;
-  return last && since(last) > (emu.dropped ? PATIENCE_NS / 4 : PATIENCE_NS);
+  return last && since(last) > (emu_state.dropped ? PATIENCE_NS / 4 : PATIENCE_NS);
 }
 
 // ---- Shared memory of the cluster. An address has its block's rank above its offset.
@@ -218,7 +218,7 @@ template <class Action> LOCAL void meet(Slot& s, Action action) {
 API void emu_alloc(u32 result, u32 count) {
   Slot& s = slot();
   Memory& m = own(s);
-  if (emu.logs) say("form: alloc, cta_group::%llu\n", GROUP);
+  if (emu_state.logs) say("form: alloc, cta_group::%llu\n", GROUP);
   REQUIRE(cluster() % GROUP == 0, "cta_group::2 in a cluster of an odd size");
   REQUIRE(count >= 32 && count <= COLUMNS && __popc(count) == 1, "tcgen05.alloc of an illegal count");
   if (lane() == 0) {
@@ -249,7 +249,7 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
   Memory& m = own(s);
   const u32 row = address >> 16, column = address & 0xffff, me = 1u << warp();
   const u32 halves = lanes == 32 ? 3 : 1 << row / 16 % 2, others = 0x11111111u << warp() % 4 & ~me;
-  if (emu.logs) say("form: %s %llux%llub, from lane %llu of 32\n", u64(access ? "st" : "ld"), lanes, bits, row % 32);
+  if (emu_state.logs) say("form: %s %llux%llub, from lane %llu of 32\n", u64(access ? "st" : "ld"), lanes, bits, row % 32);
   __syncwarp();
   REQUIRE(address == __shfl_sync(~0u, address, 0), "the lanes of a tcgen05.ld or st differ in its address");
   REQUIRE(row / 32 == warp() % 4 && row % lanes == 0, "tcgen05.ld or st outside the warp's own lanes");
@@ -274,8 +274,8 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
 API void emu_wait(u32 number, u32 access) {
   Slot& s = slot();
   Memory& m = own(s);
-  if (emu.logs) say("reached: %llu\n", number);
-  if (__any_sync(~0u, number != emu.dropped && s.owner == identity() && m.poisoners[access] >> warp() & 1)) {
+  if (emu_state.logs) say("reached: %llu\n", number);
+  if (__any_sync(~0u, number != emu_state.dropped && s.owner == identity() && m.poisoners[access] >> warp() & 1)) {
     for (const u64 start = now(); since(start) < WAIT_NS; __nanosleep(QUIET_NS / 4))
       if (lane() == 0) s.busy = now();
     __syncwarp();
@@ -401,7 +401,7 @@ API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc
   const Idesc i(idesc);
   const u32 rows = i.m / GROUP, folded = rows == 64 && (GROUP == 2 || ws), sparse_lanes = rows == 64 && !folded;
   const u32 column = d & 0xffff, columns = i.n >> folded, halves = sparse_lanes ? 1 << (d >> 20) : 3;
-  if (emu.logs) {
+  if (emu_state.logs) {
     say("form: mma %s, M = %llu, A in %s memory, from lane %llu\n", u64(ws ? "ws" : GROUP == 1 ? "cta_group::1" : "cta_group::2"),
         i.m, u64(a_in_tmem ? "tensor" : "shared"), d >> 16);
     say("form: mma of %s by %s\n", (u64)type_name(kind, i.a_format), (u64)type_name(kind, i.b_format));
@@ -420,29 +420,29 @@ API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc
   IN_ORDER(!is_poisoned(s, LOADS, halves, column, columns), "tcgen05.mma before the tcgen05.wait::ld of D");
   IN_ORDER(!is_poisoned(s, STORES, halves, column, columns) && !(a_in_tmem && is_poisoned(s, STORES, halves, a & 0xffff, 8)),
            "tcgen05.mma before the tcgen05.wait::st of A or D");
-  push(s, {a, b, kind, d, columns, halves, idesc, a_in_tmem, accumulate, folded}, emu.mode == AT_ISSUE);
+  push(s, {a, b, kind, d, columns, halves, idesc, a_in_tmem, accumulate, folded}, emu_state.mode == AT_ISSUE);
 }
 
 API void emu_copy(u32 d, u64 descriptor, u32 rows, u32 bits) {
   Slot& s = slot();
-  if (emu.logs) say("form: cp %llux%llub, cta_group::%llu\n", rows, bits, GROUP);
+  if (emu_state.logs) say("form: cp %llux%llub, cta_group::%llu\n", rows, bits, GROUP);
   REQUIRE(d >> 16 == 0 && is_allocated(s, d, bits / 32), "tcgen05.cp outside the allocation");
   REQUIRE(is_supported(descriptor), "a shared-memory descriptor that is not emulated");
   IN_ORDER(!is_poisoned(s, LOADS, 3, d, bits / 32) && !is_poisoned(s, STORES, 3, d, bits / 32),
            "tcgen05.cp before a tcgen05.wait");
-  push(s, {descriptor, 0, COPY, d, bits / 32, 3, 0, 0, 0, rows == 64}, emu.mode == AT_ISSUE);
+  push(s, {descriptor, 0, COPY, d, bits / 32, 3, 0, 0, 0, rows == 64}, emu_state.mode == AT_ISSUE);
 }
 
 // `multicast` has a bit for each block that the commit reaches, or none if it reaches only `barrier`.
 API void emu_commit(u32 barrier, u32 multicast) {
   Slot& s = slot();
   const u32 ranks = multicast ? multicast : 1 << rank_of(barrier), group = (1 << GROUP) - 1 << rank() / GROUP * GROUP;
-  if (emu.logs) say("form: commit, cta_group::%llu%s\n", GROUP, u64(multicast ? ", multicast" : ""));
+  if (emu_state.logs) say("form: commit, cta_group::%llu%s\n", GROUP, u64(multicast ? ", multicast" : ""));
   REQUIRE(!(ranks >> cluster()), "tcgen05.commit to a block outside the cluster");
   if (s.owner != identity()) return arrive(offset_of(barrier), ranks);
   Op op{};
   op.kind = COMMIT, op.barrier = offset_of(barrier), op.ranks = ranks;
-  push(s, op, emu.mode != AT_WAIT || ranks & ~group);  // other groups do not watch this queue
+  push(s, op, emu_state.mode != AT_WAIT || ranks & ~group);  // other groups do not watch this queue
 }
 
 // A thread is waiting on `barrier`, so the first commit to it is due.
@@ -459,21 +459,21 @@ LOCAL void demand(Slot& s, u32 barrier) {
 // group is quiet, so that each warp that can go on without them has done so.
 API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   const bool whole_warp = __activemask() == ~0u, leader = !whole_warp || lane() == 0;
-  if (emu.logs) say("reached: %llu\n", number);
+  if (emu_state.logs) say("reached: %llu\n", number);
   exit_if_abandoned();
-  done |= number == emu.dropped;
+  done |= number == emu_state.dropped;
   if (whole_warp ? __any_sync(~0u, done) : done) return done;
   Slot& s = slot();
   u32 end = 0;
   if (leader && s.owner == identity()) {
     const bool deadlock = is_stuck(s) && s.owner == identity();
-    if (deadlock && !emu.dropped) {
+    if (deadlock && !emu_state.dropped) {
       printf("deadlock: warp %u of block %u waits on the mbarrier at %#x\n", warp(), block(), barrier);
       for (int i = 0; i < 200; i++) __nanosleep(1'000'000);  // let the other warps speak
     }
     REQUIRE(!deadlock, "deadlock");
-    if (emu.mode == AT_WAIT) demand(s, barrier);
-    const bool may = emu.mode == AT_WAIT ? since(s.busy) > (whole_warp ? QUIET_NS : HELP_NS) : whole_warp;
+    if (emu_state.mode == AT_WAIT) demand(s, barrier);
+    const bool may = emu_state.mode == AT_WAIT ? since(s.busy) > (whole_warp ? QUIET_NS : HELP_NS) : whole_warp;
     if (may && int(s.due - s.head) > 0 && try_lock(s.running))
       if (!(end = s.owner == identity() ? s.due : 0)) unlock(s.running);
   }
@@ -518,7 +518,7 @@ LOCAL Loader& loader() { return emu_loaders[block() % (SLOTS * GROUP)][warp()]; 
 
 // With early MMAs loads are late, or the slow MMAs would hide a missing wait for one. A burst is delayed once.
 API void emu_loading(u32 barrier) {
-  if (emu.mode != AT_ISSUE) return;
+  if (emu_state.mode != AT_ISSUE) return;
   Loader& last = loader();
   if (last.barrier != barrier || since(last.time) > QUIET_NS) pause(LATE_NS);
   last.barrier = barrier, last.time = now();
@@ -539,7 +539,7 @@ LOCAL u32 box_bytes(const unsigned char* map) {
 
 // Before `boxes` TMA loads with cta_group::2: the barrier that they are to use.
 API u64 emu_begin_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
-  if (emu.logs) say("form: TMA, cta_group::2\n");
+  if (emu_state.logs) say("form: TMA, cta_group::2\n");
   if (rank_of(to) == rank_of(barrier)) return barrier;
   REQUIRE(rank_of(to) == rank() && rank_of(barrier) == (rank() ^ 1), "TMA with a barrier outside the pair");
   lock(loader().lock);
@@ -564,7 +564,7 @@ API void emu_end_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
 // The distance between the rows of a tile::gather4.
 API u64 emu_gather(u64 map) {
   const u32 bytes = box_bytes((const unsigned char*)map);
-  if (emu.logs) say("form: TMA, tile::gather4\n");
+  if (emu_state.logs) say("form: TMA, tile::gather4\n");
   REQUIRE(bytes % 128 == 0, "tile::gather4 of rows that are not emulated");
   return bytes;
 }

@@ -107,6 +107,15 @@ def test_what_blackwell_adds_beside_tcgen05_assembles_or_says_why():
         assemble(KERNEL.format("redux.sync.max.f32 %r0, %r1, -1;"), "sm_90a")
 
 
+def test_no_parameter_of_a_call_is_named_like_a_global_which_the_assembler_would_read_instead():
+    from jitattn.emulator.image import runtime
+
+    call = rewrite(".address_size 64 mbarrier.try_wait.parity.shared.b64 p, [at], 0;", "")
+    parameters = set(re.findall(r"\.param \.b\d+ (\w+)", call))
+    known = set(re.findall(r"\.global .* (\w+)\[", runtime("sm_90a", 2)))
+    assert parameters and "emu_state" in known and not parameters & known
+
+
 def test_only_an_emulated_artifact_has_the_emulator_in_its_identity():
     kernel, plain = Variant("toys.products.sm100:build"), Variant("toys.fill:build", value=1)
     emulated = identify(kernel, "sm_90a")[0]
