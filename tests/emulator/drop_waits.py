@@ -15,27 +15,40 @@ import sys
 import tempfile
 from pathlib import Path
 
+from jitattn import KernelKey
 from jitattn.core import arch, toolchain
 from jitattn.harness import child
 from jitattn.runtime import registry
 
 ROOT = Path(__file__).parents[2]
 RUN_SECONDS, START_SECONDS = 15, 900
-CALLERS = 3
+CALLERS = 4
+PAIRING = "sm100@sm90"
 
 
 def source(name):
     """A wait's nearest callers, less those that only pass it on."""
-    places = [x.split(":") for x in name.split() if not x.startswith(("common/ptx", "common/barriers"))]
+    places = [x.split(":") for x in name.split() if not x.startswith(("common/", "mma/"))]
     lines = ((x, n, linecache.getline(str(ROOT / "kernels" / x), int(n)).strip()) for x, n in places)
-    return " < ".join(f"{x}:{n} {text[:60]}" for x, n, text in list(lines)[: CALLERS + 1])
+    kind = "mbarrier" if "common/barriers" in name else "tcgen05.wait"
+    return f"{kind} at " + " < ".join(f"{x}:{n} {text[:60]}" for x, n, text in list(lines)[:CALLERS])
+
+
+def cases_of(op, config):
+    from jitattn.harness.problems import rare
+
+    def is_served(sizes):
+        operator = registry.find(op)
+        key = operator.complete(KernelKey(arch=PAIRING, **sizes.entry()))
+        return any(each.name == config for each in operator.candidates(key))
+
+    return {name: sizes for name, sizes in rare.selftest(op).items() if is_served(sizes)}
 
 
 def drop_each(emit, op, config, done):
     import torch
 
     from jitattn.harness import problem
-    from jitattn.harness.problems import rare
     from jitattn.harness.tune.stopwatch import Stopwatch
 
     def run(made, mode, log="", drop=""):
@@ -60,17 +73,15 @@ def drop_each(emit, op, config, done):
 
     with tempfile.NamedTemporaryFile("a") as file, arch.use_kernels_of("sm100"):
         os.dup2(file.fileno(), 1)
-        printed, stopwatch, cases = Path(file.name).open(), Stopwatch(), rare.selftest(op)  # noqa: SIM115
+        printed, stopwatch, cases = Path(file.name).open(), Stopwatch(), cases_of(op, config)  # noqa: SIM115
         names, reaching, sound, force = {}, {}, {}, functools.partial(registry.find(op).force, config)
         with force():
             problem.preload(cases.values())
         for case, sizes in cases.items():
             made = sizes.make("cuda")
             for mode in toolchain.TESTED_MODES:
-                with force() as served:
+                with force():
                     result, text = run(made, mode, log="1")
-                if config not in served:
-                    break
                 sound.setdefault(made.call, result)
                 if made.worst(result).share > 1 or differs(made, result) or "fault: " in text:
                     faults = re.findall("fault: .*", text)
@@ -112,7 +123,7 @@ def lines_of(op, config):
 def main(*targets):
     seen = set()
     for op, _, chosen in (each.partition(":") for each in targets or registry.built_in()):
-        for config in [chosen] if chosen else registry.find(op).emulated_names("sm100@sm90"):
+        for config in [chosen] if chosen else registry.find(op).emulated_names(PAIRING):
             for line in (f"{op}:{config}: {each}" for each in lines_of(op, config)):
                 if line not in seen:
                     seen.add(line)

@@ -85,12 +85,12 @@ _KINDS: dict[str, Callable[[Any], Kinds]] = {
 
 # The keys of `selftest`. Each has more work than a card has SMs, so that a persistent block goes on to more.
 _STEP = {"batch": 24, "tokens": 1100, "heads": 32, "head_dim": 128}
+_ROWS = [{"batch": 150, "tokens": 1, "heads": 64}, {"batch": 80, "tokens": 1, "heads": 128}]
+_SPARSE = {"topk": 448, "head_dim": 576}
 _SELFTEST_KEYS: dict[str, list[dict[str, Any]]] = {
-    "mla_decode": [
-        {"batch": 150, "tokens": 1, "heads": 128, "dtype": x, "page_size": 64} for x in ("bf16", "fp8")
-    ],
-    "mla_sparse_decode": [{"batch": 75, "tokens": 2, "heads": 128, "topk": 448, "head_dim": 576}],
-    "mla_sparse_prefill": [{"tokens": 150, "heads": 128, "topk": 448, "head_dim": 576}],
+    "mla_decode": [{**x, "dtype": dtype, "page_size": 64} for x in _ROWS for dtype in ("bf16", "fp8")],
+    "mla_sparse_decode": [{**x, **_SPARSE} for x in _ROWS],
+    "mla_sparse_prefill": [{**x, "tokens": x["batch"], **_SPARSE} for x in _ROWS],
     "paged_attention": [
         {**_STEP, "splits": 0, "page_size": 16, "kv_dtype": "auto"},
         {**_STEP, "splits": 0, "page_size": 64, "kv_dtype": "fp8"},
