@@ -15,7 +15,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jitattn import KernelKey
 from jitattn.core import arch, toolchain
 from jitattn.harness import child
 from jitattn.runtime import registry
@@ -34,21 +33,11 @@ def source(name):
     return f"{kind} at " + " < ".join(f"{x}:{n} {text[:60]}" for x, n, text in list(lines)[:CALLERS])
 
 
-def cases_of(op, config):
-    from jitattn.harness.problems import rare
-
-    def is_served(sizes):
-        operator = registry.find(op)
-        key = operator.complete(KernelKey(arch=PAIRING, **sizes.entry()))
-        return any(each.name == config for each in operator.candidates(key))
-
-    return {name: sizes for name, sizes in rare.selftest(op).items() if is_served(sizes)}
-
-
 def drop_each(emit, op, config, done):
     import torch
 
-    from jitattn.harness import problem
+    from jitattn.harness.problems import rare
+    from jitattn.harness.selftest.judge import prepare
     from jitattn.harness.tune.stopwatch import Stopwatch
 
     def run(made, mode, log="", drop=""):
@@ -73,11 +62,9 @@ def drop_each(emit, op, config, done):
 
     with tempfile.NamedTemporaryFile("a") as file, arch.use_kernels_of("sm100"):
         os.dup2(file.fileno(), 1)
-        printed, stopwatch, cases = Path(file.name).open(), Stopwatch(), cases_of(op, config)  # noqa: SIM115
+        printed, stopwatch, cases = Path(file.name).open(), Stopwatch(), rare.selftest(op)  # noqa: SIM115
         names, reaching, sound, force = {}, {}, {}, functools.partial(registry.find(op).force, config)
-        with force():
-            problem.preload(cases.values())
-        for case, sizes in cases.items():
+        for case, sizes in prepare(op, config, cases, PAIRING).items():
             made = sizes.make("cuda")
             for mode in toolchain.TESTED_MODES:
                 with force():

@@ -2,16 +2,17 @@
 
 import importlib
 import math
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
 from jitattn.core import arch
 from jitattn.core.errors import CompileError, JitAttnError
+from jitattn.core.keys import KernelKey
 from jitattn.harness import child, problem
 from jitattn.harness.problems import rare
-from jitattn.runtime import loader, registry
+from jitattn.runtime import loader, manager, registry
 
 
 def _host(device: str) -> dict[str, str]:
@@ -46,6 +47,19 @@ def judge(sizes: problem.Sizes, device: str, emulated: bool = False) -> dict[str
     }
 
 
+def prepare(op: str, config: str, cases: problem.Cases, pairing: str) -> problem.Cases:
+    """The cases that a config can serve. Their kernels are compiled side by side, if they can be had."""
+    operator, served, needs = registry.find(op), {}, {}
+    for name, sizes in cases.items():
+        key = operator.complete(KernelKey(arch=pairing, **sizes.entry()))
+        for variants in (y for x, y in operator.options(key).items() if x.name == config):
+            served[name] = sizes
+            needs.update(dict.fromkeys(variants, key))
+    with suppress(JitAttnError):  # its own case reports that
+        manager.default().provide([(key, variant) for variant, key in needs.items()], wait=True)
+    return served
+
+
 def main(
     emit: child.Emit,
     op: str,
@@ -63,9 +77,10 @@ def main(
         emit(host=_host(device), cases=[case + label for label in labels.values() for case in cases])
         for config, label in labels.items():
             force: Any = registry.find(op).force if config else nullcontext
-            if device == "cuda":
-                with force(config):
-                    problem.preload(cases.values())
+            if device == "cuda" and config:
+                prepare(op, config, cases, arch.device_pairing(torch.cuda.current_device()))
+            elif device == "cuda":
+                problem.preload(cases.values())
             for case, sizes in cases.items():
                 with force(config) as served:
                     row = judge(sizes, device, emulated=mode is not None)
