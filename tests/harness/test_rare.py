@@ -1,4 +1,4 @@
-"""The problems that take rare paths, and their part in admission, with the reference in the kernels' place."""
+"""The problems that take rare paths, and their part in admission. The reference stands for the kernels."""
 
 import pytest
 import torch
