@@ -73,9 +73,8 @@ def _mma(opcode: Match, d: str, a: str, b: str, idesc: str, *rest: str) -> str |
     return text + _call("mma", *form, "%e0", int(in_tmem), "%ew", b, idesc, "%e2", "%e3", wide=(4, 5))
 
 
-def _copy(opcode: Match, to: str, descriptor: str) -> str:
-    rows, bits = re.findall(r"\d+", opcode[1])[:2]
-    return _address("%e0", to) + _call("copy", "%e0", descriptor, rows, bits, wide=(1,))
+def _copy(_: Match, to: str, descriptor: str) -> str:
+    return _address("%e0", to) + _call("copy", "%e0", descriptor, wide=(1,))
 
 
 def _commit(_: Match, barrier: str, blocks: str = "0") -> str:
@@ -130,28 +129,20 @@ def _poll(opcode: Match, done: str, barrier: str, phase: str, suspend_time: str 
 
 
 def _tma_load(opcode: Match, to: str, source: str, *rest: str) -> str | None:
-    """A tile::gather4 becomes a load for each row, and cta_group::2 may need a relay."""
-    index = 0 if ".tensor." in opcode[0] else 1  # a plain copy has its size first
-    barrier, plain = rest[index], re.sub(r"\.cta_group::\d|::gather4", "", opcode[0])
-    text = _address("%e0", barrier) + _call("loading", "%e0")
-    paired, gathers = "cta_group::2" in opcode[0], "gather4" in opcode[0]
-    if not paired and not gathers:
+    """With cta_group::2 it may need a relay."""
+    barrier = rest[0 if ".tensor." in opcode[0] else 1]  # a plain copy has its size first
+    plain, text = (
+        re.sub(r"\.cta_group::\d", "", opcode[0]),
+        _address("%e0", barrier) + _call("loading", "%e0"),
+    )
+    if "cta_group::2" not in opcode[0]:
         return f"{text} {plain} {', '.join((to, source, *rest))};"
-    if index or "multicast" in plain or "im2col" in plain:
+    if re.search("multicast|im2col|gather", plain):
         return None
-    tensor_map, _, coordinates = source.strip("[]").partition(",")
-    column, *rows = _vector(coordinates.strip())
-    boxes = [f"{column}, {row}" for row in rows] if gathers else [", ".join((column, *rows))]
-    text += _address("%e1", to) + "mov.b32 %e2, %e1; mov.b32 %e3, %e0; mov.b32 %e4, 0;"
-    relay = "%e1", "%e0", tensor_map, len(boxes)
-    if gathers:
-        text += _call("gather", tensor_map, wide=(0,), to="%ew") + "cvt.u32.u64 %e4, %ew;"
-    if paired:
-        text += _call("begin_relay", *relay, wide=(2,), to="%ew") + "cvt.u32.u64 %e3, %ew;"
-    for box in boxes:
-        operands = "[%e2]", f"[{tensor_map}, {{{box}}}]", "[%e3]", *rest[1:]
-        text += f"{plain} {', '.join(operands)}; add.s32 %e2, %e2, %e4;"
-    return text + (_call("end_relay", *relay, wide=(2,)) if paired else "")
+    relay = "%e1", "%e0", source.strip("[").partition(",")[0]
+    text += _address("%e1", to) + _call("begin_relay", *relay, wide=(2,), to="%ew") + "cvt.u32.u64 %e2, %ew;"
+    text += f"{plain} {', '.join((to, source, '[%e2]', *rest[1:]))};"
+    return text + _call("end_relay", *relay, wide=(2,))
 
 
 def _copies_arrive(opcode: Match, barrier: str) -> str:
@@ -170,7 +161,7 @@ def _query_cancel(opcode: Match, results: str, response: str) -> str:
 
 _RULES: dict[str, Callable[..., str | None]] = {
     r"tcgen05\.mma(?P<ws>\.ws)?\.cta_group::\d\.kind::(?P<kind>f16|f8f6f4)(\.collector::a::discard)?": _mma,
-    r"tcgen05\.cp\.cta_group::\d\.(128x256b|128x128b|64x128b\.warpx2::02_13)": _copy,
+    r"tcgen05\.cp\.cta_group::\d\.128x256b": _copy,
     r"tcgen05\.commit\..*": _commit,
     rf"tcgen05\.(ld|st)\.sync\.aligned\.({'|'.join(_SHAPES)})\.x\d+\.b32": _access,
     r"tcgen05\.wait::(ld|st)\..*\.w(\d+)": lambda opcode: _call("wait", opcode[2], int(opcode[1] == "st")),

@@ -6,15 +6,17 @@ typedef unsigned long long u64;
 #define API extern "C" __device__ __noinline__
 #define LOCAL static __device__
 #define REQUIRE(condition, fault) if (!(condition)) fail(fault, __LINE__)
-// Other projects' kernels leave some waits to the assembler, so the log only reports these.
-#define IN_ORDER(condition, fault) if (!(condition)) emu_state.logs ? say("fault: %s\n", (u64)fault) : fail(fault, __LINE__)
+// Other projects' kernels leave tcgen05.wait::ld to the assembler, so with the log on its absence is only reported.
+#define LOADED(condition, fault) \
+  if (!(condition)) emu_state.logs ? say("fault: %s\n", (u64)fault) : fail(fault, __LINE__)
 
 // A group holds a slot while it has tensor memory. Two blocks on each of 132 SMs never wait for each other's.
 enum { LANES = 128, COLUMNS = 512, SLOTS = 288 / GROUP, QUEUE = 256, LINES = 1024 };
 enum { AT_ISSUE, AT_COMMIT, AT_WAIT };  // the mode: when an MMA runs, from the earliest legal moment to the last
 enum { F16, F8, COPY, COMMIT };
 enum { LOADS, STORES };
-constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000, QUIET_NS = 30'000, WAIT_NS = 100'000, LATE_NS = 1'000'000;
+constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000, QUIET_NS = 30'000;
+constexpr long long WAIT_NS = 100'000, LATE_NS = 1'000'000;  // how long a tcgen05.wait takes, and a late load
 
 struct Op {
   u64 a, b;
@@ -68,7 +70,7 @@ LOCAL long long since(u64 time) { return now() - time; }
 
 LOCAL void exit_if_abandoned() {
   if (!emu_state.dropped || !emu_state.abandoned) return;
-  for (const u64 start = now(); since(start) < 3 * LATE_NS;) __nanosleep(WAIT_NS);  // until no copy or peer is under way
+  for (const u64 start = now(); since(start) < 3 * LATE_NS;) __nanosleep(WAIT_NS);  // outlast copies and the peer
   asm volatile("exit;");
 }
 
@@ -126,8 +128,10 @@ LOCAL void arrive(u32 offset, u32 ranks) {
 
 LOCAL void complete(u32 at, u32 bytes) {
   fence();
-  if (rank_of(at) == rank()) asm volatile("mbarrier.complete_tx.shared.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
-  else asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+  if (rank_of(at) == rank())
+    asm volatile("mbarrier.complete_tx.shared.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+  else
+    asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
 }
 
 // ---- The two descriptors of tcgen05.mma
@@ -194,7 +198,7 @@ LOCAL bool is_poisoned(Slot& s, u32 access, u32 halves, u32 column, u32 count) {
 
 // Whether a queued operation writes these cells, or reads those that are to be stored. A lane checks its share.
 LOCAL bool is_in_use(Slot& s, u32 access, u32 halves, u32 column, u32 count) {
-  const auto meets = [&](u32 at, u32 columns) { return (at & 0xffff) < column + count && column < (at & 0xffff) + columns; };
+  const auto meets = [&](u32 at, u32 n) { return (at & 0xffff) < column + count && column < (at & 0xffff) + n; };
   const u32 head = s.head, tail = s.tail;
   fence();
   bool found = false;
@@ -211,7 +215,7 @@ template <class Action> LOCAL void meet(Slot& s, Action action) {
   const u32 ticket = atomicAdd((u32*)&s.arrivals, 1);
   if (ticket % GROUP == GROUP - 1) action(), __threadfence(), atomicAdd((u32*)&s.meetings, 1);
   for (const u64 start = now(); int(s.meetings - ticket / GROUP) <= 0; pause(1000))
-    if (since(start) > 2 * PATIENCE_NS) __assertfail("only one block of a pair allocates or frees", "tcgen05.cu", __LINE__, "emulator", 1);
+    REQUIRE(since(start) < 2 * PATIENCE_NS, "only one block of a pair allocates or frees");
   __threadfence();
 }
 
@@ -249,18 +253,19 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
   Memory& m = own(s);
   const u32 row = address >> 16, column = address & 0xffff, me = 1u << warp();
   const u32 halves = lanes == 32 ? 3 : 1 << row / 16 % 2, others = 0x11111111u << warp() % 4 & ~me;
-  if (emu_state.logs) say("form: %s %llux%llub, from lane %llu of 32\n", u64(access ? "st" : "ld"), lanes, bits, row % 32);
+  if (emu_state.logs)
+    say("form: %s %llux%llub, from lane %llu of 32\n", u64(access ? "st" : "ld"), lanes, bits, row % 32);
   __syncwarp();
   REQUIRE(address == __shfl_sync(~0u, address, 0), "the lanes of a tcgen05.ld or st differ in its address");
   REQUIRE(row / 32 == warp() % 4 && row % lanes == 0, "tcgen05.ld or st outside the warp's own lanes");
   REQUIRE(is_allocated(s, column, columns), "tcgen05.ld or st outside the allocation");
-  IN_ORDER(!is_in_use(s, access, halves, column, columns), "tcgen05.ld or st before the end of an MMA on its cells");
+  REQUIRE(!is_in_use(s, access, halves, column, columns), "tcgen05.ld or st before the end of an MMA on its cells");
   if (lane() == 0) {
     s.busy = now();
-    IN_ORDER(!is_poisoned(m, STORES, others, halves, column, columns),
-             "tcgen05.ld or st before the tcgen05.wait::st of its cells");
-    IN_ORDER(access == LOADS || !is_poisoned(m, LOADS, others, halves, column, columns),
-             "tcgen05.st before the tcgen05.wait::ld of its cells");
+    REQUIRE(!is_poisoned(m, STORES, others, halves, column, columns),
+            "tcgen05.ld or st before the tcgen05.wait::st of its cells");
+    LOADED(access == LOADS || !is_poisoned(m, LOADS, others, halves, column, columns),
+           "tcgen05.st before the tcgen05.wait::ld of its cells");
     atomicOr((u32*)&m.poisoners[access], me);
   }
   __syncwarp();
@@ -340,12 +345,12 @@ template <u32 BYTES> LOCAL void multiply(Slot& s, const Op op, bool whole_warp) 
   }
 }
 
-// tcgen05.cp, in each block of the group. Folded, it gives 64 rows to both halves of the lanes.
+// tcgen05.cp.128x256b, in each block of the group.
 LOCAL void copy(Slot& s, const Op op, bool whole_warp) {
 #pragma unroll 1
   for (u32 e = whole_warp ? lane() : 0; e < GROUP * LANES * op.columns; e += whole_warp ? 32 : 1) {
     const u32 column = e % op.columns, row = e / op.columns % LANES, member = e / op.columns / LANES;
-    const char* from = shared_of(member) + smem_address(op.a, false, 4, op.folded ? row % 64 : row, column);
+    const char* from = shared_of(member) + smem_address(op.a, false, 4, row, column);
     s.of[member].cells[row][op.d + column] = *(const u32*)from;
   }
 }
@@ -375,7 +380,8 @@ LOCAL __noinline__ void drain(Slot& s) {
   const u32 end = s.tail;
   atomicMax((u32*)&s.due, end);
   for (const u64 start = now(); int(end - s.head) > 0; pause(1000))
-    if (since(start) > HELP_NS && since(s.progress) > HELP_NS && try_lock(s.running)) run(s, end, false), unlock(s.running);
+    if (since(start) > HELP_NS && since(s.progress) > HELP_NS && try_lock(s.running))
+      run(s, end, false), unlock(s.running);
 }
 
 LOCAL void push(Slot& s, const Op& op, bool run_now) {
@@ -394,7 +400,9 @@ LOCAL void say_operand(const char* name, u64 descriptor, u32 mn_major, u32 kind)
       u64(mn_major ? "MN" : "K"), swizzle ? 256 >> swizzle : 0);
 }
 
-LOCAL const char* type_name(u32 kind, u32 format) { return kind == F16 ? format ? "bf16" : "f16" : format ? "e5m2" : "e4m3"; }
+LOCAL const char* type_name(u32 kind, u32 format) {
+  return kind == F16 ? (format ? "bf16" : "f16") : (format ? "e5m2" : "e4m3");
+}
 
 API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc, u32 disabled_lanes, u32 accumulate) {
   Slot& s = slot();
@@ -402,8 +410,9 @@ API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc
   const u32 rows = i.m / GROUP, folded = rows == 64 && (GROUP == 2 || ws), sparse_lanes = rows == 64 && !folded;
   const u32 column = d & 0xffff, columns = i.n >> folded, halves = sparse_lanes ? 1 << (d >> 20) : 3;
   if (emu_state.logs) {
-    say("form: mma %s, M = %llu, A in %s memory, from lane %llu\n", u64(ws ? "ws" : GROUP == 1 ? "cta_group::1" : "cta_group::2"),
-        i.m, u64(a_in_tmem ? "tensor" : "shared"), d >> 16);
+    say("form: mma %s, M = %llu, A in %s memory, from lane %llu\n",
+        u64(ws ? "ws" : GROUP == 1 ? "cta_group::1" : "cta_group::2"), i.m,
+        u64(a_in_tmem ? "tensor" : "shared"), d >> 16);
     say("form: mma of %s by %s\n", (u64)type_name(kind, i.a_format), (u64)type_name(kind, i.b_format));
     if (a_in_tmem) say("form: A in tensor memory, %llu bits\n", kind == F16 ? 16 : 8);
     else say_operand("A", a, i.a_mn, kind);
@@ -417,20 +426,21 @@ API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc
   REQUIRE(!a_in_tmem || (!i.a_mn && a >> 16 == d >> 16 && is_allocated(s, a & 0xffff, 8)),
           "tcgen05.mma with A transposed in tensor memory, or outside the allocation");
   REQUIRE((a_in_tmem || is_supported(a)) && is_supported(b), "a shared-memory descriptor that is not emulated");
-  IN_ORDER(!is_poisoned(s, LOADS, halves, column, columns), "tcgen05.mma before the tcgen05.wait::ld of D");
-  IN_ORDER(!is_poisoned(s, STORES, halves, column, columns) && !(a_in_tmem && is_poisoned(s, STORES, halves, a & 0xffff, 8)),
-           "tcgen05.mma before the tcgen05.wait::st of A or D");
+  LOADED(!is_poisoned(s, LOADS, halves, column, columns), "tcgen05.mma before the tcgen05.wait::ld of D");
+  REQUIRE(!is_poisoned(s, STORES, halves, column, columns) &&
+          !(a_in_tmem && is_poisoned(s, STORES, halves, a & 0xffff, 8)),
+          "tcgen05.mma before the tcgen05.wait::st of A or D");
   push(s, {a, b, kind, d, columns, halves, idesc, a_in_tmem, accumulate, folded}, emu_state.mode == AT_ISSUE);
 }
 
-API void emu_copy(u32 d, u64 descriptor, u32 rows, u32 bits) {
+API void emu_copy(u32 d, u64 descriptor) {
   Slot& s = slot();
-  if (emu_state.logs) say("form: cp %llux%llub, cta_group::%llu\n", rows, bits, GROUP);
-  REQUIRE(d >> 16 == 0 && is_allocated(s, d, bits / 32), "tcgen05.cp outside the allocation");
+  if (emu_state.logs) say("form: cp 128x256b, cta_group::%llu\n", GROUP);
+  REQUIRE(d >> 16 == 0 && is_allocated(s, d, 8), "tcgen05.cp outside the allocation");
   REQUIRE(is_supported(descriptor), "a shared-memory descriptor that is not emulated");
-  IN_ORDER(!is_poisoned(s, LOADS, 3, d, bits / 32) && !is_poisoned(s, STORES, 3, d, bits / 32),
-           "tcgen05.cp before a tcgen05.wait");
-  push(s, {descriptor, 0, COPY, d, bits / 32, 3, 0, 0, 0, rows == 64}, emu_state.mode == AT_ISSUE);
+  LOADED(!is_poisoned(s, LOADS, 3, d, 8), "tcgen05.cp before a tcgen05.wait::ld");
+  REQUIRE(!is_poisoned(s, STORES, 3, d, 8), "tcgen05.cp before a tcgen05.wait::st");
+  push(s, {descriptor, 0, COPY, d, 8, 3}, emu_state.mode == AT_ISSUE);
 }
 
 // `multicast` has a bit for each block that the commit reaches, or none if it reaches only `barrier`.
@@ -451,7 +461,8 @@ LOCAL void demand(Slot& s, u32 barrier) {
   if (head == tail || s.due == tail) return;
   fence();
   for (u32 at = head; int(tail - at) > 0; at++)
-    if (const Op& op = s.queue[at % QUEUE]; op.kind == COMMIT && op.barrier == offset_of(barrier) && op.ranks >> rank() & 1)
+    if (const Op& op = s.queue[at % QUEUE];
+        op.kind == COMMIT && op.barrier == offset_of(barrier) && op.ranks >> rank() & 1)
       return (void)atomicMax((u32*)&s.due, at + 1);
 }
 
@@ -494,15 +505,16 @@ API void emu_dealloc(u32 column, u32 count) {
           "tcgen05.dealloc outside the allocation");
   __syncwarp();
   if (lane() == 0) {
-    IN_ORDER(!is_poisoned(s, LOADS, 3, column, count) && !is_poisoned(s, STORES, 3, column, count),
-             "tcgen05.dealloc before a tcgen05.wait");
+    LOADED(!is_poisoned(s, LOADS, 3, column, count), "tcgen05.dealloc before a tcgen05.wait::ld");
+    REQUIRE(!is_poisoned(s, STORES, 3, column, count), "tcgen05.dealloc before a tcgen05.wait::st");
     m.owned = m.owned & ~span(column, count);
     meet(s, [&] {
       drain(s);
       if (m.owned) return;
       lock(s.running);
       for (Memory& each : s.of)  // what a fault that was only reported has left
-        if (each.poisoners[LOADS] | each.poisoners[STORES]) memset((void*)each.poison, 0, sizeof each.poison + sizeof each.poisoners);
+        if (each.poisoners[LOADS])
+          memset((void*)each.poison[LOADS], 0, sizeof each.poison[LOADS]), each.poisoners[LOADS] = 0;
       s.progress = 0;
       __threadfence();
       s.owner = 0;
@@ -537,19 +549,19 @@ LOCAL u32 box_bytes(const unsigned char* map) {
   return bytes;
 }
 
-// Before `boxes` TMA loads with cta_group::2: the barrier that they are to use.
-API u64 emu_begin_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
+// Before a TMA load with cta_group::2: the barrier that it is to use.
+API u64 emu_begin_relay(u32 to, u32 barrier, u64 map) {
   if (emu_state.logs) say("form: TMA, cta_group::2\n");
   if (rank_of(to) == rank_of(barrier)) return barrier;
   REQUIRE(rank_of(to) == rank() && rank_of(barrier) == (rank() ^ 1), "TMA with a barrier outside the pair");
   lock(loader().lock);
   asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster; fence.proxy.async;"
                "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-               :: "r"(relay()), "r"(boxes * box_bytes((const unsigned char*)map)) : "memory");
+               :: "r"(relay()), "r"(box_bytes((const unsigned char*)map)) : "memory");
   return relay();
 }
 
-API void emu_end_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
+API void emu_end_relay(u32 to, u32 barrier, u64 map) {
   if (rank_of(to) == rank_of(barrier)) return;
   u32 done = 0;
   for (const u64 start = now(); !done && since(start) < PATIENCE_NS;)
@@ -558,15 +570,7 @@ API void emu_end_relay(u32 to, u32 barrier, u64 map, u32 boxes) {
   REQUIRE(done, "a TMA load for the peer's barrier never completed");
   asm volatile("mbarrier.inval.shared.b64 [%0];" :: "r"(relay()) : "memory");
   unlock(loader().lock);
-  complete(barrier, boxes * box_bytes((const unsigned char*)map));
-}
-
-// The distance between the rows of a tile::gather4.
-API u64 emu_gather(u64 map) {
-  const u32 bytes = box_bytes((const unsigned char*)map);
-  if (emu_state.logs) say("form: TMA, tile::gather4\n");
-  REQUIRE(bytes % 128 == 0, "tile::gather4 of rows that are not emulated");
-  return bytes;
+  complete(barrier, box_bytes((const unsigned char*)map));
 }
 
 // clusterlaunchcontrol.try_cancel, which here never takes another cluster's work.

@@ -75,12 +75,11 @@ def test_an_instruction_that_is_not_emulated_is_refused_by_name(text):
         statements(text)
 
 
-def test_a_gather_of_four_rows_becomes_four_loads_that_share_one_relay():
-    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.tile{}.mbarrier::complete_tx::bytes{}"
-    found = statements(opcode.format("::gather4", ".cta_group::2") + " [to], [m, {x, a, b, c, d}], [bar];")
-    loads = [f"{opcode.format('', '')} [%e2], [m, {{x, {row}}}], [%e3]" for row in "abcd"]
-    assert [x for x in found if x.startswith("cp.")] == loads
-    assert re.findall(r"emu_(\w+_relay)", " ".join(found)) == ["begin_relay", "end_relay"]
+def test_a_load_for_a_pair_takes_the_barrier_that_its_relay_gives():
+    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    found = statements(f"{opcode}.cta_group::2 [to], [map, {{x, y}}], [bar], policy;")
+    steps = re.findall(r"emu_\w+_relay|cp\.async[^;]*", ";".join(found))
+    assert steps == ["emu_begin_relay", f"{opcode} [to], [map, {{x, y}}], [%e2], policy", "emu_end_relay"]
 
 
 def test_a_module_has_one_cta_group():
