@@ -131,7 +131,8 @@ LOCAL void complete(u32 at, u32 bytes) {
   if (rank_of(at) == rank())
     asm volatile("mbarrier.complete_tx.shared.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
   else
-    asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+    asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;"
+                 :: "r"(at), "r"(bytes) : "memory");
 }
 
 // ---- The two descriptors of tcgen05.mma
