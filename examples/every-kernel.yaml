@@ -2,6 +2,7 @@
 arch: [sm90, sm100, sm120]
 kernels:
   - {op: sol_attn, dtype: [bf16, fp16], head_dim: [128, 64], precision: [16bit, int8]}
+  - {op: sol_attn_order, dtype: [bf16, fp16], head_dim: [128, 64]}
   - {op: combine}
   - {op: mla_decode, dtype: [bf16, fp16, fp8]}
   - {op: mla_sparse_decode, head_dim: [576, 512]}

@@ -115,7 +115,8 @@ def test_selftests_cases_pass_on_the_reference_and_reach_their_variants(op, sele
 
 
 def skewed(result, factor):
-    measures.tensors(result)[0].mul_(factor)
+    first = measures.tensors(result)[0]
+    first.copy_(first * factor)
     return result
 
 

@@ -64,6 +64,34 @@ def sol_attn(device):
         )
 
 
+def sol_attn_order(device):
+    k, calibration = randn(device, 2, 700, 2, 64), jitattn.Calibration([1] * 4, ["raster", "content"])
+    for queries, options, bounds, levels in (
+        (
+            650,
+            {"calibration": calibration, "sink_start": 130, "sink_tokens": 150},
+            (320, 700, 50, 128, 0, 50),
+            3,
+        ),
+        (300, {"sink_start": 64, "sink_tokens": 1}, (400, 700, 128, 400, 0, 64), 3),
+        (700, {}, (0, 700, 0, 0, 0, 0), 4),
+    ):
+        q, content = randn(device, 2, queries, 4, 64), "calibration" in options
+        yield (
+            partial(jitattn.sol_attn_order, q, k, **options),
+            {
+                "q": q,
+                "k": k,
+                "order": lambda r: r,
+                "content": calibration.on(device).content if content else 0,
+                "content_step": 4 * content,
+                "span_count": 3 if options else 1,
+                **dict(zip([f"{x}_{i}" for i in range(3) for x in ("start", "stop")], bounds, strict=True)),
+                "levels": levels,
+            },
+        )
+
+
 def combine(device):
     partials, lses = randn(device, 5, 3, 2, 16), randn(device, 5, 2, 3, dtype=torch.float32)
     counts, out, lse = spaced(device, [1, 5, 2], 3), randn(device, 3, 2, 16), torch.empty_like(lses[0])

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[2]
     [
         ("README.md", 0, (1, 4096, 2, 128)),
         ("docs/operators.md", 0, (1, 2000, 2, 128)),
-        ("docs/operators.md", 1, (10, 8, 128)),
+        ("docs/operators.md", 2, (10, 8, 128)),
+        ("docs/calibration.md", 0, (1, 1000, 2, 64)),
         ("docs/mla.md", 0, (2, 1, 16, 512)),
         ("docs/mla.md", 1, (2, 16, 512)),
         ("docs/paged-attention.md", 0, (6, 8, 128)),

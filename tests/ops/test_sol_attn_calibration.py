@@ -49,7 +49,7 @@ def test_curves_of_every_row_are_what_the_call_gives(device, queries, keys, opti
     curves = calibrate.measure(*inputs, rows=queries, **options)
     for choice in (
         Calibration([2, 1.5, 3, 8], ["raster", "content"]),
-        Calibration([1e4] * 4, ["content"] * 2),
+        Calibration([16] * 4, ["content"] * 2),
     ):
         expected = outcome(*inputs, calibration=choice, **options)
         assert curves.predict(choice) == pytest.approx(expected, rel=0.02)
@@ -61,7 +61,7 @@ def test_a_calibration_keeps_its_error_on_other_inputs_with_fewer_blocks(device)
     calibration = jitattn.calibrate_sol_attn(*seen, error=0.05)
     assert calibration == jitattn.calibrate_sol_attn(*seen, error=0.05)
     assert calibration.order == ("content", "raster")
-    assert outcome(*seen, calibration=calibration)[0] < 0.055
+    assert outcome(*seen, calibration=calibration)[0] < 0.044
     error, density = outcome(*unseen, calibration=calibration)
     default_error, default_density = outcome(*unseen)
     assert error < default_error / 2
@@ -92,10 +92,22 @@ def test_layers_share_a_budget_and_beat_any_one_threshold(seed):
 
     error, density = totals([1.0, 1.0])
     for budget, limit, other in (("error", error, density), ("density", density, error)):
-        found = totals(choose(layers, **{budget: limit}))
+        found = totals(choose(layers, margin=0, **{budget: limit}))
         spent, gained = found if budget == "error" else found[::-1]
         assert 0.98 * limit < spent <= limit * (1 + 1e-9)
         assert gained < other
+
+
+def test_a_fifth_of_the_error_is_kept_back_for_other_inputs():
+    curves = drawn_curves(0, 16, 16)
+    assert curves.predict(choose([curves], error=0.1)[0])[0] == pytest.approx(0.08, rel=0.02)
+
+
+def test_a_budget_to_spare_is_not_spent_on_the_worse_order():
+    density = torch.full((1, 2, len(TAUS)), 0.02)
+    for errors, order in (([0.25, 0.01], "content"), ([0.01, 0.01], "raster")):
+        curves = Curves(torch.tensor(errors)[:, None].expand_as(density), density, 1)
+        assert choose([curves], error=1)[0].order == (order,)
 
 
 def test_curves_pool_over_calls_and_join_over_heads():
@@ -114,7 +126,8 @@ def test_curves_pool_over_calls_and_join_over_heads():
         ({"error": torch.nan}, ValueError, "error must be finite"),
         ({"error": "low"}, TypeError, "error must be a number"),
         ({"density": 1.5}, ValueError, "density must be above 0"),
-        ({"density": 0.1}, ValueError, r"density must be at least 0\.625"),
+        ({"density": 0.1}, ValueError, r"density must be at least 0\.6[123]"),
+        ({"error": 0.1, "margin": 1}, ValueError, "margin must be"),
         ({"error": 0.1, "rows": 0}, ValueError, "rows must be 1 or more"),
         ({"error": 0.1, "sink_tokens": 300}, ValueError, "sink_tokens must be"),
     ],

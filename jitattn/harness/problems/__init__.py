@@ -18,6 +18,7 @@ _OPERATORS = {
     "mla_sparse_prefill": "mla_sparse",
     "paged_attention": "paged_attention",
     "sol_attn": "sol_attn",
+    "sol_attn_order": "sol_attn_order",
     "store_kv_cache": "store_kv_cache",
     "varlen_attention": "varlen_attention",
 }

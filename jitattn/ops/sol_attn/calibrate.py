@@ -11,12 +11,12 @@ from torch import Tensor
 from jitattn.ops._shared import arguments
 from jitattn.ops.sol_attn import checks, reference
 from jitattn.ops.sol_attn.calibration import ORDERS, Calibration
-from jitattn.ops.sol_attn.call import Call
+from jitattn.ops.sol_attn.call import Call, blocks
 from jitattn.ops.sol_attn.config import BLOCK
-from jitattn.ops.sol_attn.curves import TAUS, Curves, check_budget, choose
+from jitattn.ops.sol_attn.curves import MARGIN, TRIED_TAUS, Curves, check_budget, choose, refined
 from jitattn.ops.sol_attn_order.api import sol_attn_order
 
-ROWS = 256
+_LEAST_ROWS, _LEAST_SCORES = 128, 2**20  # of a head, by default: short inputs can afford more rows
 _SCORES_AT_ONCE = 2**25
 
 
@@ -27,22 +27,24 @@ def calibrate_sol_attn(
     *,
     error: float | None = None,
     density: float | None = None,
+    margin: float = MARGIN,
     scale: float | None = None,
     thresh_type: str = "diag",
     sink_tokens: int = 0,
     sink_start: int | None = None,
     dense_sink_queries: bool = False,
-    rows: int = ROWS,
+    rows: int | None = None,
 ) -> Calibration:
     """Choose a threshold and an order of the tokens for each head, for `sol_attn(..., calibration=)`.
 
     error: take the fewest exact blocks that keep within this. It is each head's relative L2 distance from
         dense attention, as a root mean square over the heads.
     density: in its place, take the least error that this share of exact blocks allows.
-    rows: how many queries of each head to try.
+    margin: the share of `error` to keep back, since choices that fit these inputs err more on others.
+    rows: how many queries of each head to try. By default 128, or more below 8,192 keys.
     The rest are as `sol_attn` takes them. Give it the same ones.
     """
-    check_budget(error, density)
+    check_budget(error, density, margin=margin)
     curves = measure(
         q,
         k,
@@ -54,7 +56,7 @@ def calibrate_sol_attn(
         dense_sink_queries=dense_sink_queries,
         rows=rows,
     )
-    return choose([curves], error=error, density=density)[0]
+    return choose([curves], error=error, density=density, margin=margin)[0]
 
 
 @torch.compiler.disable
@@ -69,7 +71,7 @@ def measure(
     sink_tokens: int = 0,
     sink_start: int | None = None,
     dense_sink_queries: bool = False,
-    rows: int = ROWS,
+    rows: int | None = None,
 ) -> Curves:
     """The curves of one call's heads, for `curves.choose`. It waits for the device once, at its end."""
     sink = (sink_tokens, sink_start, dense_sink_queries)
@@ -77,22 +79,23 @@ def measure(
     (batch, queries, heads, _), (_, keys, kv_heads, _), device = q.shape, k.shape, q.device
     if not q.numel():
         raise ValueError(f"q must not be empty, got shape {list(q.shape)}")
-    sample = _spread(min(arguments.at_least("rows", rows, 1), queries), queries).to(device)
+    rows = max(_LEAST_ROWS, _LEAST_SCORES // keys) if rows is None else arguments.at_least("rows", rows, 1)
+    sample = _spread(min(rows, queries), queries).to(device)
     content = sol_attn_order(q, k, sink_tokens=sink_tokens, sink_start=sink_start)
     orders = (torch.arange(keys, device=device, dtype=torch.int32).expand_as(content), content)
     trial = _Trial(call, sample)
-    sums = torch.zeros(4, heads, len(ORDERS), len(TAUS), device=device, dtype=torch.float64)
+    sums = torch.zeros(4, heads, len(ORDERS), len(TRIED_TAUS), device=device, dtype=torch.float64)
     step = max(1, _SCORES_AT_ONCE // (len(sample) * keys))
     with torch.autocast(device.type, enabled=False):
         for b, first, which in product(range(batch), range(0, heads, step), range(len(ORDERS))):
-            head = torch.arange(first, min(first + step, heads), device=device)
-            sums[:, first : first + step, which] += trial.sums(b, head, orders[which][b])
+            some = slice(first, first + step)
+            sums[:, some, which] += trial.sums(b, some, orders[which][b])
     distance, norm, exact_share, weight = sums.cpu()
     squared_error = distance / norm.clamp(min=torch.finfo(torch.float32).tiny)
     if not squared_error.isfinite().all():
         head = squared_error.isfinite().logical_not().nonzero()[0, 0]
         raise ValueError(f"q, k and v must be finite, but the attention of head {head} is not")
-    return Curves(squared_error, exact_share / weight, kv_heads)
+    return Curves(refined(squared_error), refined(exact_share / weight), kv_heads)
 
 
 def _spread(count: int, tokens: int) -> Tensor:
@@ -103,43 +106,48 @@ def _spread(count: int, tokens: int) -> Tensor:
 
 
 class _Trial:
-    """A tensor's axes are some of: heads, sampled rows, thresholds, blocks, a block's tokens, channels."""
+    """A tensor's axes are some of: sampled rows, heads, thresholds, blocks, a block's tokens, channels."""
 
     def __init__(self, call: Call, sample: Tensor) -> None:
         assert call.scale is not None
         self.call, self.sample, self.scale = call, sample, call.scale
+        self.q, self.k, self.v = map(arguments.aligned_rows, call[:3])
         self.forced = reference.forced_blocks(call.layout(), sample.device)
-        self.taus = torch.tensor(TAUS, device=sample.device)
-        self.query_lengths = reference.block_lengths(call.q[0])
-        self.key_lengths = reference.block_lengths(call.k[0])
+        self.taus = torch.tensor(TRIED_TAUS, device=sample.device)[:, None]
+        self.query_lengths, self.key_lengths = (reference.block_lengths(x[0]) for x in call[:2])
         self.dtype = torch.bfloat16 if sample.is_cuda else torch.float32  # whichever multiplies fast
 
-    def sums(self, batch: int, head: Tensor, order: Tensor) -> Tensor:
+    def sums(self, batch: int, heads: slice, order: Tensor) -> Tensor:
         """Over the rows: the squares of the error and of the dense output, weighted density, and weight."""
-        q, k, v = (x[batch] for x in self.call[:3])
+        q, k, v, count = self.q[batch], self.k[batch], self.v[batch], len(self.key_lengths)
+        head = torch.arange(q.shape[1], device=q.device)[heads]
         kv_head = head // (q.shape[1] // k.shape[1])
         order, earlier = order[kv_head].long(), len(k) - len(q)
-        query_order = order[:, earlier:] - earlier
-        places = torch.arange(len(q), device=q.device).expand_as(query_order)
-        block = torch.empty_like(query_order).scatter_(1, query_order, places)[:, self.sample] // BLOCK
-        q_mean = _means(_gathered(q, query_order, head), self.query_lengths)
-        keys = _gathered(k, order, kv_head)
-        k_mean = _means(keys, self.key_lengths).to(k.dtype).float()
-        centre = k_mean.mean(1, keepdim=True)  # which the softmax ignores, and bf16 scores have no bits for
-        keys, k_mean = (keys.to(self.dtype) - centre[:, None].to(self.dtype)), k_mean - centre
-        margins = self._margins(q_mean.take_along_dim(block[..., None], 1), k_mean)
-        exact = margins.masked_fill_(self.forced[block], torch.inf)[:, :, None] > self.taus[:, None]
+        block, q_mean = self._query_blocks(q, order[:, earlier:] - earlier, head)
 
-        rows = q[self.sample, head[:, None]].float() * self.scale
-        k_mean += centre - centre.to(self.dtype)
-        out = self._outputs(rows, keys, k_mean, _gathered(v, order, kv_head).to(self.dtype), exact)
-        dense = out[:, :, :1]
-        squares = (
-            torch.linalg.vector_norm(x, dim=(1, 3), dtype=torch.float64) ** 2 for x in (out - dense, dense)
-        )
-        weight = 1 / self.query_lengths[block, None]  # so that a short block counts as much as any
-        density = exact.sum(3, dtype=torch.float32) / exact.shape[3]
-        return torch.stack(torch.broadcast_tensors(*squares, (density * weight).sum(1), weight.sum(1)))
+        # The blocks' means follow the keys, as more blocks, so that one softmax weighs both.
+        keys = _gathered(k, order, kv_head, count + blocks(count))
+        k_mean = _means(keys, self.key_lengths).to(k.dtype)
+        keys[:, count:].flatten(1, 2)[:, :count] = k_mean
+        centre = k_mean.mean(1, keepdim=True, dtype=torch.float32)
+        margins = self._margins(q_mean, k_mean - centre).masked_fill_(self.forced[block], torch.inf)
+        # The softmax ignores the centre, and bf16 scores have no bits to spare for it.
+        keys = keys.to(self.dtype).flatten(1, 2).sub_(centre.to(self.dtype))
+        weights = self._weights(q[self.sample, heads].to(self.dtype), keys)
+        del keys
+        values = _gathered(v, order, kv_head, count + blocks(count)).to(self.dtype)
+        out, density = self._outputs(weights, values, margins)
+
+        dense, weight = out[:, :, :1].clone(), 1 / self.query_lengths[block, None]  # short blocks count fully
+        squares = (torch.linalg.vector_norm(x, dim=3).double().square() for x in (out.sub_(dense), dense))
+        return torch.stack(torch.broadcast_tensors(*squares, density * weight, weight)).sum(1)
+
+    def _query_blocks(self, q: Tensor, order: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+        """The block that each sampled row falls in, and its mean."""
+        places = torch.arange(len(q), device=q.device).expand_as(order)
+        block = torch.empty_like(order).scatter_(1, order, places)[:, self.sample] // BLOCK
+        means = _means(_gathered(q, order, head, len(self.query_lengths)), self.query_lengths)
+        return block.T, means.take_along_dim(block[..., None], 1)
 
     def _margins(self, q_mean: Tensor, k_mean: Tensor) -> Tensor:
         """Each block's score, in standard deviations. The keys' means are centred."""
@@ -149,35 +157,42 @@ class _Trial:
             variance = scores.square().mean(2, keepdim=True)
         else:
             variance = q_mean.square() @ k_mean.square().mean(1)[..., None]
-        return scores * (variance + 1e-6).rsqrt()
+        return (scores * (variance + 1e-6).rsqrt()).transpose(0, 1).contiguous()
 
-    def _outputs(self, rows: Tensor, keys: Tensor, k_mean: Tensor, values: Tensor, exact: Tensor) -> Tensor:
-        scores = keys.flatten(1, 2) @ rows.mT.to(self.dtype)
-        scores[:, self.call.k.shape[1] :] = -torch.inf
-        top = scores.amax(1, keepdim=True)
-        weights = scores.sub_(top).exp_().unflatten(1, (-1, BLOCK))
-        masses = weights.sum(2, dtype=torch.float32).mT.to(self.dtype)
-        parts = weights.mT @ values
-        del scores, weights
-        parts, taken = parts.transpose(1, 2).contiguous(), exact.to(self.dtype)
-        numerator, denominator = (taken @ parts).float(), (taken @ masses[..., None]).float()
-        del parts, taken
-        # A block's mean scores no more than its best key, but for rounding.
-        stand_ins = (rows @ k_mean.mT - top.mT).clamp_(max=0).exp_() * self.key_lengths
-        stand_ins = stand_ins.to(self.dtype)[:, :, None].where(~exact, 0)
-        v_mean = _means(values, self.key_lengths).to(self.dtype)
-        numerator += (stand_ins.flatten(1, 2) @ v_mean).view_as(numerator)
+    def _weights(self, rows: Tensor, keys: Tensor) -> Tensor:
+        count, scores = len(self.key_lengths), keys.new_empty(len(rows), *keys.shape[:2])
+        scores.transpose(0, 1).baddbmm_(rows.transpose(0, 1), keys.mT, beta=0, alpha=self.scale)
+        scores[..., self.k.shape[1] : count * BLOCK] = scores[..., count * BLOCK + count :] = -torch.inf
+        return scores.softmax(2).unflatten(2, (-1, BLOCK))
+
+    def _outputs(self, weights: Tensor, values: Tensor, margins: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's output and density at each threshold."""
+        count, parts = margins.shape[2], values.new_empty(*weights.shape[:3], values.shape[3])
+        by_block, parts_by_block = (x.flatten(1, 2).transpose(0, 1) for x in (weights, parts))
+        torch.bmm(by_block, values.flatten(0, 1), out=parts_by_block)
+        exact = values.new_empty(*margins.shape[:2], len(self.taus), count)
+        torch.gt(margins[:, :, None], self.taus, out=exact)
+        numerator = (exact @ parts[:, :, :count]).float()
+        masses = weights.flatten(0, 2) @ weights.new_ones(BLOCK)  # a sum over so few is far slower
+        denominator = (exact @ masses.view(weights.shape[:3])[:, :, :count, None]).float()
+        density = exact.sum(3, dtype=torch.float32) / count
+
+        stand_ins = weights[:, :, None, count:].flatten(3)[..., :count] * self.key_lengths
+        stand_ins = torch.addcmul(stand_ins, exact, stand_ins, value=-1, out=exact)
+        numerator += torch.einsum(
+            "rhtb,hbd->rhtd", stand_ins, _means(values, self.key_lengths).to(self.dtype)
+        )
         denominator += stand_ins.sum(3, keepdim=True, dtype=torch.float32)
-        return numerator.div_(denominator.clamp_(min=torch.finfo(torch.float32).tiny))
+        return numerator.div_(denominator.clamp_(min=torch.finfo(torch.float32).tiny)), density
 
 
-def _gathered(x: Tensor, order: Tensor, head: Tensor) -> Tensor:
-    """Some heads of [T, H, D], each in its order, as [heads, N, 64, D] that zeros pad."""
-    x = x[order, head[:, None]]
-    if padding := -x.shape[1] % BLOCK:
-        x = torch.nn.functional.pad(x, (0, 0, 0, padding))
-    return x.unflatten(1, (-1, BLOCK))
+def _gathered(x: Tensor, order: Tensor, head: Tensor, count: int) -> Tensor:
+    """Some heads of [T, H, D], each in its order, as [heads, count, 64, D] that zeros pad."""
+    order = torch.nn.functional.pad(order, (0, count * BLOCK - len(x)))
+    rows = x.view(torch.int64)[order, head[:, None]].view(x.dtype)  # indexing costs the same at any width
+    rows[:, len(x) :] = 0
+    return rows.unflatten(1, (count, BLOCK))
 
 
-def _means(blocks: Tensor, lengths: Tensor) -> Tensor:
-    return blocks.sum(2, dtype=torch.float32) / lengths[:, None]
+def _means(x: Tensor, lengths: Tensor) -> Tensor:
+    return x[:, : len(lengths)].sum(2, dtype=torch.float32) / lengths[:, None]

@@ -12,12 +12,20 @@ from jitattn.ops._shared import arguments
 from jitattn.ops.sol_attn.calibration import ORDERS, Calibration
 
 _ENDLESS = 1e4  # no score is this many deviations from its mean
-TAUS = (
-    *(-_ENDLESS, -12.0, -8.0, -6.0, -4.0, -3.0, -2.5),
-    *(x / 8 for x in range(-16, 32)),
-    *(4.0, 4.5, 5.0, 6.0, 7.0, 8.0, 12.0, 16.0, _ENDLESS),
-)
-_CONTENT_COST = 0.002  # in density: content order must gain this much, since finding it takes time
+TRIED_TAUS = (-_ENDLESS, -8, -4, -3, -2, -1.5, -1, -0.5, *(x / 4 for x in range(13)))
+TRIED_TAUS += (3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 10, 12, 16)
+
+
+def refined(tried: Tensor) -> Tensor:
+    """Values at `TRIED_TAUS`, as values at `TAUS`, which divide each step but the first in four."""
+    steps = len(TRIED_TAUS) - 2
+    finer = torch.nn.functional.interpolate(tried[..., 1:], 4 * steps + 1, mode="linear", align_corners=True)
+    return torch.cat([tried[..., :1], finer], 2)
+
+
+TAUS = tuple(refined(torch.tensor([[TRIED_TAUS]], dtype=torch.float64, device="cpu")).flatten().tolist())
+MARGIN = 0.2
+_CONTENT_HANDICAP = 1.02  # on its squared error: content order takes time, so raster order wins a tie
 _BISECTIONS = 40
 _LAST_MOVES = 32
 
@@ -66,38 +74,45 @@ def _integers(values: Sequence[int]) -> Tensor:
     return torch.tensor(values, device="cpu")
 
 
-def check_budget(error: float | None, density: float | None) -> float:
-    """The one that is given."""
+def check_budget(error: float | None, density: float | None, *, margin: float = MARGIN) -> float:
+    """The density, or the error less its margin."""
+    if not 0 <= (margin := arguments.real("margin", margin)) < 1:
+        raise ValueError(f"margin must be at least 0 and below 1, got {margin}")
     if (error is None) == (density is None):
         raise TypeError("give either error or density")
     if error is not None:
         if not 0 <= (error := arguments.real("error", error)) < torch.inf:
             raise ValueError(f"error must be finite, and 0 or more, got {error}")
-        return error
+        return error * (1 - margin)
     if not 0 < (density := arguments.real("density", density)) <= 1:
         raise ValueError(f"density must be above 0 and at most 1, got {density}")
     return density
 
 
 def choose(
-    layers: Sequence[Curves], *, error: float | None = None, density: float | None = None
+    layers: Sequence[Curves],
+    *,
+    error: float | None = None,
+    density: float | None = None,
+    margin: float = MARGIN,
 ) -> list[Calibration]:
     """A calibration for each layer: the least density within `error`, or the least error within `density`.
 
     The budget is for all their heads together, as a root mean square of errors or a mean of densities.
+    `margin` is the share of `error` that is kept back for other inputs.
     """
-    budget = check_budget(error, density)
+    budget = check_budget(error, density, margin=margin)
     if not layers:
         raise ValueError("layers must hold the curves of at least one layer")
     whole = Curves.join(layers)
     sizes = _integers([len(x.density) // x.kv_heads for x in layers for _ in range(x.kv_heads)])
     group = torch.repeat_interleave(sizes)
     errors, densities = whole.squared_error.double(), whole.density.double()
-    surcharge = densities.new_tensor([[0], [_CONTENT_COST]])
+    errors = errors * errors.new_tensor([[1], [_CONTENT_HANDICAP]])
     if error is not None:
-        orders, taus = _cheapest(densities + surcharge, errors, budget**2, group)
+        orders, taus = _cheapest(densities, errors, budget * budget, group)
     elif budget >= (least := densities[..., -1].amax(1).mean().item()):
-        orders, taus = _cheapest(errors * (1 + surcharge) + 1e-12 * surcharge, densities, budget, group)
+        orders, taus = _cheapest(errors, densities, budget, group)
     else:
         raise ValueError(
             f"density must be at least {least + 5e-5:.4f} at this length, since a block's neighbours and "
@@ -123,7 +138,7 @@ def _cheapest(cost: Tensor, spent: Tensor, budget: float, group: Tensor) -> tupl
         orders = sums.new_zeros(groups, len(ORDERS)).index_add_(0, group, sums).argmin(1)
         return orders, taus[each, orders[group]]
 
-    low, high = -60.0, 100.0
+    low, high = -30.0, 100.0
     for _ in range(_BISECTIONS):
         orders, taus = at_price(middle := (low + high) / 2)
         low, high = (low, middle) if spent[each, orders[group], taus].sum() <= total else (middle, high)

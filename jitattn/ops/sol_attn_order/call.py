@@ -22,9 +22,15 @@ class Call(NamedTuple):
     order: Written | None = None  # only a traced graph gives this
 
     def spans(self) -> list[tuple[int, int]]:
-        """Of a checked call: at most three. No token leaves its span, and those outside all stay put."""
+        """Of a checked call: one to three, the longest first. No token leaves its span, or enters one."""
         assert self.sink_start is not None
         tokens, start, count = self.k.shape[1], self.sink_start, self.sink_tokens
         low, high = (start // BLOCK * BLOCK, -(-(start + count) // BLOCK) * BLOCK) if count else (0, 0)
         cuts = sorted({0, low, min(high, tokens), tokens - self.q.shape[1], tokens})
-        return [(a, b) for a, b in pairwise(cuts) if not low <= a < high]
+        spans = [(a, b) for a, b in pairwise(cuts) if not low <= a < high]
+        return sorted(spans, key=lambda x: x[0] - x[1]) or [(0, 1)]
+
+
+def levels(spans: list[tuple[int, int]]) -> int:
+    """How many halvings leave no node with more than one block."""
+    return max((stop - 1) // BLOCK - start // BLOCK for start, stop in spans).bit_length()

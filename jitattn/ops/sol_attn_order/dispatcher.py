@@ -1,7 +1,7 @@
 """The parts of `sol_attn_order`, put together. Importing this registers its custom op."""
 
 from jitattn.ops._shared.dispatch import Dispatcher
-from jitattn.ops.sol_attn_order import checks, reference
+from jitattn.ops.sol_attn_order import checks, plan, reference
 from jitattn.ops.sol_attn_order.call import Call
 
 DISPATCHER = Dispatcher(
@@ -9,6 +9,6 @@ DISPATCHER = Dispatcher(
     Call,
     outputs=checks.outputs,
     check=checks.checked,
-    plan=lambda call, plan: None,
+    plan=plan.make,
     reference=reference.serve,
 )
