@@ -7,8 +7,9 @@ are zeros.
 
 - Warps 0 to 3 run the softmax of each tile's first query block, and warps 4 to 7 that of its second.
 - Warp 8 takes query blocks from a global counter, reads their routes and loads. Warp 9 issues the products.
-- Shared memory is a ring of 7 stages of K and V, 225 KiB. Each stage has a message for every query block.
-  Q passes through the ring to tensor memory: read from shared memory, it would bind the products.
+- Shared memory is a ring of 7 stages of K and V, 225 KiB, or 14 with heads of 64. Each has a message for
+  every query block. Q passes through the ring to tensor memory: from shared memory, it would bind the
+  products.
 """
 
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from ..common import barriers, memory, ptx, signature, tma
 from ..common.barriers import BARRIER_BYTES
 from ..common.hardware import (
     MMA_ROWS,
+    PANEL_COLUMNS,
     PANEL_ROW_BYTES,
     STEP_BYTES,
     WARP_THREADS,
@@ -40,7 +42,7 @@ from ..common.typing import Index, SharedAddress
 from ..mma import sm80 as mma
 from ..mma.panels import along_rows
 from . import blocks
-from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, TILE_BYTES, Problem
+from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, Problem
 from .messages import MASKED_KEYS, MESSAGE_BYTES, QUERIES, STOP, Tensors, Work, send_block, send_means
 from .persistent import Persistent
 
@@ -48,7 +50,6 @@ _PRODUCER, _ISSUER = 8, 9
 _MOST_BLOCKS = 4
 _READERS = (1 << _MOST_BLOCKS) - 1  # in a message's first word
 _PAIR = 0b11  # the readers that are one tile of rows
-_QUERY_STEPS = HEAD_DIM * 2 // STEP_BYTES
 
 
 def _message(ring: Ring, stage: Int32, block: Index) -> SharedAddress:
@@ -101,14 +102,15 @@ def _produce(
     row_tiles: int,
 ) -> None:
     sender, index = Sender(ring, PipelineState.start()), cute.arch.block_idx()[0]
+    tile_bytes = ring.stage_bytes // 2
     while index < problem.total_tiles:
         work = Work.of(problem, index)
         for tile in cutlass.range_constexpr(row_tiles):
             stage, row = sender.acquire(0, QUERIES, [index, 0, 0]), (work.block + 2 * tile) * BLOCK
-            Tensors(maps[:1], 2 * TILE_BYTES).load(stage, row, work.batch, work.head)
+            Tensors(maps[:1], ring.stage_bytes).load(stage, row, work.batch, work.head)
         barriers.wait_for_prior_grid()  # for the route; results are stored only after a later message
-        send_means(sender, Tensors(maps[3:], TILE_BYTES), gRoute, work)
-        _send_exact(sender, Tensors(maps[1:3], TILE_BYTES), gRoute, work, problem)
+        send_means(sender, Tensors(maps[3:], tile_bytes), gRoute, work)
+        _send_exact(sender, Tensors(maps[1:3], tile_bytes), gRoute, work, problem)
         index = cute.arch.grid_dim()[0] + memory.take_ticket(memory.address(gCounters))
     barriers.arrive(sender.acquire(0, STOP, [0, 0, 0])[1], cute.arch.lane_idx() == 0)
 
@@ -123,22 +125,24 @@ def _receive(ring: Ring, state: PipelineState) -> tuple[Int32, Int32]:
 class AttentionSm100(Persistent):
     threads = WARP_THREADS * (_ISSUER + 1)
 
-    def __init__(self, dtype: str, row_tiles: int, stages: int, polynomial: bool) -> None:
-        self.plan = Plan(dtype, 2 * BLOCK, BLOCK, HEAD_DIM, row_tiles, _QUERY_STEPS)
+    def __init__(self, dtype: str, row_tiles: int, stages: int, polynomial: bool, head_dim: int) -> None:
+        self.plan = Plan(dtype, 2 * BLOCK, BLOCK, head_dim, row_tiles, head_dim * 2 // STEP_BYTES)
+        self.panels = head_dim // PANEL_COLUMNS
+        self.tile_bytes = self.panels * PANEL_BYTES
         self.query_blocks, self.polynomial = 2 * row_tiles, polynomial
         self.storage = memory.SharedStorage(
-            ring=stages * 2 * TILE_BYTES,
+            ring=stages * 2 * self.tile_bytes,
             messages=stages * _MOST_BLOCKS * MESSAGE_BYTES,
             steps=steps.STEP_BYTES,
             full=stages * BARRIER_BYTES,
             empty=stages * BARRIER_BYTES,
         )
-        self.ring = Ring(self.storage, stages, 2 * TILE_BYTES)
+        self.ring = Ring(self.storage, stages, 2 * self.tile_bytes)
         self.shared_bytes, self.tmem_columns = self.storage.bytes, self.plan.used_columns
 
     def describe(self, inputs: tuple[cute.Tensor, ...]) -> list[TensorMap]:
         """Q comes two blocks at a time."""
-        return [tma.tile_map(inputs[0], 1, 2 * BLOCK, 2), *blocks.tensor_maps(inputs)[1:]]
+        return [tma.tile_map(inputs[0], 1, 2 * BLOCK, self.panels), *blocks.tensor_maps(inputs)[1:]]
 
     @cute.kernel
     def kernel(
@@ -182,7 +186,7 @@ class AttentionSm100(Persistent):
             while header < QUERIES:
                 for tile in cutlass.range_constexpr(self.plan.row_tiles):
                     if ((header >> 2 * tile) & _PAIR) != 0:
-                        keys = along_rows(self.ring.tile(stage), PANEL_BYTES, _QUERY_STEPS)
+                        keys = along_rows(self.ring.tile(stage), PANEL_BYTES, self.plan.query_steps)
                         issuer.score(issuer.queries(tile), keys)
                         issuer.post_scores()
                         self._add_values(issuer, open_tile, open_stage, open_frees)
@@ -195,9 +199,8 @@ class AttentionSm100(Persistent):
     @cute.jit
     def _add_values(self, issuer: Issuer, tile: Int32, stage: Int32, frees: Int32) -> None:
         if tile >= 0:
-            issuer.add_values(
-                tile, [(self.ring.tile(stage) + TILE_BYTES, self.ring.barrier("empty", stage), frees)]
-            )
+            sV = self.ring.tile(stage) + self.tile_bytes
+            issuer.add_values(tile, [(sV, self.ring.barrier("empty", stage), frees)])
 
     @cute.jit
     def attend(
@@ -214,7 +217,7 @@ class AttentionSm100(Persistent):
             index = ptx.uniform(memory.load(_message(self.ring, stage, 0), 2)[1])
             for tile in cutlass.range_constexpr(self.plan.row_tiles):
                 sQ = self.ring.tile(stage) + (side * BLOCK + first_row) * PANEL_ROW_BYTES
-                words = mma.load_a(sQ, 2 * PANEL_BYTES, range(_QUERY_STEPS))
+                words = mma.load_a(sQ, 2 * PANEL_BYTES, range(self.plan.query_steps))
                 barriers.fence_async()
                 mine.store_queries(words, tile)
                 stage, header = _receive(self.ring, state)
@@ -236,12 +239,15 @@ class AttentionSm100(Persistent):
 
             batch, head, split, first = problem.locate(index)
             for tile in cutlass.range_constexpr(self.plan.row_tiles):
-                rO, block = mine.take_output(tile, 0, HEAD_DIM), 2 * tile + side
+                rO, block = mine.take_output(tile, 0, self.plan.columns), 2 * tile + side
                 if block < problem.tile_blocks:
                     place = (batch, head, split, (first + block) * BLOCK + first_row)
                     blocks.store_result(rO, softmaxes[tile], gOut, gLse, place, self.plan.dtype)
         mine.finish()
 
 
-def build(dtype: str, split: bool, row_tiles: int, stages: int, polynomial: bool) -> signature.Build:
-    return blocks.build(AttentionSm100(dtype, row_tiles, stages, polynomial), dtype, split)
+def build(
+    dtype: str, split: bool, row_tiles: int, stages: int, polynomial: bool, head_dim: int = HEAD_DIM
+) -> signature.Build:
+    attention = AttentionSm100(dtype, row_tiles, stages, polynomial, head_dim)
+    return blocks.build(attention, dtype, split, head_dim)

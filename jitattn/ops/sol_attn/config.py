@@ -94,6 +94,7 @@ _TCGEN05_CONFIGS = [
     Config("tcgen05-4blocks", TCGEN05, tiling=TensorTiling(row_tiles=2, stages=7)),
     Config("tcgen05-2blocks", TCGEN05, tiling=TensorTiling(row_tiles=1, stages=7)),
 ]
+_NARROW_TCGEN05 = Config("tcgen05-4blocks", TCGEN05, tiling=TensorTiling(row_tiles=2, stages=14))
 
 
 def _head_dim(key: KernelKey) -> int:
@@ -109,7 +110,9 @@ def candidates(key: KernelKey) -> list[Config]:
     if WGMMA in facts.families:
         return [_WGMMA_CONFIG]
     if _head_dim(key) != HEAD_DIM:
-        return [_NARROW_TMA] * facts.tma + [_NARROW_CP_ASYNC]
+        return (
+            [_NARROW_TMA] * facts.tma + [_NARROW_CP_ASYNC] + [_NARROW_TCGEN05] * (TCGEN05 in facts.families)
+        )
     # The INT8 kernel spills if it is held to three blocks an SM.
     cp_async = _CP_ASYNC_2_BLOCKS if is_int8(key) else _CP_ASYNC
     if not facts.tma:
