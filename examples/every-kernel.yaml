@@ -5,7 +5,7 @@ kernels:
   - {op: sol_attn_order, dtype: [bf16, fp16], head_dim: [128, 64]}
   - {op: combine}
   - {op: mla_decode, dtype: [bf16, fp16, fp8]}
-  - {op: mla_sparse_decode, head_dim: [576, 512]}
+  - {op: mla_sparse_decode, head_dim: [576, 512], kv_format: [auto, V41, V41_FP4, V32_NO_ROPE, NVFP4]}
   - {op: mla_sparse_prefill, head_dim: [576, 512]}
   - op: paged_attention
     dtype: [bf16, fp16]

@@ -14,7 +14,6 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..attention.formats import SPARSE_FORMATS
 from ..attention.paging import PageTable
 from ..combine import merge
 from ..common import memory, ptx, signature
@@ -22,6 +21,7 @@ from ..common.memory import Vector
 from ..common.signature import Build, Size
 from ..common.typing import GlobalAddress
 from .combine import ROWS_PER_CUT, combine_splits
+from .formats import Sparse
 from .results import Results
 from .rows import DENSE_DIM, VALUE_DIM, Array, Queries
 from .scheduler import FIXED_SPLITS_LOG2, Division
@@ -121,6 +121,10 @@ class DenseDecode(Decode):
 
 
 class SparseDecode(Decode):
+    def __init__(self, attention: Attention, fp8: Sparse, pdl: bool) -> None:
+        super().__init__(attention, "bf16", pdl)
+        self.fp8 = fp8
+
     @cute.jit
     def __call__(
         self,
@@ -135,6 +139,7 @@ class SparseDecode(Decode):
         slots: Int32,
         parts: Int32,
         scale: Float32,
+        interleaved: Boolean,
         extra_topk: Int32,
         sinks: GlobalAddress,
         lengths: GlobalAddress,
@@ -145,8 +150,7 @@ class SparseDecode(Decode):
     ) -> None:
         main = Pool.of(k_cache, indices, indices.shape[2], Vector(lengths, length_step))
         extra = Pool.of(extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step))
-        token_bytes = SPARSE_FORMATS[q.shape[3]].token_bytes
-        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), Int32(token_bytes), scale * ptx.LOG2_E)
+        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), self.fp8, interleaved, scale * ptx.LOG2_E)
         queries = Queries.of(q, 1, by_token=True)
         division = Division.of(Int32(0), queries.requests, parts, slots > 0)
         self.launch(
@@ -203,15 +207,15 @@ def decode(attention: Attention, dtype: str, pdl: bool) -> Build:
     )
 
 
-def sparse_decode(attention: Attention, head_dim: int, pdl: bool) -> Build:
+def sparse_decode(attention: Attention, fp8: Sparse, pdl: bool) -> Build:
     batch, tokens, heads = signature.sizes(3)
 
     def pool() -> tuple[cute.Tensor, cute.Tensor]:
         cache = signature.strided("uint8", *signature.sizes(4))
         return cache, signature.strided("int32", batch, tokens, *signature.sizes(1))
 
-    return SparseDecode(attention, "bf16", pdl), (
-        signature.rows("bf16", batch, tokens, heads, head_dim),
+    return SparseDecode(attention, fp8, pdl), (
+        signature.rows("bf16", batch, tokens, heads, fp8.head_dim),
         *pool(),
         *pool(),
         *_results("bf16", batch, tokens, heads),

@@ -7,17 +7,18 @@ share of them. So main loops need no test.
 """
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from ..attention.formats import Token
 from ..common import barriers, memory, ptx
 from ..common.hardware import WARP_THREADS, WORD_BITS, WORD_BYTES, thread_index, warp_index
 from ..common.typing import Condition, Index, SharedAddress
 from .scheduler import BLOCK, BLOCK_LOG2, Split, bit_length, count_blocks
-from .sources import Keys, Unmasked
+from .sources import Keys, QuantisedKeys, Unmasked
 
 _MOST_SPLITS = 8  # each reads all of the indices, which more and shorter ones would not earn back
 _MOST_BLOCKS = 2**15  # so that the product of two counts fits a word
@@ -40,6 +41,9 @@ class LiveKeys(Unmasked):
         rank = position >> self.run_log2
         run = cute.arch.popc(ptx.ballot(self.live_so_far <= rank))
         return position + ((run - rank) << self.run_log2)
+
+    def in_extra(self, position: Int32) -> Boolean:
+        return cast(QuantisedKeys, self.keys).in_extra(self._original(position))
 
     def entry(self, position: Int32, when: Condition = True, row: Index = 0) -> Int32:
         return self.keys.entry(self._original(position), when, row)

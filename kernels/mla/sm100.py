@@ -19,7 +19,6 @@ from cutlass import Float32, GridConstant, Int32
 
 from ..attention import epilogue
 from ..attention import sm100 as steps
-from ..attention.formats import SPARSE_FORMATS
 from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
 from ..common import barriers, ptx, tma
@@ -40,6 +39,7 @@ from ..mma import sm100 as tcgen05
 from ..mma.panels import along_rows
 from . import launch, tilings
 from .dense_producer import PagedProducer
+from .formats import SPARSE_FORMATS
 from .producer import Producer
 from .results import GROUP, GROUP_BYTES, Results
 from .rows import VALUE_DIM, Queries
@@ -214,9 +214,9 @@ def decode(dtype: str, overlaps: bool, rows: int = ROWS) -> Build:
     return launch.decode(AttentionSm100(producer, overlaps), dtype, pdl=True)
 
 
-def sparse_decode(head_dim: int, overlaps: bool) -> Build:
-    producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), _storage("bf16"))
-    return launch.sparse_decode(AttentionSm100(producer, overlaps), head_dim, pdl=True)
+def sparse_decode(kv_format: str, overlaps: bool) -> Build:
+    producer = QuantisedProducer(SPARSE_FORMATS[kv_format](), _storage("bf16"))
+    return launch.sparse_decode(AttentionSm100(producer, overlaps), producer.fp8, pdl=True)
 
 
 def sparse_prefill(head_dim: int, overlaps: bool) -> Build:

@@ -21,7 +21,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import epilogue, mask
-from ..attention.formats import SPARSE_FORMATS, Fp8, StagedToken, Token, to_fp16
+from ..attention.formats import Fp8, StagedToken, Token, to_fp16
 from ..attention.fp8 import Fp8Tiles
 from ..attention.softmax import Softmax
 from ..common import barriers, memory, ptx
@@ -42,11 +42,12 @@ from ..common.typing import GlobalAddress, Index, SharedAddress, Word
 from ..mma import fragments
 from ..mma import sm80 as mma
 from . import launch
+from .formats import SPARSE_FORMATS
 from .results import GROUP, GROUP_BYTES, Results, spoil
 from .rows import DENSE_DIM, VALUE_DIM, Queries, Row
 from .scheduler import BLOCK, STATE_WORDS, Scheduler, Split, pin
 from .skipping import Surveyors
-from .sources import TRAILER_BYTES, Keys, PagedKeys, Source
+from .sources import Keys, PagedKeys, Source
 
 _ROW_LANES_LOG2 = 3  # eight lanes load a key
 _HEAD_BYTES = 512  # of a `StagedToken`
@@ -85,6 +86,7 @@ class Tile:
     at: SharedAddress
     free_stage: Int32  # where the next load may go
     rKeys: cute.Tensor | None = None  # for a kernel that keeps them between its two products
+    fp8: cutlass.Constexpr = None  # and their format
 
 
 def _until(keys: Keys, stop: Int32) -> Keys:
@@ -119,7 +121,7 @@ class AttentionSm80:
         self.tiles_ahead = tiling.stages - (fp8 is None)
         self.valid_tiles = 2 * tiling.stages  # whose keys' validity is kept, a byte each
         self.stage_bytes = self.keys * (
-            fp8.token_bytes + fp8.trailer_bytes
+            fp8.staged_bytes + fp8.trailer_bytes
             if fp8
             else -(-self.row_bytes // PANEL_ROW_BYTES) * PANEL_ROW_BYTES
         )
@@ -207,7 +209,7 @@ class AttentionSm80:
             # Hidden from the compiler, which would keep each sum with the position as a counter of its own.
             position = ptx.pure("mov.b32 $0, $1;", Int32, counter)
             # S = Q K^T, summed over the warps that share these rows. Another tile's loads start meanwhile.
-            tile = self._next_tile((position >> self.keys.bit_length() - 1) & (self.tiling.stages - 1))
+            tile = self._next_tile(keys, position)
             refill = partial(self._load, tile.free_stage, keys, position + ahead, following)
             self._scores(rS, q, tile, row_warp, share, refill)
             following = self._look_up(keys, position + ahead + self.keys, stop)
@@ -241,16 +243,15 @@ class AttentionSm80:
 
     def _staged(self, stage: Index, row: Int32) -> StagedToken:
         assert self.fp8
-        at, size = self.smem["ring"] + stage * self.stage_bytes, self.fp8.token_bytes
+        at, size = self.smem["ring"] + stage * self.stage_bytes, self.fp8.staged_bytes
         return StagedToken(
             head=at + row * _HEAD_BYTES,
             tail=at + self.keys * _HEAD_BYTES + row * (size - _HEAD_BYTES),
-            trailer=at + self.keys * size + row * TRAILER_BYTES,
+            trailer=at + self.keys * size + row * self.fp8.trailer_bytes,
         )
 
-    def _stage(self, token: Token, to: StagedToken) -> None:
-        assert self.fp8
-        self.fp8.stage(token, to, self.fp8.alignment)
+    def _stage(self, fp8: Fp8, token: Token, to: StagedToken) -> None:
+        fp8.stage(token, to, fp8.alignment)
 
     def _validity(self, position: Int32) -> SharedAddress:
         return self.smem["valid"] + (position & (self.valid_tiles * self.keys - 1))
@@ -259,7 +260,7 @@ class AttentionSm80:
         for row, entry in zip(self._tile_rows(), entries, strict=True):
             token = keys.token(position, entry, row)
             if self.fp8:
-                self._stage(token, self._staged(stage, row))
+                self._stage(self.fp8.at(keys, position), token, self._staged(stage, row))
             else:
                 tile = self.smem["ring"] + stage * self.stage_bytes
                 memory.copy_row(tile, row, self.panel_bytes, token.data, token.valid, self.row_bytes)
@@ -267,16 +268,22 @@ class AttentionSm80:
             memory.store(self._validity(position) + row, [ptx.ballot(token.valid)], when=leads)
         cute.arch.cp_async_commit_group()
 
-    def _next_tile(self, stage: Int32) -> Tile:
+    def _wait_for_stage(self, position: Int32) -> Int32:
+        stage = (position >> self.keys.bit_length() - 1) & (self.tiling.stages - 1)
         cute.arch.cp_async_wait_group(self.tiles_ahead - 1)
         cute.arch.sync_threads()
+        return stage
+
+    def _next_tile(self, keys: Keys, position: Int32) -> Tile:
+        stage = self._wait_for_stage(position)
         if not self.fp8:
             return Tile(stage, self.smem["ring"] + stage * self.stage_bytes, free_stage=stage ^ 1)
         panels = [self.smem["widened"] + i * self.panel_bytes for i in range(self.panels)]
+        fp8 = self.fp8.at(keys, position)
         for row in self._tile_rows():
-            words = self.fp8.fetch(self._staged(stage, row))
-            self.fp8.store_plain(words, panels, row)
-            self.fp8.expand(words, panels, row)
+            words = fp8.fetch(self._staged(stage, row))
+            fp8.store_plain(words, panels, row)
+            fp8.expand(words, panels, row)
         cute.arch.sync_threads()
         return Tile(stage, panels[0], free_stage=stage)
 
@@ -420,9 +427,9 @@ def decode(dtype: str, pdl: bool, native_fp8: bool, **tiling: int) -> Build:
     return launch.decode(AttentionSm80(dtype, DENSE_DIM, fp8, Tiling(**tiling), pdl), dtype, pdl)
 
 
-def sparse_decode(head_dim: int, pdl: bool, **tiling: int) -> Build:
-    attention = AttentionSm80("bf16", head_dim, SPARSE_FORMATS[head_dim](), Tiling(**tiling), pdl)
-    return launch.sparse_decode(attention, head_dim, pdl)
+def sparse_decode(kv_format: str, pdl: bool, **tiling: int) -> Build:
+    fp8 = SPARSE_FORMATS[kv_format]()
+    return launch.sparse_decode(AttentionSm80("bf16", fp8.head_dim, fp8, Tiling(**tiling), pdl), fp8, pdl)
 
 
 def sparse_prefill(head_dim: int, pdl: bool, **tiling: int) -> Build:

@@ -16,7 +16,6 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, GridConstant, Int32
 
-from ..attention.formats import SPARSE_FORMATS
 from ..attention.softmax import Softmax
 from ..common import barriers, memory, ptx, tma
 from ..common.hardware import (
@@ -41,6 +40,7 @@ from ..mma.panels import Shared, along_rows
 from . import launch, tilings
 from .accumulators import Direct, Handover, Transposed
 from .dense_producer import PagedProducer
+from .formats import SPARSE_FORMATS
 from .producer import Producer
 from .results import Results
 from .rows import Queries
@@ -283,10 +283,10 @@ def decode(dtype: str) -> Build:
     return launch.decode(AttentionSm90(PagedProducer(dtype, Storage(tiling.stages)), tiling), dtype, pdl=True)
 
 
-def sparse_decode(head_dim: int) -> Build:
+def sparse_decode(kv_format: str) -> Build:
     tiling = tilings.WGMMA_SPARSE_DECODE
-    producer = QuantisedProducer(SPARSE_FORMATS[head_dim](), Storage(tiling.stages))
-    return launch.sparse_decode(AttentionSm90(producer, tiling), head_dim, pdl=True)
+    producer = QuantisedProducer(SPARSE_FORMATS[kv_format](), Storage(tiling.stages))
+    return launch.sparse_decode(AttentionSm90(producer, tiling), producer.fp8, pdl=True)
 
 
 def sparse_prefill(head_dim: int) -> Build:

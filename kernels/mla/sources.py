@@ -12,9 +12,9 @@ from typing import Protocol, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ..attention.formats import Fp8With512, Token
+from ..attention.formats import Token
 from ..attention.mask import Mask
 from ..attention.paging import PageTable, is_below, read_index
 from ..common import memory, ptx
@@ -26,7 +26,6 @@ from .scheduler import BLOCK, pin
 
 _LINE_ENTRIES = 32  # of a table or of indices, in a line of the caches
 _PREFETCHED_LINES = 64
-TRAILER_BYTES = Fp8With512.trailer_bytes
 
 
 class Keys(Protocol):
@@ -231,14 +230,15 @@ class SelectedKeys(Unmasked):
 
 @dataclass(frozen=True)
 class Quantised:
-    """Sparse decode: two FP8 pools in one softmax. The extra pool's keys start at a whole block."""
+    """Sparse decode: two quantised pools in one softmax. The extra pool's keys start at a whole block."""
 
     dense = False
 
     main: Pool
     extra: Pool
     tokens: Divisor  # s_q
-    token_bytes: Int32  # between the data of a page's tokens
+    fp8: cutlass.Constexpr  # the format
+    interleaved: Boolean  # whether each token's trailer follows its data, if the format allows that
     scale: Float32
 
     def _lengths(self, batch: Int32, when: Condition) -> tuple[Int32, Int32, Int32]:
@@ -276,6 +276,9 @@ class QuantisedKeys(Unmasked):
     main_entries: GlobalAddress
     extra_entries: GlobalAddress
 
+    def in_extra(self, position: Int32) -> Boolean:
+        return position >= self.extra_start
+
     def _of_pool(self, position: Int32, field: str) -> Register:
         pools = (self.source.main, self.source.extra)
         return ptx.select(position < self.extra_start, *map(attrgetter(field), pools))
@@ -289,14 +292,23 @@ class QuantisedKeys(Unmasked):
     def token(self, position: Int32, entry: Int32, row: Index = 0) -> Token:
         size = Divisor(*(self._of_pool(position, f"page_size.{x}") for x in ("value", "multiplier", "shift")))
         page, offset = size.divide(entry)
-        token_bytes = self.source.token_bytes
+        data, trailer = self.source.fp8.at(self, position).sizes()
         at = self._of_pool(position, "at") + Int64(page) * self._of_pool(position, "page_bytes")
         valid = is_below(entry, self._of_pool(position, "tokens"))
+        rows, steps = size.value, (data, trailer)  # of data before the first trailer, and between tokens
+        if self.source.fp8.may_interleave:
+            rows = ptx.select(self.source.interleaved, 1, rows)
+            steps = tuple(ptx.select(self.source.interleaved, data + trailer, x) for x in steps)
         return Token(
             valid,
-            at + Int64(offset * token_bytes),
-            at + Int64(size.value * token_bytes + offset * TRAILER_BYTES),
+            at + _product(offset, steps[0]),
+            at + _product(rows, data) + _product(offset, steps[1]),
         )
+
+
+def _product(a: Index, b: Index) -> Int64:
+    """Of two that are not negative. A page may be larger than a word can count."""
+    return Int64(Uint32(a)) * Int64(Uint32(b))
 
 
 Source: TypeAlias = Paged | Selected | Quantised

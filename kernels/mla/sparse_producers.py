@@ -12,7 +12,6 @@ from ..attention.formats import Fp8, Token
 from ..common import barriers, memory, ptx
 from ..common.hardware import (
     MMA_ROWS,
-    PANEL_COLUMNS,
     PANEL_ROW_BYTES,
     WARP_THREADS,
     WARPGROUP_THREADS,
@@ -21,6 +20,7 @@ from ..common.hardware import (
 )
 from ..common.tma import TensorMap
 from ..common.typing import GlobalAddress, SharedAddress, Word
+from .formats import Sparse
 from .producer import PASSES, Producer, lane_index, row_in_warp, warp_row
 from .rows import Queries
 from .scheduler import BLOCK, Split
@@ -104,7 +104,7 @@ class GatherProducer(SparseProducer):
 
 
 class QuantisedProducer(SparseProducer):
-    """Selected FP8 rows, through registers. This producer is what binds.
+    """Selected quantised rows, through registers. This producer is what binds.
 
     L2 prefetches run two blocks ahead. Neighbouring tiles of rows take the blocks in turn, and even a lone
     tile is fastest when it prefetches every other one. The assembler gives all the loads one counter, so that
@@ -113,23 +113,28 @@ class QuantisedProducer(SparseProducer):
 
     needs_fence = True
 
-    def __init__(self, fp8: Fp8, smem: Storage) -> None:
-        self.fp8, self.head_dim, self.smem = fp8, fp8.panels * PANEL_COLUMNS, smem
+    def __init__(self, fp8: Sparse, smem: Storage) -> None:
+        self.fp8, self.head_dim, self.smem = fp8, fp8.head_dim, smem
+
+    def _format(self, keys: Keys, block: Int32) -> Fp8:
+        return self.fp8.at(keys, block * BLOCK)
 
     def _find(self, keys: Keys, block: Int32, entry: Int32) -> list[GlobalAddress]:
         """The addresses of the row that this lane looks up, the first 0 if it is invalid; and prefetch it."""
         token = keys.token(block * BLOCK, entry)
         my_turn = ((block ^ cute.arch.block_idx()[0]) & 1) == 0
-        self.fp8.prefetch(replace(token, valid=token.valid & my_turn), lane_index() >> 4)
+        self._format(keys, block).prefetch(token.only_if(my_turn), lane_index() >> 4)
         return [ptx.select(token.valid, token.data, Int64(0)), token.trailer]
 
-    def _fetch(self, found: list[GlobalAddress], first_step: int, after: Word | int = 0) -> list[Word]:
+    def _fetch(
+        self, fp8: Fp8, found: list[GlobalAddress], first_step: int, after: Word | int = 0
+    ) -> list[Word]:
         """Start a batch once the word `after` has landed. It rides in bits that a shuffle ignores."""
         words = []
         for lane in (row_in_warp(first_step + i) + after * WARP_THREADS for i in (0, 1)):
             data = ptx.shuffle(found[0], lane)
             trailer = ptx.shuffle(found[1], lane) if self.fp8.trailer_bytes else data
-            words += self.fp8.fetch(Token(data != 0, data, trailer))
+            words += fp8.fetch(Token(data != 0, data, trailer))
         return words
 
     def _write(
@@ -151,25 +156,27 @@ class QuantisedProducer(SparseProducer):
         rFound = ptx.registers(4, Int64)  # for this block and the next
         ptx.write(rFound, [x for i in (0, 1) for x in self._find(keys, split.first + i, entries[i])])
         rWords = ptx.registers(2 * self.fp8.words, Int32)
-        ptx.write(rWords, self._fetch(ptx.read(rFound), 0))
+        ptx.write(rWords, self._fetch(self._format(keys, split.first), ptx.read(rFound), 0))
 
         entry = entries[2]
         for block in cutlass.range(split.first, split.stop, unroll=1):
             found = ptx.read(rFound)
             ptx.write(rFound, found[2:] + self._find(keys, block + 2, entry))
             entry = self.entry(keys, block + 3, split)
-            self._send_block(position, rWords, found)
+            self._send_block(position, rWords, found, [self._format(keys, block + i) for i in (0, 1)])
 
-    def _send_block(self, position: Position, rWords: cute.Tensor, found: list[GlobalAddress]) -> None:
+    def _send_block(
+        self, position: Position, rWords: cute.Tensor, found: list[GlobalAddress], formats: list[Fp8]
+    ) -> None:
         (first, first_full), (second, second_full) = (self.acquire_half(position, half) for half in (0, 1))
         panels = [*first.values(), *second.values()]
         self.note_validity(position, found[0] != 0)
-        for step, following in ((0, (found, 2)), (2, (found[2:], 0))):
+        for step, following in ((0, (formats[0], found, 2)), (2, (formats[1], found[2:], 0))):
             words = ptx.read(rWords)
             # First, to free registers for the next batch.
             self._write(self.fp8.store_plain, words, panels, step)
             ptx.write(rWords, self._fetch(*following, after=words[0]))
-            self._write(self.fp8.expand, words, panels, step)
+            self._write(formats[0].expand, words, panels, step)
         for full in (first_full, second_full):
             barriers.arrive(full, count=2)
         position.buffer.advance(self.smem.buffers)

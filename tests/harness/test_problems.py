@@ -36,6 +36,7 @@ SMALL = [
     ("mla_decode", {"batch": 1, "tokens": 1, "heads": 16, "dtype": "fp16", "page_size": 128}),
     ("mla_sparse_decode", {"batch": 5, "tokens": 2, "heads": 4, "topk": 70, "head_dim": 512}),
     ("mla_sparse_decode", {"batch": 1, "tokens": 1, "heads": 4, "topk": 300, "head_dim": 576}),
+    ("mla_sparse_decode", {"batch": 2, "heads": 4, "topk": 70, "head_dim": 512, "kv_format": "V41_FP4"}),
     ("mla_sparse_prefill", {"tokens": 9, "heads": 4, "topk": 70, "head_dim": 576}),
     (
         "paged_attention",

@@ -160,6 +160,7 @@ def mla_sparse_decode(device):
                 **_DECODED,
                 "extra_k_cache": extra,
                 "extra_indices": extra_indices,
+                "interleaved": False,
                 "extra_topk": 11,
                 "lengths": lengths,
                 "length_step": 8,

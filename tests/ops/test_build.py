@@ -44,11 +44,12 @@ PAGED = {
         {"head_dim": 56, "kv_dtype": "fp8", "softcap": True, "query_masks": True},
     ],
 }
-# sm90 builds all choices of the other operators. sm100 and sm120 have many configs, and share these out.
+# sm90 builds most choices of the other operators. sm100 and sm120 have many configs, and share these out.
 SHARES = {
+    "sm90": {"mla_sparse_decode": [{"head_dim": [576, 512]}, {"head_dim": 512, "kv_format": "V41_FP4"}]},
     "sm100": {
         "sol_attn": [{"splits": 2}, {"splits": 1, "head_dim": 64}, {"splits": 2, "precision": "int8"}],
-        "mla_sparse_decode": [{"head_dim": 576}],
+        "mla_sparse_decode": [{"head_dim": 576, "kv_format": "NVFP4"}],
         "mla_sparse_prefill": [{"head_dim": 512}],
     },
     "sm120": {

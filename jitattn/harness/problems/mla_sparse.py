@@ -1,4 +1,4 @@
-"""Sparse MLA over an FP8 cache and over bf16 keys, beside FlashMLA. Indices are random and distinct."""
+"""Sparse MLA over a quantised cache and over bf16 keys, beside FlashMLA. Indices are random and distinct."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -22,6 +22,7 @@ from jitattn.ops.mla.formats import DEFAULTS, FORMATS
 
 CONTEXT = 32768
 _PAGE_SIZE = 64
+_NEWER = [name for name in FORMATS if name not in DEFAULTS.values()]
 _PEER_HEADS = 64  # FlashMLA takes no fewer
 _DRAWN_AT_ONCE = 2**27
 _LOOSE = Limits(l2=TOLERANCE), Limits(TOLERANCE)  # of the output and the LSE; the strict are FlashMLA's
@@ -32,6 +33,10 @@ _STRICT_PREFILL = Limits(8e-4, 3.01 / 128, 7e-6), Limits(1e-6, 2.01 / 65536, 1e-
 def _strays(count: int, *shape: int, device: str) -> Tensor:
     """Indices of which a few are out of range on either side."""
     return torch.randint(-count // 20, count + count // 20, shape, dtype=torch.int32, device=device)
+
+
+def _quantised(keys: Tensor, kv_format: str) -> Tensor:
+    return mla.quantize_k_cache(keys, kv_format, use_legacy=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Sparse(Sizes):
     late: bool = False
     batch_invariant: bool = False
     kv_format: str = "auto"
+    extra_topk: int = 0  # of a second pool with as many keys
 
     def keys(self, device: str) -> Iterator[Tensor]:
         """Each request's, [context, 1, D]."""
@@ -78,14 +84,13 @@ class Sparse(Sizes):
         return torch.randn(self.heads, device=device) + 5 * self.strict if self.sinks else None
 
     def problem(
-        self, bind: Callable[..., Any], q: Tensor, sink: Any, check: Check, indices: Tensor
+        self, bind: Callable[..., Any], q: Tensor, sink: Any, check: Check, pools: list[tuple[Tensor, Tensor]]
     ) -> Problem:
-        """`bind` takes a module with FlashMLA's interface, q and the sinks."""
-        pairs, more = int((indices >= 0).sum()), max(0, _PEER_HEADS - self.heads)
-        token_bytes = (
-            FORMATS[DEFAULTS[self.head_dim]].token_bytes if isinstance(self, Decode) else 2 * self.head_dim
-        )
-        moved = pairs * token_bytes if self.tokens * self.topk <= self.context else 0  # else they overlap
+        """`bind` takes a module with FlashMLA's interface, q and the sinks. Pools are keys and indices."""
+        counts = [(int((x >= 0).sum()), keys.shape[-1] * keys.element_size()) for keys, x in pools]
+        pairs, more = sum(count for count, _ in counts), max(0, _PEER_HEADS - self.heads)
+        are_distinct = self.tokens * self.topk <= self.context
+        moved = sum(count * size for count, size in counts) if are_distinct else 0
 
         def padded(module: Any) -> Call:
             return bind(module, F.pad(q, (0, 0, 0, more)), sink if sink is None else F.pad(sink, (0, more)))
@@ -98,29 +103,41 @@ class Sparse(Sizes):
 class Decode(Sparse):
     op = "mla_sparse_decode"
 
+    def _pool(self, kv_format: str, device: str) -> tuple[Tensor, Tensor]:
+        pages = (x.unflatten(0, (-1, _PAGE_SIZE)) for x in self.keys(device))
+        return torch.cat([_quantised(x, kv_format) for x in pages]), self.indices(device)
+
     def make(self, device: str) -> Problem:
         q = torch.randn(self.batch, self.tokens, self.heads, self.head_dim, device=device)
         q, scale, rows = q.clamp(-1, 1).bfloat16(), self.head_dim**-0.55, spread(self.batch, SAMPLED)
-        keys = torch.cat([mla.quantize_k_cache(x.unflatten(0, (-1, _PAGE_SIZE))) for x in self.keys(device)])
-        indices, sink = self.indices(device), self.sink(device)
+        extra_format = DEFAULTS[self.head_dim] if self.kv_format == "auto" else self.kv_format
+        main_format = extra_format.removesuffix("_FP4")
         lengths = ints([self.topk, 0, 70], device) if self.lengths else None
-        options = {"softmax_scale": scale, "is_fp8_kvcache": True, "indices": indices, "topk_length": lengths}
-        pools = [(keys, indices[rows], lengths)]
+        pools, sink = [(*self._pool(main_format, device), lengths)], self.sink(device)
         if self.lengths:
-            extra = mla.quantize_k_cache(0.1 * torch.randn(50, 6, 1, self.head_dim, device=device))
+            extra = _quantised(0.1 * torch.randn(50, 6, 1, self.head_dim, device=device), extra_format)
             pools.append(
                 (extra, _strays(300, 3, self.tokens, 100, device=device), ints([37, 0, 100], device))
             )
-            names = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
-            options.update(zip(names, pools[1], strict=True))
+        elif self.extra_topk:
+            pools.append((*replace(self, topk=self.extra_topk)._pool(extra_format, device), None))
+        names = ("indices", "topk_length", "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
+        cache, *given = (x for pool in pools for x in pool)
+        options = {"softmax_scale": scale, "is_fp8_kvcache": True, **dict(zip(names, given, strict=False))}
+        if self.kv_format != "auto":
+            options |= {"kv_format": main_format, "use_legacy": False}
 
         def bind(module: Any, q: Tensor, sink: Tensor | None) -> Call:
-            call = (q, keys, None, None, VALUE_DIM, *module.get_mla_metadata())
+            call = (q, cache, None, None, VALUE_DIM, *module.get_mla_metadata())
             return partial(module.flash_mla_with_kvcache, *call, attn_sink=sink, **options)
 
+        def answer() -> tuple[Tensor, Tensor]:
+            sampled = [(keys, indices[rows], counts) for keys, indices, counts in pools]
+            return reference.sparse_decode(q[rows], sampled, scale, sink, main_format, interleaved=True)
+
         out, lse = _STRICT_DECODE if self.strict else _LOOSE
-        check = against(lambda: reference.sparse_decode(q[rows], pools, scale, sink), rows, out=out, lse=lse)
-        return self.problem(bind, q, sink, check, indices)
+        made = self.problem(bind, q, sink, against(answer, rows, out=out, lse=lse), [x[:2] for x in pools])
+        return made if self.kv_format == "auto" else made._replace(peers=dict)  # the peer lacks the others
 
 
 class Prefill(Sparse):
@@ -151,7 +168,8 @@ class Prefill(Sparse):
             return partial(fa3.flash_attn_with_kvcache, query, k, v, qv=qv, softmax_scale=scale, **table)
 
         out, lse = _STRICT_PREFILL if self.strict else _LOOSE
-        made = self.problem(bind, q, sink, against(answer, rows, out=out, max_logits=lse, lse=lse), indices)
+        check = against(answer, rows, out=out, max_logits=lse, lse=lse)
+        made = self.problem(bind, q, sink, check, [(kv, indices)])
         if self.tokens > 1:
             return made
         return made._replace(peers=lambda: made.peers() | peers.peer("FlashAttention-3", as_pages_of_one))
@@ -168,6 +186,11 @@ def selftest() -> dict[str, Cases]:
             )
             cases[f"{name} late, 150 valid"] = replace(sizes, context=384, valid=150, late=True)
         prefill[f"{name} two decodes, late"] = Prefill(2, 1, heads, 2048, head_dim, 2048, late=True)
+    for name, heads in product(_NEWER, (9, 24, 128)):
+        sizes = Decode(3, 2, heads, 211, FORMATS[name].head_dim, 256, kv_format=name)
+        extras = {"lengths": True, "strict": True} if heads < 128 else {"extra_topk": 70, "late": True}
+        decode[f"{name} h_q={heads}, two pools"] = replace(sizes, **extras)
+    decode["V41_FP4 h_q=9 b=12"] = Decode(12, 1, 9, 128, 512, 256, kv_format="V41_FP4", extra_topk=200)
     decode["d=512 h_q=9 b=40, late, 700 valid"] = Decode(40, 1, 9, 1024, 512, 1024, valid=700, late=True)
     return {"mla_sparse_decode": decode, "mla_sparse_prefill": prefill}
 
@@ -178,6 +201,12 @@ def bench(seed: int) -> dict[str, Benchmark]:
     decode["b=64 s_q=1 h_q=128, 512 valid"] = Decode(64, 1, 128, valid=512)
     for batch in (2, 128):
         decode[f"b={batch} s_q=2 h_q=128, batch-invariant"] = Decode(batch, 2, 128, batch_invariant=True)
+    for name, heads in product(("auto", *_NEWER), (16, 64)):
+        head_dim = 576 if name == "NVFP4" else 512
+        sizes = Decode(64, 1, heads, head_dim=head_dim, kv_format=name)
+        if name not in ("NVFP4", "V32_NO_ROPE"):  # as V4 calls it: a window, and compressed keys
+            sizes = replace(sizes, topk=128, extra_topk=1024, context=8192)
+        decode[f"b=64 s_q=1 h_q={heads} {name.replace('auto', 'V4')}"] = sizes
     decode |= {f"b={b} s_q=1 h_q=16 bf16 cache": Prefill(b, 1, 16, sinks=False) for b in (1, 16)}
     prefill = {
         "d=512 h_q=64 topk=512": Prefill(1, 4096, 64, 512, 512),
@@ -195,7 +224,9 @@ def _tunable(kind: type[Sparse], varied: str, sizes: tuple[int, ...]) -> Tunable
         )  # it exists twice while it is joined
         context = -(-max(min(CONTEXT, most), topk) // _PAGE_SIZE) * _PAGE_SIZE
         name = f"b={batch} s_q={key.tokens} h_q={key.heads} topk={topk}"
-        return {name: kind(batch, key.tokens, key.heads, topk, head_dim, context)}
+        kv_format = key.fields.get("kv_format", "auto")
+        sizes = kind(batch, key.tokens, key.heads, topk, head_dim, context, kv_format=kv_format)
+        return {name: replace(sizes, extra_topk=topk) if kv_format == "V41_FP4" else sizes}
 
     usual = product(sizes, (16, 64, 128), (512, 2048))
     return Tunable([{"tokens": 1, varied: n, "heads": heads, "topk": topk} for n, heads, topk in usual], at)

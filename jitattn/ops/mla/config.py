@@ -135,7 +135,7 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
     facts, operation = ARCHITECTURES[key.arch], key.op.removeprefix("mla_")
     params = {"dtype": key.dtype} if operation == "decode" else {"head_dim": key["head_dim"]}
     if operation == "sparse_decode":
-        kv_format(key)
+        params = {"kv_format": kv_format(key)}
     if config.tiling:
         params |= asdict(config.tiling)
         params["pdl"] = facts.pdl

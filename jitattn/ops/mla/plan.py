@@ -46,8 +46,6 @@ def sparse_decode(call: SparseDecode, plan: Plan) -> None:
     (batch, tokens, heads, head_dim), topk = call.q.shape, call.indices.shape[2]
     name = checks.format_of(call.pools()[-1][0], call.kv_format)
     name = "auto" if name == formats.DEFAULTS[head_dim] else name
-    if name != "auto":
-        return
     config, kernels = plan.select(
         MLA_SPARSE_DECODE, batch, tokens, heads, topk, head_dim, "bf16", call.batch_invariant, name
     )
