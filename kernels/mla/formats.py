@@ -59,6 +59,10 @@ def _expand_e4m3(
 class Sparse(Fp8):
     may_interleave = False  # whether each token's trailer may follow its data
 
+    def of_pool(self, index: int) -> "Sparse":
+        """The format of the main pool, 0, or of the extra one."""
+        return self
+
     def group_scales(self, token: StagedToken, group: Int32, quarter: Int32) -> list[Word]:
         """For each panel, the same bf16 twice."""
         raise NotImplementedError
@@ -130,11 +134,11 @@ class V41(Sparse):
         return _trailer_word(token, self.trailer_bytes) + _lines(token, 0, 128, 256, 384)
 
     def expand(self, words: list[Word], panels: list[SharedAddress], row: Int32, scales: Any = None) -> None:
-        def scale_of(group: int) -> Word:
-            four = ptx.shuffle(words[0], group, width=4)
-            return e8m0_to_bf16(ptx.permute(four, 0, 0x4440 + (lane_in_token() >> 1)))
-
-        _expand_e4m3(words[1:], panels, row, scale_of)
+        # Each four lanes have one panel of every group, and each of them converts its scales in one group.
+        lane = lane_in_token()
+        low, high = (e8m0_to_bf16(ptx.permute(words[0], 0, 0x4440 + i + (lane >> 1 & 2))) for i in (0, 1))
+        both, twice = ptx.permute(low, high, 0x5410), 0x1010 + (lane & 2) * 0x1111
+        _expand_e4m3(words[1:], panels, row, lambda i: ptx.permute(ptx.shuffle(both, i, width=4), 0, twice))
 
     def group_scales(self, token: StagedToken, group: Int32, quarter: Int32) -> list[Word]:
         (four,) = memory.load(token.trailer + group * WORD_BYTES)
@@ -216,6 +220,9 @@ class V41WithFp4(V41):
     def __init__(self, in_extra: Boolean | None = None) -> None:
         super().__init__()
         self.in_extra = in_extra
+
+    def of_pool(self, index: int) -> Sparse:
+        return (V41(), Fp4())[index]
 
     def at(self, keys: Any, position: Int32) -> "V41WithFp4":
         return V41WithFp4(keys.in_extra(position))

@@ -25,7 +25,7 @@ from .formats import Sparse
 from .results import Results
 from .rows import DENSE_DIM, VALUE_DIM, Array, Queries
 from .scheduler import FIXED_SPLITS_LOG2, Division
-from .sources import Paged, Pool, Quantised, Selected, Source
+from .sources import Paged, Pool, Quantised, Selected, Source, Spacing
 
 _LONGEST = 2**30  # keys, so that positions well past a request's end still fit a word
 _MERGING_BLOCKS = 512  # about as many as a GPU holds at once
@@ -148,9 +148,15 @@ class SparseDecode(Decode):
         extra_length_step: Int64,
         stream: CUstream,
     ) -> None:
-        main = Pool.of(k_cache, indices, indices.shape[2], Vector(lengths, length_step))
-        extra = Pool.of(extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step))
-        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), self.fp8, interleaved, scale * ptx.LOG2_E)
+        fp8, together = self.fp8, interleaved & self.fp8.may_interleave
+        spacing = Spacing.of(k_cache, *fp8.of_pool(0).sizes(), together)
+        main = Pool.of(k_cache, indices, indices.shape[2], Vector(lengths, length_step), spacing)
+        spacing = Spacing.of(extra_k_cache, *fp8.of_pool(1).sizes(), together)
+        extra = Pool.of(
+            extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step), spacing
+        )
+        steps = None if cutlass.const_expr(fp8.may_interleave) else fp8.sizes()
+        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), steps, scale * ptx.LOG2_E)
         queries = Queries.of(q, 1, by_token=True)
         division = Division.of(Int32(0), queries.requests, parts, slots > 0)
         self.launch(

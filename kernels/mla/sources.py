@@ -144,6 +144,20 @@ class PagedKeys:
 
 
 @dataclass(frozen=True)
+class Spacing:
+    """In bytes: between tokens' data, between their trailers, and before a page's first trailer."""
+
+    data: Int32
+    trailer: Int32
+    first_trailer: Int64
+
+    @staticmethod
+    def of(cache: cute.Tensor, data: int, trailer: int, interleaved: Condition) -> "Spacing":
+        steps = (ptx.select(interleaved, data + trailer, step) for step in (data, trailer))
+        return Spacing(*steps, Int64(ptx.select(interleaved, 1, Int32(cache.shape[1]))) * data)
+
+
+@dataclass(frozen=True)
 class Pool:
     """A cache that is reached by index, with the indices [batch, token, topk] into it."""
 
@@ -157,9 +171,12 @@ class Pool:
     index_step: Int64
     topk: Int32
     lengths: Vector  # by batch
+    spacing: Spacing | None  # of a quantised cache
 
     @staticmethod
-    def of(cache: cute.Tensor, indices: cute.Tensor, topk: Int32, lengths: Vector) -> "Pool":
+    def of(
+        cache: cute.Tensor, indices: cute.Tensor, topk: Int32, lengths: Vector, spacing: Spacing | None = None
+    ) -> "Pool":
         pages, page_size = cache.shape[0], Int32(cache.shape[1])
         return Pool(
             memory.address(cache),
@@ -172,6 +189,7 @@ class Pool:
             memory.stride_bytes(indices, 2),
             topk,
             lengths,
+            spacing,
         )
 
     def length(self, batch: Int32, when: Condition) -> Int32:
@@ -237,8 +255,7 @@ class Quantised:
     main: Pool
     extra: Pool
     tokens: Divisor  # s_q
-    fp8: cutlass.Constexpr  # the format
-    interleaved: Boolean  # whether each token's trailer follows its data, if the format allows that
+    fixed_steps: cutlass.Constexpr  # those of both pools' `Spacing`, if the format has only one
     scale: Float32
 
     def _lengths(self, batch: Int32, when: Condition) -> tuple[Int32, Int32, Int32]:
@@ -292,23 +309,13 @@ class QuantisedKeys(Unmasked):
     def token(self, position: Int32, entry: Int32, row: Index = 0) -> Token:
         size = Divisor(*(self._of_pool(position, f"page_size.{x}") for x in ("value", "multiplier", "shift")))
         page, offset = size.divide(entry)
-        data, trailer = self.source.fp8.at(self, position).sizes()
         at = self._of_pool(position, "at") + Int64(page) * self._of_pool(position, "page_bytes")
         valid = is_below(entry, self._of_pool(position, "tokens"))
-        rows, steps = size.value, (data, trailer)  # of data before the first trailer, and between tokens
-        if self.source.fp8.may_interleave:
-            rows = ptx.select(self.source.interleaved, 1, rows)
-            steps = tuple(ptx.select(self.source.interleaved, data + trailer, x) for x in steps)
-        return Token(
-            valid,
-            at + _product(offset, steps[0]),
-            at + _product(rows, data) + _product(offset, steps[1]),
-        )
-
-
-def _product(a: Index, b: Index) -> Int64:
-    """Of two that are not negative. A page may be larger than a word can count."""
-    return Int64(Uint32(a)) * Int64(Uint32(b))
+        steps = self.source.fixed_steps or [
+            self._of_pool(position, f"spacing.{x}") for x in ("data", "trailer")
+        ]
+        data, trailer = (at + Int64(Uint32(offset)) * Int64(Uint32(step)) for step in steps)
+        return Token(valid, data, trailer + self._of_pool(position, "spacing.first_trailer"))
 
 
 Source: TypeAlias = Paged | Selected | Quantised
