@@ -50,6 +50,11 @@ def allocator(
     return partial(torch.empty, shape, dtype=dtype, device=device), []
 
 
+def viewed(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of, where torch keeps track of that."""
+    return getattr(tensor, "_base", None)
+
+
 def version_bumper() -> Callable[[Sequence[Tensor]], None]:
     """A function that tells autograd that tensors were written. It passes over those of inference mode."""
     return torch._C._increment_version if is_tested else torch.autograd.graph.increment_version

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.ops._shared import arguments
+from jitattn.ops._shared import arguments, torch_private
 from jitattn.ops._shared.plans import Outputs
 from jitattn.ops.mla import formats
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
@@ -80,6 +80,9 @@ def row_entries(table: Tensor) -> int:
         return columns
     size = table.untyped_storage().nbytes() // 4
     room = size - table.storage_offset() - (rows - 1) * row_step
+    whole = torch_private.viewed(table)
+    if whole is not None and whole.dim() > 1 and (columns - 1) * entry_step < whole.stride(-2) < row_step:
+        row_step = whole.stride(-2)  # the view skips rows, which are other requests'
     if not size % row_step and room % row_step > (columns - 1) * entry_step:
         room %= row_step  # the view starts at a later column of a buffer of whole rows
     entries = -(-(row_step if row_step < room else room) // entry_step)  # `min` is slow for a decode step
