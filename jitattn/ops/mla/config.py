@@ -84,9 +84,11 @@ def _mma_configs(key: KernelKey) -> list[Config]:
     if facts.shared_kib >= _LARGE_SHARED_KIB:
         return [_mma_16_rows(key), _mma_32_rows(shared_q_words=40), _mma_64_rows(shared_q_words=56)]
     small = [_mma_16_rows(key), _mma_32_rows(shared_q_words=12)]
+    # Before SM90, 64 rows spill with what little room is left. Those cards' tensor cores already bind at 32.
     if key.op == "mla_decode" and key.dtype != "fp8":
-        # Before SM90, 64 rows spill at any setting. Those cards' tensor cores already bind at 32.
         return [*small, _mma_64_rows(shared_q_words=4)] if facts.tma else small
+    if key.op != "mla_decode" and facts.shared_kib <= 100 and not facts.tma:
+        return small
     words = 4 if key.op == "mla_sparse_decode" and key["head_dim"] == 576 else 10  # all that fit in 100 KiB
     return [*small, _mma_64_rows(shared_q_words=words if facts.shared_kib <= 100 else 28)]
 
