@@ -153,8 +153,12 @@ class Spacing:
 
     @staticmethod
     def of(cache: cute.Tensor, data: int, trailer: int, interleaved: Condition) -> "Spacing":
-        steps = (ptx.select(interleaved, data + trailer, step) for step in (data, trailer))
-        return Spacing(*steps, Int64(ptx.select(interleaved, 1, Int32(cache.shape[1]))) * data)
+        together = data + trailer
+        return Spacing(
+            ptx.select(interleaved, together, data),
+            ptx.select(interleaved, together, trailer),
+            Int64(ptx.select(interleaved, 1, Int32(cache.shape[1]))) * data,
+        )
 
 
 @dataclass(frozen=True)

@@ -186,11 +186,13 @@ def selftest() -> dict[str, Cases]:
             )
             cases[f"{name} late, 150 valid"] = replace(sizes, context=384, valid=150, late=True)
         prefill[f"{name} two decodes, late"] = Prefill(2, 1, heads, 2048, head_dim, 2048, late=True)
-    for name, heads in product(_NEWER, (9, 24, 128)):
-        sizes = Decode(3, 2, heads, 211, FORMATS[name].head_dim, 256, kv_format=name)
-        extras = {"lengths": True, "strict": True} if heads < 128 else {"extra_topk": 70, "late": True}
-        decode[f"{name} h_q={heads}, two pools"] = replace(sizes, **extras)
-    decode["V41_FP4 h_q=9 b=12"] = Decode(12, 1, 9, 128, 512, 256, kv_format="V41_FP4", extra_topk=200)
+    for name in _NEWER:
+        for heads in (9, 24, 128):
+            sizes = Decode(3, 2, heads, 211, FORMATS[name].head_dim, 256, kv_format=name)
+            decode[f"{name} h_q={heads} sink, lengths"] = replace(sizes, lengths=True, strict=True)
+        decode[f"{name} h_q=9 b=12, late"] = replace(
+            sizes, batch=12, tokens=1, heads=9, extra_topk=70, late=True
+        )
     decode["d=512 h_q=9 b=40, late, 700 valid"] = Decode(40, 1, 9, 1024, 512, 1024, valid=700, late=True)
     return {"mla_sparse_decode": decode, "mla_sparse_prefill": prefill}
 
@@ -203,10 +205,10 @@ def bench(seed: int) -> dict[str, Benchmark]:
         decode[f"b={batch} s_q=2 h_q=128, batch-invariant"] = Decode(batch, 2, 128, batch_invariant=True)
     for name, heads in product(("auto", *_NEWER), (16, 64)):
         head_dim = 576 if name == "NVFP4" else 512
-        sizes = Decode(64, 1, heads, head_dim=head_dim, kv_format=name)
+        case = Decode(64, 1, heads, head_dim=head_dim, kv_format=name)
         if name not in ("NVFP4", "V32_NO_ROPE"):  # as V4 calls it: a window, and compressed keys
-            sizes = replace(sizes, topk=128, extra_topk=1024, context=8192)
-        decode[f"b=64 s_q=1 h_q={heads} {name.replace('auto', 'V4')}"] = sizes
+            case = replace(case, topk=128, extra_topk=1024, context=8192)
+        decode[f"b=64 s_q=1 h_q={heads} {name.replace('auto', 'V4')}"] = case
     decode |= {f"b={b} s_q=1 h_q=16 bf16 cache": Prefill(b, 1, 16, sinks=False) for b in (1, 16)}
     prefill = {
         "d=512 h_q=64 topk=512": Prefill(1, 4096, 64, 512, 512),
