@@ -199,11 +199,13 @@ class AttentionSm80:
         for i in cutlass.range_constexpr(self.tiles_ahead):
             self._load(i, keys, start + i * self.keys, entries[i])
         following, (row_warp, share) = entries[-1], self._warp()
-        q = self._load_queries(queries, split.request, share)
+        q = self._keep_queries(self._load_queries(queries, split.request, share))
         scale = ptx.uniform(source.scales(split.request)[0])
         softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
         rS = ptx.registers(self.keys // 2, Float32)
-        rO = ptx.registers(VALUE_DIM // 2 // self.tiling.column_warps, Float32, 0.0)
+        rO = ptx.registers(VALUE_DIM // 2 // self.tiling.column_warps, Float32)
+        # One by one. After a vector of zeros, SM100's compiler keeps pairs, and copies them at every step.
+        ptx.write(rO, [Float32(0)] * cute.size(rO))
 
         for counter in cutlass.range(start, stop, self.keys, unroll=1):
             # Hidden from the compiler, which would keep each sum with the position as a counter of its own.
@@ -306,11 +308,17 @@ class AttentionSm80:
             return self.fp8.widen(word >> (column & 2) * 8)
 
         rows = self._rows(queries, request)
-        q = [[pair(row, 16 * step + half) for half in (0, 8) for row in rows] for step in self._steps()]
+        return [[pair(row, 16 * step + half) for half in (0, 8) for row in rows] for step in self._steps()]
+
+    def _keep_queries(self, q: list[list[Word]]) -> list[list[Word]]:
         for step in range(len(q)):
             at, count = self._shared_q(step)
             memory.store(at, q[step][:count])
         return q
+
+    def _query(self, q: list[list[Word]], step: int) -> list[Word]:
+        at, shared = self._shared_q(step)
+        return (memory.load(at, shared) if shared else []) + q[step][shared:]
 
     def _shared_q(self, step: int) -> tuple[SharedAddress, int]:
         """Where this thread keeps the first words of a step's fragment, and how many."""
@@ -328,10 +336,7 @@ class AttentionSm80:
         refill: Callable[[], None],
     ) -> None:
         steps, count = self._steps(), self.tiling.column_warps
-
-        def queries(i: int) -> list[Word]:
-            at, shared = self._shared_q(i)
-            return (memory.load(at, shared) if shared else []) + q[i][shared:]
+        queries = partial(self._query, q)
 
         @cache
         def codes(i: int) -> list[Word]:

@@ -56,7 +56,7 @@ class _Key:
 
 class FewHeads(AttentionSm80):
     def __init__(self, fp8: Sparse, tiling: Tiling, pdl: bool) -> None:
-        assert (tiling.row_warps, tiling.column_warps, tiling.shared_q_words) == (1, 4, 0)
+        assert (tiling.row_warps, tiling.column_warps) == (1, 4)
         super().__init__("bf16", fp8.head_dim, fp8, tiling, pdl, widens_tiles=False)
         self.has_rope = fp8.head_dim > VALUE_DIM
 
@@ -124,7 +124,8 @@ class FewHeads(AttentionSm80):
         def fragments(step: int, n: int) -> list[Word]:
             return [word for key in keys[2 * n : 2 * n + 2] for word in key[2 * step : 2 * step + 2]]
 
-        ptx.write(rS, mma.product([Float32(0)] * cute.size(rS), q.__getitem__, fragments, len(q), "bf16"))
+        queries = partial(self._query, q)
+        ptx.write(rS, mma.product([Float32(0)] * cute.size(rS), queries, fragments, len(q), "bf16"))
 
     def _scores(
         self,

@@ -59,12 +59,15 @@ _TCGEN05_128_ROWS = Config("tcgen05-128rows", TCGEN05, overlaps=True, sharers=2)
 
 def _mma_16_rows(key: KernelKey) -> Config:
     """FP8 keys stay 8-bit in shared memory, so more fit: dense ones only if the card converts e4m3."""
-    facts, tile_keys, stages = ARCHITECTURES[key.arch], 16, 2
+    facts, tile_keys, stages, words = ARCHITECTURES[key.arch], 16, 2, 0
     if key.op == "mla_sparse_decode":
         tile_keys, stages = (32, 2) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4)
+        words = 16 if TCGEN05 in facts.families else 0  # or those cards spill
     elif key.dtype == "fp8" and facts.fp8:
         tile_keys = 32
-    tiling = Tiling(row_warps=1, column_warps=4, tile_keys=tile_keys, stages=stages, blocks_per_sm=2)
+    tiling = Tiling(
+        row_warps=1, column_warps=4, tile_keys=tile_keys, stages=stages, shared_q_words=words, blocks_per_sm=2
+    )
     return Config("mma-16rows", MMA_SYNC, tiling)
 
 
