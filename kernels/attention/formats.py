@@ -27,6 +27,7 @@ class Token:
     valid: Boolean
     data: Int64
     trailer: Int64  # its scales, in the formats that may keep them after the page's data
+    policy: Int64 | None = None  # of L2, for copies of its data
 
     def load(self, offset: int, mine: Int32, words: int) -> list[Int32]:
         return memory.load(self.data + mine + offset, words, when=self.valid)
@@ -224,7 +225,11 @@ class Fp8:
         for offset in cutlass.range_constexpr(0, self.token_bytes, 8 * size):
             if offset + 8 * size <= self.token_bytes or mine < self.token_bytes - offset:
                 memory.copy_async(
-                    to.address(offset, mine), token.data + mine + offset, when=token.valid, size=size
+                    to.address(offset, mine),
+                    token.data + mine + offset,
+                    when=token.valid,
+                    size=size,
+                    policy=token.policy,
                 )
         if cutlass.const_expr(self.trailer_bytes == 8):
             if mine == 0:

@@ -40,6 +40,11 @@ class Attention(Protocol):
     def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None: ...
 
 
+def _streams(queries: Queries, parts: Int32) -> Boolean:
+    """So few tokens are mostly a decode step's, which share no keys. More may be a prompt's, which do."""
+    return queries.requests <= parts
+
+
 class Decode:
     """An attention kernel over balanced parts, then the merge of what it split."""
 
@@ -156,8 +161,9 @@ class SparseDecode(Decode):
             extra_k_cache, extra_indices, extra_topk, Vector(extra_lengths, extra_length_step), spacing
         )
         steps = None if cutlass.const_expr(fp8.may_interleave) else fp8.sizes()
-        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), steps, scale * ptx.LOG2_E)
         queries = Queries.of(q, 1, by_token=True)
+        streams = _streams(queries, parts) & (q.shape[1] == 1)
+        source = Quantised(main, extra, ptx.Divisor.of(q.shape[1]), steps, scale * ptx.LOG2_E, streams)
         division = Division.of(Int32(0), queries.requests, parts, slots > 0)
         self.launch(
             source, queries, Results.of(out, lse, None, sinks, workspace, slots, queries, division), stream
@@ -185,10 +191,9 @@ class SparsePrefill(Decode):
         length_step: Int64,
         stream: CUstream,
     ) -> None:
-        source = Selected(
-            Pool.of(kv, indices, indices.shape[2], Vector(lengths, length_step)), scale * ptx.LOG2_E
-        )
+        pool = Pool.of(kv, indices, indices.shape[2], Vector(lengths, length_step))
         queries = Queries.of(q, 1, by_token=True)
+        source = Selected(pool, scale * ptx.LOG2_E, _streams(queries, parts))
         division = Division.of(Int32(0), queries.requests, parts, slots > 0)
         results = Results.of(out, lse, max_logits, sinks, workspace, slots, queries, division)
         self.launch(source, queries, results, stream)

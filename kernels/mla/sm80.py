@@ -47,7 +47,7 @@ from .results import GROUP, GROUP_BYTES, Results, spoil
 from .rows import DENSE_DIM, VALUE_DIM, Queries, Row
 from .scheduler import BLOCK, STATE_WORDS, Scheduler, Split, pin
 from .skipping import Surveyors
-from .sources import Keys, PagedKeys, Source
+from .sources import Keys, Paged, PagedKeys, Source
 
 _ROW_LANES_LOG2 = 3  # eight lanes load a key
 _HEAD_BYTES = 512  # of a `StagedToken`
@@ -95,6 +95,8 @@ def _until(keys: Keys, stop: Int32) -> Keys:
 
 
 class AttentionSm80:
+    refills_late = False  # beside P V, and not from within `_scores`
+
     def __init__(
         self,
         dtype: str,
@@ -194,10 +196,10 @@ class AttentionSm80:
         keys = _until(keys, stop)
 
         # Prologue: `tiles_ahead` tiles are on their way at any time, and the next one has been looked up.
-        ahead = self.tiles_ahead * self.keys
+        ahead, policy = self.tiles_ahead * self.keys, self._policy(source)
         entries = [self._look_up(keys, start + i, stop) for i in range(0, ahead + 1, self.keys)]
         for i in cutlass.range_constexpr(self.tiles_ahead):
-            self._load(i, keys, start + i * self.keys, entries[i])
+            self._load(i, keys, start + i * self.keys, entries[i], policy)
         following, (row_warp, share) = entries[-1], self._warp()
         q = self._keep_queries(self._load_queries(queries, split.request, share))
         scale = ptx.uniform(source.scales(split.request)[0])
@@ -212,7 +214,7 @@ class AttentionSm80:
             position = ptx.pure("mov.b32 $0, $1;", Int32, counter)
             # S = Q K^T, summed over the warps that share these rows. Another tile's loads start meanwhile.
             tile = self._next_tile(keys, position)
-            refill = partial(self._load, tile.free_stage, keys, position + ahead, following)
+            refill = partial(self._load, tile.free_stage, keys, position + ahead, following, policy)
             self._scores(rS, q, tile, row_warp, share, refill)
             following = self._look_up(keys, position + ahead + self.keys, stop)
             pending = self._mask(rS, scale, keys, position, source, queries)
@@ -220,11 +222,19 @@ class AttentionSm80:
 
             # P = exp2(S - row_max), and O += P V for this warp's columns.
             softmax.step(rS, pending, rO)
+            if cutlass.const_expr(self.refills_late):
+                refill()
             mma.add_values(rO, rS, 2, self._values(tile, share), self.dtype)
         cute.arch.cp_async_wait_group(0)
         if cutlass.const_expr(self.direct):
             Fp8Tiles.put_in_order(rO)
         return rO, softmax, rTop
+
+    def _policy(self, source: Source) -> Int64 | None:
+        """Only the smallest tile is quick enough for the traffic of L2 to matter."""
+        if isinstance(source, Paged) or self.tiling.row_warps > 1:
+            return None
+        return memory.l2_policy(streams=source.streams & (cute.arch.grid_dim()[0] == 1))
 
     def _values(self, tile: Tile, share: Int32) -> Fragments:
         at = tile.at + share * (
@@ -258,14 +268,18 @@ class AttentionSm80:
     def _validity(self, position: Int32) -> SharedAddress:
         return self.smem["valid"] + (position & (self.valid_tiles * self.keys - 1))
 
-    def _load(self, stage: Index, keys: Keys, position: Int32, entries: list[Int32]) -> None:
+    def _load(
+        self, stage: Index, keys: Keys, position: Int32, entries: list[Int32], policy: Int64 | None
+    ) -> None:
         for row, entry in zip(self._tile_rows(), entries, strict=True):
-            token = keys.token(position, entry, row)
+            token = replace(keys.token(position, entry, row), policy=policy)
             if self.fp8:
                 self._stage(self.fp8.at(keys, position), token, self._staged(stage, row))
             else:
                 tile = self.smem["ring"] + stage * self.stage_bytes
-                memory.copy_row(tile, row, self.panel_bytes, token.data, token.valid, self.row_bytes)
+                memory.copy_row(
+                    tile, row, self.panel_bytes, token.data, token.valid, self.row_bytes, policy=policy
+                )
             leads = (thread_index() & (WARP_THREADS - 1)) == 0
             memory.store(self._validity(position) + row, [ptx.ballot(token.valid)], when=leads)
         cute.arch.cp_async_commit_group()

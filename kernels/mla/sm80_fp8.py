@@ -55,6 +55,8 @@ class _Key:
 
 
 class FewHeads(AttentionSm80):
+    refills_late = True  # its addresses would not fit in the registers while the scores meet
+
     def __init__(self, fp8: Sparse, tiling: Tiling, pdl: bool) -> None:
         assert (tiling.row_warps, tiling.column_warps) == (1, 4)
         super().__init__("bf16", fp8.head_dim, fp8, tiling, pdl, widens_tiles=False)
@@ -147,7 +149,6 @@ class FewHeads(AttentionSm80):
 
         tile.fp8.branch(score)
         self._sum_scores(rS, ptx.read(rS), row_warp, share)
-        refill()
 
     def _values(self, tile: Tile, share: Int32) -> Fragments:
         words = ptx.read(tile.rKeys)

@@ -215,6 +215,7 @@ class Selected:
 
     pool: Pool
     scale: Float32
+    streams: Boolean  # whether each key is likely to be read once
 
     def length(self, request: Int32, when: Condition) -> Int32:
         return self.pool.length(request, when)
@@ -261,6 +262,7 @@ class Quantised:
     tokens: Divisor  # s_q
     fixed_steps: cutlass.Constexpr  # those of both pools' `Spacing`, if the format has only one
     scale: Float32
+    streams: Boolean
 
     def _lengths(self, batch: Int32, when: Condition) -> tuple[Int32, Int32, Int32]:
         """The main pool's length, where the extra pool starts, and where it stops."""
