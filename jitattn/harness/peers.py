@@ -19,6 +19,7 @@ _MODULES = {
     "FlashAttention-3": "flash_attn_interface",
     "FlashAttention-4": "flash_attn.cute",
     "FlashMLA": "sgl_kernel.flash_mla",
+    "vLLM's FlashAttention-3": "vllm.vllm_flash_attn",
 }
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 

@@ -163,16 +163,25 @@ class Prefill(Sparse):
             return [out, *(x * math.log2(math.e) for x in logs)]
 
         def as_pages_of_one(fa3: Any) -> Call:
-            (v, k), (qv, query) = (x[:, None].split(VALUE_DIM, -1) for x in (kv, q))
-            table = {"page_table": indices[:, 0], "cache_seqlens": ints([self.topk] * count, device)}
-            return partial(fa3.flash_attn_with_kvcache, query, k, v, qv=qv, softmax_scale=scale, **table)
+            (v, k), (q_v, query) = kv[:, None].split(VALUE_DIM, -1), q.split(VALUE_DIM, -1)
+            keys = {"block_table": indices[:, 0], "seqused_k": ints([self.topk] * count, device)}
+            call = partial(
+                fa3.flash_attn_varlen_func, query, k, v, 1, ints(range(count + 1), device), self.topk
+            )
+            call = partial(call, q_v=q_v, softmax_scale=scale, fa_version=3, **keys)
+            # Some builds ignore `q_v`, and then take an eighth of the work for all of it.
+            if any(x.share > 1 for x in _LOOSE[0].measure("out", call()[rows], answer()[0])):
+                raise ValueError("its result is wrong")
+            return call
 
         out, lse = _STRICT_PREFILL if self.strict else _LOOSE
         check = against(answer, rows, out=out, max_logits=lse, lse=lse)
         made = self.problem(bind, q, sink, check, [(kv, indices)])
         if self.tokens > 1:
             return made
-        return made._replace(peers=lambda: made.peers() | peers.peer("FlashAttention-3", as_pages_of_one))
+        return made._replace(
+            peers=lambda: made.peers() | peers.peer("vLLM's FlashAttention-3", as_pages_of_one)
+        )
 
 
 def selftest() -> dict[str, Cases]:
