@@ -205,9 +205,7 @@ class AttentionSm80:
         scale = ptx.uniform(source.scales(split.request)[0])
         softmax, rTop = Softmax.start(), ptx.registers(2, Float32, -ptx.INF)
         rS = ptx.registers(self.keys // 2, Float32)
-        rO = ptx.registers(VALUE_DIM // 2 // self.tiling.column_warps, Float32)
-        # One by one. After a vector of zeros, SM100's compiler keeps pairs, and copies them at every step.
-        ptx.write(rO, [Float32(0)] * cute.size(rO))
+        rO = self._zeros(VALUE_DIM // 2 // self.tiling.column_warps)
 
         for counter in cutlass.range(start, stop, self.keys, unroll=1):
             # Hidden from the compiler, which would keep each sum with the position as a counter of its own.
@@ -229,6 +227,16 @@ class AttentionSm80:
         if cutlass.const_expr(self.direct):
             Fp8Tiles.put_in_order(rO)
         return rO, softmax, rTop
+
+    def _zeros(self, count: int) -> cute.Tensor:
+        """After a vector of zeros, SM100's compiler keeps pairs, and copies them at every step.
+
+        Written one by one, though, they make the larger tiles spill.
+        """
+        if self.tiling.row_warps > 1:
+            return ptx.registers(count, Float32, 0.0)
+        ptx.write(rO := ptx.registers(count, Float32), [Float32(0)] * count)
+        return rO
 
     def _policy(self, source: Source) -> Int64 | None:
         """Only the smallest tile is quick enough for the traffic of L2 to matter."""
