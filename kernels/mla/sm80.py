@@ -156,7 +156,7 @@ class AttentionSm80:
         while scheduler.has_more():
             split = scheduler.take(source)
             results.record_cut(split, source.dense)
-            scheduler.prefetch_next(source, thread_index())
+            scheduler.prefetch_next(source, self._thread_afresh())
             # What the main loop has no use for waits in shared memory, since registers are short.
             words = [*vars(split).values(), *ptx.read(scheduler.state)]
             words += [Int32(0)] * (_PARKED_WORDS - len(words))
@@ -169,6 +169,12 @@ class AttentionSm80:
             self._store(*result, Split(*words[:_SPLIT_WORDS]), source, queries, results)
             cute.arch.sync_threads()
         barriers.launch_dependents(self.pdl)
+
+    def _thread_afresh(self) -> Int32:
+        """What follows from it is not kept through the main loop, for which the smallest tile has no room."""
+        return (
+            thread_index() if self.tiling.row_warps > 1 else ptx.shuffle(thread_index(), cute.arch.lane_idx())
+        )
 
     def _parked(self) -> list[Int32]:
         offsets = range(0, _PARKED_WORDS * WORD_BYTES, VECTOR_BYTES)

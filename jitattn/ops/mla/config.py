@@ -61,7 +61,7 @@ def _mma_16_rows(key: KernelKey) -> Config:
     """FP8 keys stay 8-bit in shared memory, so more fit: dense ones only if the card converts e4m3."""
     facts, tile_keys, stages, words = ARCHITECTURES[key.arch], 16, 2, 0
     if key.op == "mla_sparse_decode":
-        tile_keys, stages, words = (32, 2, 20) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4, 0)
+        tile_keys, stages, words = (32, 2, 36) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4, 0)
     elif key.dtype == "fp8" and facts.fp8:
         tile_keys = 32
     tiling = Tiling(
