@@ -98,7 +98,7 @@ def _idesc(code: list[Instruction], at: int, register: str, depth: int = 6) -> i
         written, _, sources = code[before].operands.partition(",")
         if written == register:
             for value in (int(text, 16) for text in re.findall(r"0x[0-9a-f]+", sources)):
-                if value >> 24 in (4, 8) and value >> 4 & 3 == 1:
+                if value >> 24 in (4, 8, 16) and value >> 4 & 3 == 1:
                     return value
             names = re.findall(r"\bU?R\d+", sources) if depth else []
             return next(filter(None, (_idesc(code, before, name, depth - 1) for name in names)), None)
@@ -117,14 +117,19 @@ def count(code: list[Instruction], path: list[int]) -> Counter[str]:
             if not (idesc := _idesc(code, at, re.findall(r"idesc\[(\w+)", x.operands)[0])):
                 raise ValueError(f"cannot find the shape of {x.opcode} {x.operands}")
             m, n = (idesc >> 24) * 16, (idesc >> 17 & 63) * 8
-            operands = 32 * (n + m * x.operands.startswith("gdesc"))
+            # Each SM of a pair has half of the rows, and reads half of the right operand for both.
+            blocks = 2 if ".2CTA" in x.opcode else 1
+            m //= blocks
+            operands = 32 * (n // blocks + m * x.operands.startswith("gdesc"))
             used["tensor"] += 2 * m * n * 16 // TENSOR_FLOPS
-            # M = 64 takes as long as M = 128, and an MMA cannot outrun its operands.
-            used["mma"] += max(2 * 128 * n * 16 // TENSOR_FLOPS, operands // SHARED_BYTES)
+            # A lone SM takes as long over 64 rows as over 128, and an MMA cannot outrun its operands.
+            used["mma"] += max(2 * max(m, 128 // blocks) * n * 16 // TENSOR_FLOPS, operands // SHARED_BYTES)
             used["shared"] += operands
         elif x.kind in ("LDS", "STS", "LDSM", "STSM") and not x.operands.startswith("RZ"):
             words = {"128": 4, "64": 2, "4": 4, "2": 2}.get(x.opcode.rpartition(".")[2], 1)
             used["shared"] += 128 * words
+        elif x.kind == "SHFL":  # it crosses the same bus
+            used["shared"] += 128
     return used
 
 

@@ -176,6 +176,8 @@ def store_chunks(codes: cutlass.Constexpr, chunks: cutlass.Constexpr, nan: Int32
         for i in cutlass.range_constexpr(len(chunks)):
             chunks[i].store(codes, codes.factors(scales[i], large=False))
     else:
+        if cutlass.const_expr(len(chunks) <= 4):  # half a token
+            ptx.keep_branch()
         for i in cutlass.range_constexpr(len(chunks)):
             chunks[i].store(codes, codes.factors(scales[i], large=True))
 

@@ -91,11 +91,8 @@ def apply(
     branches: bool = True,
 ) -> Float32:
     """Scale the scores, add each column's `bias`, and hide what is not visible. Returns their new scale."""
-    # A loop that never repeats. Without it the assembler may predicate all of this, and issue it every step.
     if branches:
-        ptx.emit(
-            "{ .reg .pred p; .reg .u32 t; again: mov.u32 t, %smid; setp.eq.u32 p, t, -1; @p bra again; }"
-        )
+        ptx.keep_branch()
     for i, score in enumerate(ptx.read(rS)):
         row, column = row_of(i, rows), column_of(i, rows)
         value = cute.math.fma(score, scale, bias(column)) if bias else score * scale

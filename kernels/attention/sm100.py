@@ -22,9 +22,10 @@ from cutlass import Float32, Int32
 
 from ..common import barriers, ptx
 from ..common.barriers import BARRIER_BYTES
+from ..common.hardware import PANEL_ROW_BYTES
 from ..mma import fragments
 from ..mma import sm100 as tcgen05
-from ..mma.panels import down_columns
+from ..mma.panels import Shared, down_columns
 from .paired import PairedSoftmax
 
 STEP_BYTES = 64  # of shared memory: the mbarriers, and then the address of tensor memory
@@ -121,22 +122,18 @@ class Issuer:
         plan, step = self.plan, self.counts[1]
         _wait(self.at, _WEIGHED, step)
         for half, (sV, empty, frees) in enumerate(halves):
-            if plan.dtype == "fp8":  # P is the sum of two terms
-                v, left = 2 * down_columns(sV, plan.keys * 128, plan.keys // 32, 32), "e5m2"
-            else:
-                v, left = down_columns(sV, plan.keys * 128, plan.keys // 16), plan.dtype
+            v, dtypes = value_steps(sV, plan.keys, plan.dtype)
             p = tcgen05.in_tensor_memory(self.base + plan.buffer(step) + half * tcgen05.UPPER_LANES, len(v))
             at = self.base + plan.output(tile, half * plan.half_columns)
-            tcgen05.start(at, (plan.rows, plan.half_columns), p, v, (left, plan.dtype), fresh=False)
+            tcgen05.start(at, (plan.rows, plan.half_columns), p, v, dtypes, fresh=False)
             tcgen05.commit(empty, frees)
         self._post_values()
 
-    def take_queries(self, *empties: Int32) -> None:
+    def take_queries(self, empty: Int32) -> None:
         """A step with no products, for `SoftmaxWarp.store_queries`. No other step may be open."""
         self.post_scores()
         _wait(self.at, _WEIGHED, self.counts[1])
-        for empty in empties:
-            tcgen05.commit(empty)
+        tcgen05.commit(empty)
         self._post_values()
 
     def finish(self) -> None:
@@ -149,6 +146,23 @@ class Issuer:
         self.counts[1] += 1
 
 
+def value_steps(sV: Int32, keys: int, dtype: str) -> tuple[list[Shared], tuple[str, str]]:
+    """The right operand of P V, and the types of both. In FP8, P is the sum of two terms."""
+    if dtype == "fp8":
+        return 2 * down_columns(sV, keys * PANEL_ROW_BYTES, keys // 32, 32), ("e5m2", dtype)
+    return down_columns(sV, keys * PANEL_ROW_BYTES, keys // 16), (dtype, dtype)
+
+
+def probability_words(rP: cute.Tensor, dtype: str) -> list[Int32]:
+    """The left operand of P V, as A fragments."""
+    return _as_two_e5m2(ptx.read(rP)) if dtype == "fp8" else ptx.pack(ptx.read(rP), dtype)
+
+
+def output_gain(dtype: str) -> float:
+    """What P V must still be multiplied by."""
+    return 1 / _FP8_GAIN if dtype == "fp8" else 1.0
+
+
 def _as_two_e5m2(values: list[Float32]) -> list[Int32]:
     """Probabilities as A fragments of their e5m2 roundings, and then of what those miss.
 
@@ -158,17 +172,17 @@ def _as_two_e5m2(values: list[Float32]) -> list[Int32]:
     def rounded(word: Int32) -> Int32:
         return (word + 0x00800080) & -0x00FF0100
 
-    exact = ptx.pack([value * _FP8_GAIN for value in values], "fp16")
+    # A lane holds two keys of every eight, and needs four of every sixteen: one word from each of two lanes.
+    packed, lane, exact = ptx.pack([value * _FP8_GAIN for value in values], "fp16"), cute.arch.lane_idx(), []
+    source, order = (lane & 1) * 2 + (lane >> 1 & 1), ptx.select((lane & 2) == 0, 0x7531, 0x3175)
+    for i in (i for i in range(len(packed)) if i % 4 < 2):
+        for turn in (0, 1):
+            given = ptx.select((lane & 1) == turn, packed[i], packed[i + 2])
+            exact.append(ptx.shuffle(given, source ^ turn, width=4))
     first = [rounded(word) for word in exact]
     second = [rounded(ptx.pure("sub.f16x2 $0, $1, $2;", Int32, *x)) for x in zip(exact, first, strict=True)]
-    # A lane holds two keys of every eight, and needs four of every sixteen.
-    lane, words = cute.arch.lane_idx(), []
-    for term in (first, second):
-        for i in (i for i in range(len(term)) if i % 4 < 2):
-            mine = ptx.permute(term[i], term[i + 2], 0x7531)
-            low, high = (ptx.shuffle(mine, 2 * (lane & 1) + j, width=4) for j in (0, 1))
-            words.append(ptx.permute(low, high, ptx.select((lane & 2) == 0, 0x5410, 0x7632)))
-    return words
+    terms = first + second
+    return [ptx.permute(low, high, order) for low, high in zip(terms[::2], terms[1::2], strict=True)]
 
 
 @dataclass(frozen=True)
@@ -189,11 +203,6 @@ class SoftmaxWarp:
                 mine._clear(tile, column, 64)
         return mine
 
-    @property
-    def gain(self) -> float:
-        """What the outputs must still be multiplied by."""
-        return 1 / _FP8_GAIN if self.plan.dtype == "fp8" else 1.0
-
     def scores(self) -> cute.Tensor:
         """Begin a step."""
         rS = ptx.registers(self.plan.keys // 2, Float32)
@@ -204,8 +213,7 @@ class SoftmaxWarp:
     def weigh(self, softmax: PairedSoftmax, rS: cute.Tensor, scale: Float32, tile: int = 0) -> None:
         """End the step, with the probabilities of these scores."""
         softmax.step(rS, scale, partial(self._rescale, tile))
-        values, dtype = ptx.read(rS), self.plan.dtype
-        self._store(_as_two_e5m2(values) if dtype == "fp8" else ptx.pack(values, dtype))
+        self._store(probability_words(rS, self.plan.dtype))
         self._end()
 
     def skip(self) -> None:

@@ -76,6 +76,11 @@ def guarded(predicate: int, text: str) -> str:
     return f"{{ .reg .pred p; setp.ne.b32 p, ${predicate}, 0; @p {text} }}"
 
 
+def keep_branch() -> None:
+    """A loop that never repeats. It keeps the assembler from predicating a rare branch."""
+    emit("{ .reg .pred p; .reg .u32 t; again: mov.u32 t, %smid; setp.eq.u32 p, t, -1; @p bra again; }")
+
+
 def registers(count: int, kind: type[Register], value: Operand | None = None) -> cute.Tensor:
     """Registers that keep their updates across run-time branches and loops."""
     tensor = cute.make_rmem_tensor(count, kind)

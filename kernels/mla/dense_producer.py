@@ -30,6 +30,9 @@ class PagedProducer(Producer[PagedKeys]):
     def __init__(self, dtype: str, smem: Storage) -> None:
         self.dtype, self.smem = dtype, smem
 
+    def row_tiles(self) -> Int32:
+        return cute.arch.grid_dim()[0]
+
     def describe(self, source: Source) -> TensorMap:
         assert isinstance(source, Paged)
         return tma.panel_map(source.gCache, cutlass.min(source.gCache.shape[1], BLOCK))
@@ -42,7 +45,7 @@ class PagedProducer(Producer[PagedKeys]):
         rows = cutlass.min(page_size, BLOCK)
         offset = pin(place_in_warpgroup(warp_index()) * rows)
         # Keys stream by once, unless other blocks are about to read them too.
-        policy = memory.l2_policy(streams=(cute.arch.grid_dim()[0] | queries.per_batch.value) == 1)
+        policy = memory.l2_policy(streams=(self.row_tiles() | queries.per_batch.value) == 1)
         entry = keys.entry(split.first * BLOCK, offset < BLOCK, offset)
         self.send_queries(position, queries, split)
         for block in cutlass.range(split.first, split.stop, unroll=1):
@@ -50,7 +53,7 @@ class PagedProducer(Producer[PagedKeys]):
             page = pin(entry)
             entry = keys.entry(first + BLOCK, offset < BLOCK)
             row = (first & (page_size - 1)) + cutlass.min(keys.length - first - rows, 0)
-            for half in cutlass.range_constexpr(2):
+            for half in self.halves:
                 places, full = self.acquire_half(position, half)
                 how = (tma.map_address(panels), full, policy)
                 with cute.arch.elect_one():
@@ -69,9 +72,8 @@ class PagedProducer(Producer[PagedKeys]):
     ) -> None:
         barriers.expect_bytes(how[1], rows * PANEL_ROW_BYTES * len(places), arrives=False)
         for panel, to in places.items():
-            tma.load_panel(
-                to + offset * PANEL_ROW_BYTES, *how, panel * PANEL_ROW_BYTES // element_bytes(self.dtype), *at
-            )
+            column = self.piece(panel)[0] // element_bytes(self.dtype)
+            tma.load_panel(to + offset * PANEL_ROW_BYTES, *how, column, *at)
 
     def for_masks(self, keys: PagedKeys) -> PagedKeys:
         return keys.pinned()

@@ -32,7 +32,7 @@ from ..common.typing import Index, SharedAddress, Word
 AnyToken = Token | StagedToken
 
 
-def _lines(token: AnyToken, *offsets: int) -> list[Word]:
+def lines(token: AnyToken, *offsets: int) -> list[Word]:
     """This lane's 16 of the 128 bytes from each offset."""
     return [word for offset in offsets for word in token.load(offset, lane_in_token() * VECTOR_BYTES, 4)]
 
@@ -50,10 +50,10 @@ def _expand_e4m3(
     second = lane_in_token() >> 2
     to = memory.swizzled(row, (lane_in_token() & 3) * 2 + second) + second * (panels[1] - panels[0])
     chunks = []
-    for group in range(4):
+    for group in range(len(panels) // 2):
         scale, both = scale_of(group), [words[4 * group + j : 4 * group + 4 : 2] for j in (0, 1)]
         chunks += [Chunk(panels[2 * group] + (to ^ 16 * i), both, scale, second ^ i) for i in (0, 1)]
-    store_chunks(E4M3, chunks, nan_mask(words[:16]))
+    store_chunks(E4M3, chunks, nan_mask(words[: 2 * len(chunks)]))
 
 
 class Sparse(Fp8):
@@ -83,9 +83,7 @@ class V32NoRope(Sparse):
 
     def fetch(self, token: AnyToken, panels: int = 8) -> list[Word]:
         plain = [528] if self.token_bytes > 528 else []
-        return _lines(token, 0, 128, 256, 384, *plain) + token.load(
-            512, (lane_in_token() & 3) * WORD_BYTES, 1
-        )
+        return lines(token, 0, 128, 256, 384, *plain) + token.load(512, (lane_in_token() & 3) * WORD_BYTES, 1)
 
     def expand(self, words: list[Word], panels: list[SharedAddress], row: Int32, scales: Any = None) -> None:
         (mine,) = ptx.pack([words[self.words - 1].bitcast(Float32)] * 2, "bf16")
@@ -131,7 +129,7 @@ class V41(Sparse):
     panels, token_bytes, trailer_bytes, words, may_interleave = 8, 512, 16, 17, True
 
     def fetch(self, token: AnyToken, panels: int = 8) -> list[Word]:
-        return _trailer_word(token, self.trailer_bytes) + _lines(token, 0, 128, 256, 384)
+        return _trailer_word(token, self.trailer_bytes) + lines(token, 0, 128, 256, 384)
 
     def expand(self, words: list[Word], panels: list[SharedAddress], row: Int32, scales: Any = None) -> None:
         # Each four lanes have one panel of every group, and each of them converts its scales in one group.
@@ -161,7 +159,7 @@ class Fp4(Sparse):
         lane, chunks = lane_in_token(), []
         turn = lane >> 1
         to = memory.swizzled(row, (lane & 1) * 4 + turn) + (turn & 1) * (panels[1] - panels[0])
-        for half in (0, 1):
+        for half in range(len(panels) // 4):
             mine = words[1 + 4 * half :][:4]
             for bit in (1, 2):
                 mine = [ptx.select((turn & bit) != 0, mine[i ^ bit], mine[i]) for i in range(4)]
@@ -187,7 +185,7 @@ class Nvfp4(Fp4):
 
     def fetch(self, token: AnyToken, panels: int = 9) -> list[Word]:
         lane = lane_in_token()
-        return token.load(320, lane * WORD_BYTES, 1) + _lines(token, 0, 128) + token.load(256, lane * 8, 2)
+        return token.load(320, lane * WORD_BYTES, 1) + lines(token, 0, 128) + token.load(256, lane * 8, 2)
 
     def store_plain(self, words: list[Word], panels: list[SharedAddress], row: Int32) -> None:
         rope = E4M3.widen(words[9:11], Int32(BF16_ONES), large=False)
@@ -240,8 +238,8 @@ class V41WithFp4(V41):
         self.branch(lambda each: each.stage(token, to, size))
 
     def fetch(self, token: AnyToken, panels: int = 8) -> list[Word]:
-        rest = _lines(token.only_if(Int32(self.in_extra) == 0), 256, 384)
-        return _trailer_word(token, self.sizes()[1]) + _lines(token, 0, 128) + rest
+        rest = lines(token.only_if(Int32(self.in_extra) == 0), 256, 384)
+        return _trailer_word(token, self.sizes()[1]) + lines(token, 0, 128) + rest
 
     def expand(self, words: list[Word], panels: list[SharedAddress], row: Int32, scales: Any = None) -> None:
         self.branch(lambda each: each.expand(words, panels, row))

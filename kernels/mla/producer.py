@@ -17,12 +17,10 @@ from ..common.hardware import (
     WARP_THREADS,
     WARPGROUP_THREADS,
     thread_index,
-    warp_index,
 )
 from ..common.signature import element_bytes
 from ..common.tma import TensorMap
 from ..common.typing import Index, SharedAddress
-from ..mma import fragments
 from .rows import Queries
 from .scheduler import Scheduler, Split
 from .sources import Keys, Source
@@ -59,6 +57,7 @@ class Producer(ABC, Generic[KeysT]):
     # thread's loads, so in the producer it would expose their latency.
     needs_fence = False
     notes_validity = False  # of the keys, in a block's buffer
+    halves: tuple[int, ...] = (0, 1)  # those that it fills of a block's, as `acquire_half` lays them out
 
     @property
     def row_bytes(self) -> int:
@@ -95,15 +94,9 @@ class Producer(ABC, Generic[KeysT]):
             self.send(position, panels, keys, split, queries)
         barriers.launch_dependents()  # the merge; any sooner, its launch slows this kernel
 
-    def first_row(self, queries: Queries) -> Int32:
-        """A tile of 128 rows belongs to two thread blocks, each with half of the values."""
-        return queries.first_row(ROWS) & -self.smem.rows
-
     def scorer_row(self, queries: Queries) -> Int32:
         """The first of a scoring warp's 16 rows."""
-        if self.smem.rows == ROWS:
-            return self.first_row(queries) + warp_row()
-        return self.first_row(queries) + fragments.tensor_memory_row(warp_index())
+        return queries.first_row(ROWS) + warp_row()
 
     def for_masks(self, keys: KeysT) -> KeysT:
         """A request's keys as `mask` wants them."""
@@ -118,21 +111,20 @@ class Producer(ABC, Generic[KeysT]):
     @cute.jit
     def send_queries(self, position: Position, queries: Queries, split: Split) -> None:
         passing = self.smem.passing_panels * PANEL_ROW_BYTES
-        rows, count = self.smem.rows, self.smem.passing_rows
-        for first in cutlass.range_constexpr(0, rows, count):
-            stage, full = self.smem.ring.acquire(position.stage)
-            if cutlass.const_expr(first == 0):
-                barriers.wait(self.smem["queries_empty"], position.stage.next_query_phase() ^ 1)
-                self.announce(split)
-            for step in cutlass.range(PASSES * count // ROWS, unroll=1):
-                index = warp_row() // (ROWS // count) + row_in_warp(step)
-                row = queries.row(split.request, queries.kv_head, self.first_row(queries) + first + index)
-                at, staying = queries.address(row), self.smem["queries"] + first * PANEL_ROW_BYTES
-                memory.copy_row(stage, index, count * PANEL_ROW_BYTES, at, row.inside, passing)
-                memory.copy_row(
-                    staying, index, rows * PANEL_ROW_BYTES, at + passing, row.inside, self.row_bytes - passing
-                )
-            barriers.arrive_after_copies(full)
+        stage, full = self.smem.ring.acquire(position.stage)
+        barriers.wait(self.smem["queries_empty"], position.stage.next_query_phase() ^ 1)
+        self.announce(split)
+        for step in cutlass.range(PASSES, unroll=1):
+            index = warp_row() + row_in_warp(step)
+            row = queries.row(split.request, queries.kv_head, queries.first_row(ROWS) + index)
+            at, staying = queries.address(row), self.smem["queries"]
+            memory.copy_row(stage, index, PANEL_BYTES, at, row.inside, passing)
+            memory.copy_row(staying, index, PANEL_BYTES, at + passing, row.inside, self.row_bytes - passing)
+        barriers.arrive_after_copies(full)
+
+    def piece(self, panel: int) -> tuple[Index, int]:
+        """Where a panel starts in a key's row, and its bytes."""
+        return panel * PANEL_ROW_BYTES, PANEL_ROW_BYTES
 
     def acquire_half(self, position: Position, half: int) -> tuple[dict[int, SharedAddress], SharedAddress]:
         """Wait for a free stage. Returns where the panels of half a block go, and its `full` barrier."""

@@ -1,13 +1,12 @@
-"""MLA on SM100: one persistent block on each SM, for 64 or 128 query rows and 64 keys a step.
+"""MLA on SM100: one persistent block on each SM, for 64 query rows and 64 keys a step.
 
 - A warp for each 16 rows runs the softmax and stores the results. The next four are the producer of the SM90
   kernel, with its ring of half blocks (see `producer` and `storage`). The one after them issues the products.
 - Shared memory is five stages of 32 KiB, or nine of 16 KiB for FP8, with their buffers and Q: up to 227 KiB.
 - Tensor memory holds the output, two tiles of scores, and the panels of Q that pass through a stage.
 
-A product of 64 rows runs at half of the peak rate, but an output of 128 rows would fill tensor memory. So two
-blocks share a tile of 128: both compute its scores, and each takes half of the values. That pays only in FP8,
-whose keys and values are multiplied as they are. In 16 bits, shared memory binds.
+A product of 64 rows runs at half of the peak rate, but an output of 128 rows would fill tensor memory. More
+rows take the kernel in `pair`.
 """
 
 from functools import partial
@@ -23,7 +22,6 @@ from ..attention.paired import PairedSoftmax
 from ..attention.sm100 import Issuer, Plan, SoftmaxWarp
 from ..common import barriers, ptx, tma
 from ..common.hardware import (
-    PANEL_ROW_BYTES,
     PANEL_STEPS,
     STEP_BYTES,
     WARP_THREADS,
@@ -31,7 +29,7 @@ from ..common.hardware import (
     WARPGROUP_WARPS,
     warp_index,
 )
-from ..common.pipeline import PipelineState, Stage
+from ..common.pipeline import PipelineState
 from ..common.signature import Build
 from ..mma import fragments
 from ..mma import sm80 as mma
@@ -46,7 +44,7 @@ from .rows import VALUE_DIM, Queries
 from .scheduler import BLOCK, Scheduler, Split
 from .sources import Source
 from .sparse_producers import GatherProducer, QuantisedProducer
-from .storage import PANEL_BYTES, ROWS, Position, Storage
+from .storage import PANEL_BYTES, ROWS, WARP_BYTES, Position, Storage
 
 
 class AttentionSm100:
@@ -56,16 +54,14 @@ class AttentionSm100:
         That holds two blocks in a ring of two and a half, so it pays only where the producer is quick.
         """
         self.producer, self.overlaps = producer, overlaps
-        self.smem, self.sharers = producer.smem, producer.smem.rows // ROWS
-        columns, query_steps = VALUE_DIM // self.sharers, PANEL_STEPS * self.smem.passing_panels
-        self.plan = Plan(producer.dtype, self.smem.rows, BLOCK, columns, query_steps=query_steps)
+        self.smem, query_steps = producer.smem, PANEL_STEPS * producer.smem.passing_panels
+        self.plan = Plan(producer.dtype, ROWS, BLOCK, VALUE_DIM, query_steps=query_steps)
         self.shared_bytes, self.tmem_columns = self.smem.bytes, self.plan.used_columns
 
     @cute.jit
     def launch(self, source: Source, queries: Queries, results: Results, stream: CUstream) -> None:
-        tiles, *others = queries.grid(self.plan.rows, results.division.parts.value)
         self.kernel(self.producer.describe(source), source, queries, results).launch(
-            grid=(tiles * self.sharers, *others),
+            grid=queries.grid(ROWS, results.division.parts.value),
             block=(WARP_THREADS * self.plan.softmax_warps + 2 * WARPGROUP_THREADS, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
@@ -82,69 +78,50 @@ class AttentionSm100:
         schedule = partial(Scheduler.start, source, results.division)
         base = steps.set_up(self.plan, self.smem["steps"], warp == issuer)
         if warp >= issuer:
-            if cutlass.const_expr(self.sharers == 1):
-                cute.arch.setmaxregister_decrease(tilings.TCGEN05_ISSUER_REGISTERS)
+            cute.arch.setmaxregister_decrease(tilings.TCGEN05_ISSUER_REGISTERS)
             if warp == issuer:
                 self.issue(Issuer.start(self.plan, self.smem["steps"], base), schedule(), source)
         elif warp >= issuer - WARPGROUP_WARPS:
-            if cutlass.const_expr(self.sharers == 1):
-                cute.arch.setmaxregister_increase(tilings.TCGEN05_PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_increase(tilings.TCGEN05_PRODUCER_REGISTERS)
             self.producer.run(schedule(), panels, source, queries)
         else:
             mine = SoftmaxWarp.start(self.plan, self.smem["steps"], base, warp)
             self.attend(mine, schedule(), source, queries, results)
 
-    def _first_column(self) -> Int32:
-        """Of this block's values."""
-        return (cute.arch.block_idx()[0] & (self.sharers - 1)) * self.plan.columns
-
-    def _wait_for_queries(self, position: Position) -> list[Stage]:
-        return [self.smem.ring.wait(position.stage) for _ in range(0, self.plan.rows, self.smem.passing_rows)]
-
-    def _take_queries(self, mine: SoftmaxWarp, position: Position, queries: Queries, split: Split) -> Split:
+    def _take_queries(self, mine: SoftmaxWarp, position: Position, split: Split) -> Split:
         """Move the first panels of this warp's rows to tensor memory. Returns the split as it is sent."""
-        row, count = self.producer.scorer_row(queries) & (self.plan.rows - 1), self.smem.passing_rows
-        sQ = Int32(0)
-        for i, (stage, _) in enumerate(self._wait_for_queries(position)):
-            sQ = ptx.select(row >= i * count, stage + (row - i * count) * PANEL_ROW_BYTES, sQ)
+        stage, _ = self.smem.ring.wait(position.stage)
         split = self.producer.announced(split)
-        words = mma.load_a(sQ, count * PANEL_ROW_BYTES, range(self.plan.query_steps))
+        words = mma.load_a(stage + warp_index() * WARP_BYTES, PANEL_BYTES, range(self.plan.query_steps))
         barriers.fence_async()
         mine.store_queries(words)
         return split
 
     def _score(self, issuer: Issuer, position: Position) -> None:
         """S = Q K^T, a stage at a time. The last panel is in the block's buffer."""
-        count, empties = PANEL_STEPS * self.smem.stage_panels, []
+        count = PANEL_STEPS * self.smem.stage_panels
         rest = self.producer.row_bytes // STEP_BYTES - self.plan.query_steps
-        q = issuer.queries(0) + along_rows(self.smem["queries"], self.plan.rows * PANEL_ROW_BYTES, rest)
+        q = issuer.queries(0) + along_rows(self.smem["queries"], PANEL_BYTES, rest)
         for half in (0, 1):
-            stage, empty = self.smem.ring.wait(position.stage)
-            k = along_rows(stage, PANEL_BYTES, count)
+            k = along_rows(self.smem.ring.wait(position.stage)[0], PANEL_BYTES, count)
             barriers.fence_async()
             if half:
                 k += along_rows(self.smem.probabilities(position.buffer.stage()), 0, len(q) - 2 * count)
             issuer.score(q[half * count :][: len(k)], k, fresh=half == 0)
-            empties.append(empty)
         issuer.post_scores()
-        if self.sharers > 1:  # the other block's values have served as keys
-            tcgen05.commit(ptx.select(self._first_column() != 0, *empties))
         position.buffer.advance(self.smem.buffers)
 
     def _add_values(self, issuer: Issuer, position: PipelineState) -> None:
-        halves = [self.smem.ring.take(position, "empty") for _ in range(2)]
-        if self.sharers > 1:
-            halves = [tuple(ptx.select(self._first_column() == 0, *x) for x in zip(*halves, strict=True))]
-        issuer.add_values(0, [(*half, True) for half in halves])
+        issuer.add_values(0, [(*self.smem.ring.take(position, "empty"), True) for _ in range(2)])
 
     @cute.jit
     def issue(self, issuer: Issuer, scheduler: Scheduler, source: Source) -> None:
         position, lag = Position.start(), int(self.overlaps)
         while scheduler.has_more():
             split = scheduler.take(source)
-            empties = [empty for _, empty in self._wait_for_queries(position)]
+            _, empty = self.smem.ring.wait(position.stage)
             split = self.producer.announced(split)
-            issuer.take_queries(*empties)
+            issuer.take_queries(empty)
             values = position.stage.copy()
             for block in cutlass.range(split.first, split.stop + lag, unroll=1):
                 if block < split.stop:
@@ -165,7 +142,7 @@ class AttentionSm100:
             results.record_cut(split, source.dense)
             keys = self.producer.for_masks(source.keys(split.request, queries.kv_head))
             scale, out_scale = source.scales(split.request)
-            split = self._take_queries(mine, position, queries, split)
+            split = self._take_queries(mine, position, split)
 
             softmax, rTop = PairedSoftmax.of(polynomial=False), ptx.registers(2, Float32, -ptx.INF)
             for block in cutlass.range(split.first, split.stop, unroll=1):
@@ -179,39 +156,43 @@ class AttentionSm100:
                 mine.weigh(softmax, rS, pending)
                 position.buffer.advance(self.smem.buffers)
 
-            factors, targets = results.finish_split(
-                softmax, rTop, queries, split, self.producer.scorer_row(queries), out_scale * mine.gain
-            )
-            self._store(mine, results, split, factors, targets)
+            row, gain = self.producer.scorer_row(queries), out_scale * steps.output_gain(self.plan.dtype)
+            factors, targets = results.finish_split(softmax, rTop, queries, split, row, gain)
+            for group in cutlass.range(VALUE_DIM // GROUP, unroll=1):
+                rO = mine.take_output(0, group * GROUP, GROUP)
+                store_group(results, split, rO, factors, targets, group, self.plan.dtype)
         mine.finish()
 
-    @cute.jit
-    def _store(
-        self, mine: SoftmaxWarp, results: Results, split: Split, factors: list[Float32], targets: list[Int32]
-    ) -> None:
-        dtype, whole = "fp16" if self.plan.dtype == "fp16" else "bf16", split.is_whole()
-        for column in cutlass.range(0, self.plan.columns, GROUP, unroll=1):
-            rO, rWords = mine.take_output(0, column, GROUP), ptx.registers(GROUP // 4, Int32)
-            group = (self._first_column() + column) // GROUP
-            if whole:
-                ptx.write(rWords, ptx.pack_results(fragments.scaled(rO, factors), dtype))
-            else:
-                ptx.write(rWords, results.pack_partial(rO, factors, targets, group))
-            for row in cutlass.range_constexpr(2):
-                at = results.row_address(targets[row], whole) + group * GROUP_BYTES
-                epilogue.store_packed(ptx.read(rWords)[row::2], at, when=targets[row] >= 0)
+
+@cute.jit
+def store_group(
+    results: Results,
+    split: Split,
+    rO: cute.Tensor,
+    factors: list[Float32],
+    targets: list[Int32],
+    group: Int32,
+    dtype: str,
+) -> None:
+    """Store a group of the columns of 16 rows, as `finish_split` has said. The inputs are of `dtype`."""
+    rWords, whole = ptx.registers(GROUP // 4, Int32), split.is_whole()
+    out_dtype = "fp16" if dtype == "fp16" else "bf16"
+    if whole:
+        ptx.write(rWords, ptx.pack_results(fragments.scaled(rO, factors), out_dtype))
+    else:
+        ptx.write(rWords, results.pack_partial(rO, factors, targets, group))
+    for row in cutlass.range_constexpr(2):
+        at = results.row_address(targets[row], whole) + group * GROUP_BYTES
+        epilogue.store_packed(ptx.read(rWords)[row::2], at, when=targets[row] >= 0)
 
 
-def _storage(dtype: str, rows: int = ROWS) -> Storage:
-    fp8 = tilings.STAGES_FP8_128_ROWS if rows > ROWS else tilings.STAGES_FP8
-    return Storage(
-        fp8 if dtype == "fp8" else tilings.STAGES_16_BITS, rows=rows, readers=1, steps=steps.STEP_BYTES
-    )
+def _storage(dtype: str) -> Storage:
+    stages = tilings.STAGES_FP8 if dtype == "fp8" else tilings.STAGES_16_BITS
+    return Storage(stages, readers=1, steps=steps.STEP_BYTES)
 
 
-def decode(dtype: str, overlaps: bool, rows: int = ROWS) -> Build:
-    producer = PagedProducer(dtype, _storage(dtype, rows))
-    return launch.decode(AttentionSm100(producer, overlaps), dtype, pdl=True)
+def decode(dtype: str, overlaps: bool) -> Build:
+    return launch.decode(AttentionSm100(PagedProducer(dtype, _storage(dtype)), overlaps), dtype, pdl=True)
 
 
 def sparse_decode(kv_format: str, overlaps: bool) -> Build:

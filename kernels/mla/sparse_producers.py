@@ -12,7 +12,6 @@ from ..attention.formats import Fp8, Token
 from ..common import barriers, memory, ptx
 from ..common.hardware import (
     MMA_ROWS,
-    PANEL_ROW_BYTES,
     WARP_THREADS,
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
@@ -91,12 +90,13 @@ class GatherProducer(SparseProducer):
             self._send_block(position, rows, token.valid)
 
     def _send_block(self, position: Position, rows: list[GlobalAddress], valid: Boolean) -> None:
-        for half in (0, 1):
+        for half in self.halves:
             places, full = self.acquire_half(position, half)
             for step, at in enumerate(rows):
                 row = warp_row() + row_in_warp(step)
                 for panel, to in places.items():
-                    memory.copy_row(to, row, 0, at + panel * PANEL_ROW_BYTES, at != 0, PANEL_ROW_BYTES)
+                    start, size = self.piece(panel)
+                    memory.copy_row(to, row, 0, at + start, at != 0, size)
             if half:
                 self.note_validity(position, valid)
             barriers.arrive_after_copies(full)
@@ -112,6 +112,7 @@ class QuantisedProducer(SparseProducer):
     """
 
     needs_fence = True
+    batch = 2  # passes
 
     def __init__(self, fp8: Sparse, smem: Storage) -> None:
         self.fp8, self.head_dim, self.smem = fp8, fp8.head_dim, smem
@@ -131,7 +132,7 @@ class QuantisedProducer(SparseProducer):
     ) -> list[Word]:
         """Start a batch once the word `after` has landed. It rides in bits that a shuffle ignores."""
         words = []
-        for lane in (row_in_warp(first_step + i) + after * WARP_THREADS for i in (0, 1)):
+        for lane in (row_in_warp(first_step + i) + after * WARP_THREADS for i in range(self.batch)):
             data = ptx.shuffle(found[0], lane)
             trailer = ptx.shuffle(found[1], lane) if self.fp8.trailer_bytes else data
             words += fp8.fetch(Token(data != 0, data, trailer))
@@ -144,7 +145,7 @@ class QuantisedProducer(SparseProducer):
         panels: list[SharedAddress],
         first_step: int,
     ) -> None:
-        for i in (0, 1):
+        for i in range(self.batch):
             write(words[i * self.fp8.words :], panels, warp_row() + row_in_warp(first_step + i))
 
     @cute.jit
@@ -155,7 +156,7 @@ class QuantisedProducer(SparseProducer):
         self.send_queries(position, queries, split)
         rFound = ptx.registers(4, Int64)  # for this block and the next
         ptx.write(rFound, [x for i in (0, 1) for x in self._find(keys, split.first + i, entries[i])])
-        rWords = ptx.registers(2 * self.fp8.words, Int32)
+        rWords = ptx.registers(self.batch * self.fp8.words, Int32)
         ptx.write(rWords, self._fetch(self._format(keys, split.first), ptx.read(rFound), 0))
 
         entry = entries[2]
@@ -168,15 +169,15 @@ class QuantisedProducer(SparseProducer):
     def _send_block(
         self, position: Position, rWords: cute.Tensor, found: list[GlobalAddress], formats: list[Fp8]
     ) -> None:
-        (first, first_full), (second, second_full) = (self.acquire_half(position, half) for half in (0, 1))
-        panels = [*first.values(), *second.values()]
+        halves = [self.acquire_half(position, half) for half in self.halves]
+        panels = [panel for places, _ in halves for panel in places.values()]
         self.note_validity(position, found[0] != 0)
-        for step, following in ((0, (formats[0], found, 2)), (2, (formats[1], found[2:], 0))):
-            words = ptx.read(rWords)
+        for step in range(0, PASSES, self.batch):
+            words, (ahead, following) = ptx.read(rWords), divmod(step + self.batch, PASSES)
             # First, to free registers for the next batch.
             self._write(self.fp8.store_plain, words, panels, step)
-            ptx.write(rWords, self._fetch(*following, after=words[0]))
+            ptx.write(rWords, self._fetch(formats[ahead], found[2 * ahead :], following, after=words[0]))
             self._write(formats[0].expand, words, panels, step)
-        for full in (first_full, second_full):
+        for _, full in halves:
             barriers.arrive(full, count=2)
         position.buffer.advance(self.smem.buffers)

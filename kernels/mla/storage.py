@@ -5,7 +5,7 @@ half blocks where three would not fit. Its last panel of keys is not part of the
 the scorer overwrites with the probabilities, and some notes make up the block's buffer. A buffer needs no
 `empty` barrier: there are enough of them that one is free by the time its block's second stage is.
 
-The first panels of a split's Q pass through one or more stages, from which the scorer moves them to
+The first panels of a split's Q pass through a stage, from which the scorer moves them to
 registers or tensor memory. The rest stays.
 """
 
@@ -46,7 +46,7 @@ ENDS_SPLIT, IS_WHOLE, MORE_SPLITS = 1, 2, 4
 
 
 class Barrier(barriers.NamedBarriers):
-    """The SM100 kernel has only the last."""
+    """The SM100 kernels have only those from SURVEY on."""
 
     SCORER = auto()  # it has read the panel that the probabilities replace
     ACCUMULATOR_0 = auto()  # it has read the stage that its result leaves through
@@ -54,6 +54,8 @@ class Barrier(barriers.NamedBarriers):
     READY = auto()  # the mbarriers are initialised
     WORK = auto()  # it is known whether the block has work
     SURVEY = auto()  # of a sparse producer's warps: see `skipping`
+    TRADE = auto()  # between a pair's softmax warps
+    TRADE_AND_VOTE = auto()
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,11 @@ class Position:
 
 
 class Storage(memory.SharedStorage):
-    def __init__(
-        self, ring: Stages, *, rows: int = ROWS, readers: int = WARPGROUP_THREADS, **regions: int
-    ) -> None:
+    def __init__(self, ring: Stages, *, readers: int = WARPGROUP_THREADS, **regions: int) -> None:
         """A stage, or Q, is free once its `readers` arrive."""
         stages, stage_panels, passing_panels = ring.count, ring.panels, ring.passing_panels
         self.stages, self.stage_panels, self.passing_panels = stages, stage_panels, passing_panels
-        self.rows, self.buffers = rows, (stages + 1) // 2
-        self.passing_rows = ROWS * stage_panels // max(passing_panels, stage_panels)  # in one stage
+        self.buffers = -(-stages // ring.halves)
         # The producer reaches `full` by an offset from `empty`, and racecheck misreads a negative one.
         self._barriers = {  # how many, and their arrivals
             "empty": (stages, readers),
@@ -86,11 +85,11 @@ class Storage(memory.SharedStorage):
         super().__init__(
             ring=stages * stage_panels * PANEL_BYTES,
             probabilities=self.buffers * PANEL_BYTES,
-            queries=(2 * stage_panels + 1 - passing_panels) * rows * PANEL_ROW_BYTES,
+            queries=(2 * stage_panels + 1 - passing_panels) * PANEL_BYTES,
             **{name: self.buffers * size for name, size in _NOTES.items()},
             survey=WORD_BYTES * WARPGROUP_WARPS,
-            **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
             **regions,
+            **{name: count * BARRIER_BYTES for name, (count, _) in self._barriers.items()},
             has_work=WORD_BYTES,
             blocks=WORD_BYTES,
         )

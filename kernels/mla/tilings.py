@@ -10,6 +10,7 @@ class Stages:
     count: int
     panels: int  # of each stage: half of a block's values
     passing_panels: int  # of Q, that go through a stage
+    halves: int = 2  # of each block of keys, that this thread block holds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +25,9 @@ class WgmmaTiling:
 
 STAGES_16_BITS = Stages(count=5, panels=4, passing_panels=4)
 STAGES_FP8 = Stages(count=9, panels=2, passing_panels=2)
-# For 128 rows on SM100, all that tensor memory can hold of Q goes there.
-STAGES_FP8_128_ROWS = replace(STAGES_FP8, passing_panels=4)
+# In a pair on SM100, all of Q goes to tensor memory.
+PAIR_STAGES_16_BITS = Stages(count=5, panels=4, passing_panels=9, halves=1)
+PAIR_STAGES_FP8 = Stages(count=8, panels=2, passing_panels=5, halves=1)
 
 WGMMA_DENSE = WgmmaTiling(
     stages=STAGES_16_BITS,

@@ -1,9 +1,13 @@
-"""tcgen05 on SM100: products of one block's warps, with their accumulators in tensor memory.
+"""tcgen05 on SM100: products of one block, or of a pair, with their accumulators in tensor memory.
 
 An address in tensor memory is lane << 16 | column. A warp reaches only the 32 lanes of its quarter, warp %
 4. It moves 16 of them at a time, in the layout of `fragments`, so that its registers look like those of
 mma.sync. A product of 128 rows fills all lanes. One of 64 rows fills the lower or the upper 16 of each
 quarter.
+
+A pair is a cluster of two `blocks`, whose first, the leader, starts the products of both. Of 128 rows, each
+block has 64, twice over: lanes 0 to 63 are multiplied by the leader's half of the right operand's columns,
+and lanes 64 to 127 by the other block's. So an accumulator takes half as many columns as it has.
 
 Every function is for a whole warp. The waits and fences are built in: a load or a store is complete when it
 returns, and `wait` and `signal` order tensor memory as well as shared memory.
@@ -16,7 +20,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import barriers, memory, ptx
-from ..common.ptx import emit, operand_list
+from ..common.ptx import emit, guarded, operand_list
 from ..common.typing import Condition, Index, Register, SharedAddress, Word
 from .panels import DESCRIPTOR_HIGH, Shared
 
@@ -31,10 +35,10 @@ _FORMATS = {"fp16": 0, "bf16": 1, "fp8": 0, "e5m2": 1}
 _ELECT = ".reg .pred leads; elect.sync _|leads, -1;"
 
 
-def allocate(result: SharedAddress) -> None:
-    """Take all of tensor memory, and store its address at `result` in shared memory."""
-    emit(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", result)
-    emit("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+def allocate(result: SharedAddress, blocks: int = 1) -> None:
+    """Take all of tensor memory, and store its address at `result` in shared memory. One warp a block."""
+    emit(f"tcgen05.alloc.cta_group::{blocks}.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", result)
+    emit(f"tcgen05.relinquish_alloc_permit.cta_group::{blocks}.sync.aligned;")
 
 
 def publish(result: SharedAddress) -> TensorAddress:
@@ -45,8 +49,16 @@ def publish(result: SharedAddress) -> TensorAddress:
     return ptx.uniform(memory.load(result)[0])
 
 
-def free(base: TensorAddress) -> None:
-    emit(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};", base)
+def free(base: TensorAddress, blocks: int = 1) -> None:
+    emit(f"tcgen05.dealloc.cta_group::{blocks}.sync.aligned.b32 $0, {COLUMNS};", base)
+
+
+def sync_pair() -> None:
+    """Wait for all threads of both blocks."""
+    cute.arch.sync_warp()
+    emit("tcgen05.fence::before_thread_sync;")
+    emit("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+    emit("tcgen05.fence::after_thread_sync;")
 
 
 def wait(barrier: SharedAddress, phase: Index) -> None:
@@ -59,6 +71,19 @@ def signal(barrier: SharedAddress) -> None:
     """Arrive, for this thread's loads and stores."""
     emit("tcgen05.fence::before_thread_sync;")
     barriers.arrive(barrier)
+
+
+def signal_leader(barrier: SharedAddress, when: Condition = True) -> None:
+    """`signal`, at the leader's mbarrier. It hands over no ordinary stores, which would need a slow fence."""
+    emit("tcgen05.fence::before_thread_sync;")
+    arrive = guarded(1, "mbarrier.arrive.shared::cluster.b64 _, [there];")
+    emit(f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, 0; {arrive} }}", barrier, when)
+
+
+def commit_to_pair(barrier: SharedAddress) -> None:
+    """The leader's `commit`, which arrives in both blocks."""
+    text = "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64"
+    emit(f"{{ .reg .b16 both; mov.b16 both, 3; {_ELECT} @leads {text} [$0], both; }}", barrier)
 
 
 def commit(barrier: SharedAddress, when: Condition = True) -> None:
@@ -101,7 +126,8 @@ def start(
     b: list[Shared],
     dtypes: tuple[str, str],
     *,
-    fresh: bool,
+    fresh: Condition,
+    blocks: int = 1,
 ) -> None:
     """Start adding a b to the accumulator of this `shape` at `at`, or replacing it if `fresh`.
 
@@ -110,7 +136,7 @@ def start(
     kind = "f16" if dtypes[1] in ("fp16", "bf16") else "f8f6f4"
     description = 1 << 4 | _FORMATS[dtypes[0]] << 7 | _FORMATS[dtypes[1]] << 10  # with sums in fp32
     description |= b[0].transposed << 16 | shape[1] >> 3 << 17 | shape[0] >> 4 << 24
-    inputs, lines = [at], []
+    inputs, lines = [at, fresh], []
 
     def operand(step: Shared | Held, name: str) -> str:
         lines.append(f"add.s32 {name}32, ${len(inputs)}, {step[1]};")
@@ -122,7 +148,8 @@ def start(
 
     for i, (left, right) in enumerate(zip(a, b, strict=True)):
         operands = f"[$0], {operand(left, 'a')}, {operand(right, 'b')}, {description}, adds"
-        lines.append(f"setp.ne.b32 adds, {int(i > 0 or not fresh)}, 0;")
-        lines.append(f"@leads tcgen05.mma.cta_group::1.kind::{kind} {operands};")
+        lines.append(f"setp.eq.b32 adds, {0 if i else '$1'}, 0;")
+        lines.append(f"@leads tcgen05.mma.cta_group::{blocks}.kind::{kind} {operands};")
     declared = f"{{ .reg .b32 a32, b32; .reg .b64 a64, b64; .reg .pred adds; {_ELECT}"
+    emit("tcgen05.fence::after_thread_sync;")  # for any plain wait, such as a ring's
     emit("\n".join([declared, *lines, "}"]), *inputs)

@@ -31,3 +31,15 @@ def test_a_step_counts_every_mma_and_no_rare_branch():
         "scalar": 2 * 15,
         "shared memory": 2 * (48 + 16 + 12) + 2,
     }
+
+
+def test_each_sm_of_a_pair_has_half_of_the_rows_and_of_the_right_operand():
+    lines = [
+        "UMOV UR5, 0x8400490",  # M = 128, N = 256
+        "UTCHMMA.2CTA tmem[UR26], gdesc[UR20], tmem[UR8], tmem[UR4], idesc[UR5], UPT",
+        "UTCHMMA.2CTA gdesc[UR26], gdesc[UR20], tmem[UR8], tmem[UR4], idesc[UR5], UPT",
+    ]
+    code, _ = SCRIPT["parse"]("\n".join(f"/*0000*/ {x} ;" for x in lines))
+    held, shared = (SCRIPT["count"](code, [at]) for at in (1, 2))
+    assert (held["tensor"], held["mma"], held["shared"]) == (64, 64, 128 * 32)
+    assert (shared["tensor"], shared["mma"], shared["shared"]) == (64, 64, (128 + 64) * 32)

@@ -138,7 +138,11 @@ def test_paged_attention(device, kind, magnitude, dtype, head_dim, num_splits):
 @kinds
 @pytest.mark.parametrize(
     ("dtype", "heads", "split"),
-    [*product([torch.bfloat16, torch.float16, FP8], [HEADS], [False, True]), (FP8, 80, True)],
+    [
+        *product([torch.bfloat16, torch.float16, FP8], [HEADS], [False, True]),
+        (FP8, 80, True),
+        (torch.bfloat16, 80, False),
+    ],
 )
 @pytest.mark.operators("mla_decode")
 def test_mla_dense_decode(device, kind, magnitude, dtype, heads, split):

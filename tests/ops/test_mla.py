@@ -104,7 +104,9 @@ def test_dense(device, poisoned, among_nans, case, dtype):
     assert result[0].dtype == (torch.bfloat16 if dtype == FP8 else dtype)
 
 
-@pytest.mark.parametrize(("dtype", "heads"), [(torch.bfloat16, 20), (FP8, 20), (FP8, 100)])
+@pytest.mark.parametrize(
+    ("dtype", "heads"), [(torch.bfloat16, 20), (torch.bfloat16, 100), (FP8, 20), (FP8, 100)]
+)
 @pytest.mark.parametrize("scale", [1, -1])
 @pytest.mark.operators("mla_decode")
 def test_dense_with_a_maximum_that_keeps_moving(device, scale, dtype, heads):
@@ -252,16 +254,17 @@ def test_sparse_decode_with_scales_that_are_not_powers_of_two(device):
 
 @pytest.mark.parametrize("head_dim", [576, 512])
 @pytest.mark.parametrize("largest", [0.01, 128 * 448, 256 * 448, 1e30])
+@pytest.mark.parametrize("heads", [1, 65])
 @pytest.mark.operators("mla_sparse_decode")
-def test_every_finite_fp8_code_is_read_exactly(gpu, head_dim, largest):
+def test_every_finite_fp8_code_is_read_exactly(gpu, heads, head_dim, largest):
     cache = mla.quantize_k_cache(torch.full((1, 1, 1, head_dim), float(largest), device=gpu)).view(
         torch.uint8
     )
     codes = torch.arange(448, device=gpu) % 256
     cache[..., :448] = codes.masked_fill(codes % 128 == 127, 0)
-    q = torch.zeros(1, 1, 1, head_dim, dtype=torch.bfloat16, device=gpu)
+    q = torch.zeros(1, 1, heads, head_dim, dtype=torch.bfloat16, device=gpu)
     out, _ = decode(q, cache, indices=ints([[[0]]], gpu), is_fp8_kvcache=True)
-    assert torch.equal(out, mla.dequantize_k_cache(cache)[..., :512])
+    assert torch.equal(out, mla.dequantize_k_cache(cache)[..., :512].expand_as(out))
 
 
 @pytest.mark.parametrize("head_dim", [576, 512])

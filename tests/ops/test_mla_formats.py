@@ -90,16 +90,17 @@ def only_from(name, cache, indices):
 
 
 @each_format
+@pytest.mark.parametrize("heads", [1, 65])
 @pytest.mark.operators("mla_sparse_decode")
-def test_every_code_and_scale_is_read_exactly(device, name):
+def test_every_code_and_scale_is_read_exactly(device, heads, name):
     cache = random_bytes(name, 64)
     keys = oracles.cached_tokens(cache, range(64), name)
     assert torch.equal(mla.dequantize_k_cache(cache, name)[:, 0, 0], keys)
-    q = torch.zeros(64, 1, 1, head_dim(name), dtype=torch.bfloat16, device=device)
+    q = torch.zeros(64, 1, heads, head_dim(name), dtype=torch.bfloat16, device=device)
     main, call = only_from(name, cache.to(device), ints(range(64), device)[:, None, None])
-    out, _ = decode(q, main, batch_invariant=True, **call)
+    out, _ = decode(q, main, batch_invariant=heads == 1, **call)
     normal = keys[:, :512].abs() >= 2**-126
-    assert torch.equal(out[:, 0, 0].cpu()[normal], keys[:, :512][normal])
+    assert torch.equal(out[:, 0, -1].cpu()[normal], keys[:, :512][normal])
 
 
 @pytest.mark.parametrize(
@@ -111,10 +112,11 @@ def test_every_code_and_scale_is_read_exactly(device, name):
         *[("NVFP4", byte) for byte in (256, 319, 320, 351)],
     ],
 )
+@pytest.mark.parametrize("heads", [4, 65])
 @pytest.mark.operators("mla_sparse_decode")
-def test_a_nan_code_or_scale_spoils_only_the_queries_that_select_it(device, name, byte):
+def test_a_nan_code_or_scale_spoils_only_the_queries_that_select_it(device, heads, name, byte):
     torch.manual_seed(0)
-    q = torch.randn(2, 1, 4, head_dim(name), device=device).bfloat16()
+    q = torch.randn(2, 1, heads, head_dim(name), device=device).bfloat16()
     cache = mla.quantize_k_cache(torch.randn(90, 1, 1, head_dim(name), device=device), name).view(torch.uint8)
     main, call = only_from(name, cache, ints([[range(80)], [range(10, 90)]], device))
     clean, _ = decode(q, main, **call)

@@ -39,8 +39,8 @@ class Tiling:
 @dataclass(frozen=True)
 class Config(NamedConfig):
     tiling: Tiling | None = None  # None for the wgmma and tcgen05 kernels
-    overlaps: bool = False  # in the tcgen05 kernel; `kernels/mla/sm100.py` explains both
-    sharers: int = 1  # the thread blocks that share a tile of rows, each with a part of the values
+    overlaps: bool = False  # in the tcgen05 kernel of one block; `kernels/mla/sm100.py` explains it
+    sharers: int = 1  # the thread blocks that share a tile of rows, each with a part of every key
 
     @property
     def tile_rows(self) -> int:
@@ -54,7 +54,7 @@ class Config(NamedConfig):
 
 _WGMMA_CONFIG = Config("wgmma", WGMMA)
 _TCGEN05_CONFIGS = [Config("tcgen05", TCGEN05, overlaps=True), Config("tcgen05-serial", TCGEN05)]
-_TCGEN05_128_ROWS = Config("tcgen05-128rows", TCGEN05, overlaps=True, sharers=2)
+_TCGEN05_PAIR = Config("tcgen05-pair", TCGEN05, sharers=2)
 
 
 def _mma_16_rows(key: KernelKey) -> Config:
@@ -123,7 +123,9 @@ def _elsewhere(key: KernelKey, tokens: int) -> list[Config]:
     default = fitting[0] if fitting else configs[-1]
     others = [config for config in configs if config is not default]
     if TCGEN05 in ARCHITECTURES[key.arch].families:
-        others += _TCGEN05_CONFIGS + [_TCGEN05_128_ROWS] * (key.dtype == "fp8" and not fitting)
+        fewest_heads = max(edge for edge in (1, *_HEAD_EDGES) if edge <= key.heads)  # of this class of shape
+        one_tile = min(tokens, _TOKEN_EDGES[-1]) * fewest_heads <= _WARPGROUP_ROWS
+        others += _TCGEN05_CONFIGS * one_tile + [_TCGEN05_PAIR] * (not fitting)
     return [default, *others]
 
 
@@ -145,11 +147,11 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
         params["pdl"] = facts.pdl
         if operation == "decode":
             params["native_fp8"] = facts.fp8 and key.dtype == "fp8"
-    if config.family == TCGEN05:
-        params["overlaps"] = config.overlaps
-    if config.sharers > 1:
-        params["rows"] = config.tile_rows
     module = "sm80_fp8" if operation == "sparse_decode" and config.tile_rows == _WARP_ROWS else config.family
+    if config.sharers > 1:
+        module = f"pair.{module}"
+    elif config.family == TCGEN05:
+        params["overlaps"] = config.overlaps
     return [Variant(f"jitattn.kernels.mla.{module}:{operation}", **params)]
 
 
