@@ -6,6 +6,7 @@
 import json
 import multiprocessing
 import sys
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch.distributed as dist
 import video_models as models
 from torch.distributed.device_mesh import init_device_mesh
 
+from jitattn import Calibration
 from jitattn.integrations._shared.video import pieces
 from jitattn.integrations.diffusers import calibrate_sol_attn, disable_sol_attn, enable_sol_attn
 
@@ -95,6 +97,14 @@ def ulysses(build, options, switch_first, shapes):
     }
 
 
+def mixed(calibration):
+    """With the second head alone in content order, so that each rank has orders of its own."""
+    (part,) = calibration.transformers
+    orders = ["content" if head == 1 else "raster" for head in range(part.layers[0].calibration.heads)]
+    layers = tuple(x._replace(calibration=Calibration(x.calibration.tau, orders)) for x in part.layers)
+    return replace(calibration, transformers=(part._replace(layers=layers),))
+
+
 def calibrated(heads, options, folder):
     """A calibration made alone and one made among the ranks, and two steps under the second's file."""
     run, path = wan(heads, size=(4, 16, 20)), folder / f"{heads}-heads.json"
@@ -108,10 +118,10 @@ def calibrated(heads, options, folder):
         disable_sol_attn(run.model)
         return out
 
-    expected = two_steps(alone)
+    expected = two_steps(mixed(alone))
     parallelize(run, ulysses_degree=RANKS, **options)
     together = calibrate_sol_attn(run.model, run, density=0.7)
-    together.save(path)
+    mixed(together).save(path)
     return {
         "choices": [
             [x.calibration.to_dict() for x in each.transformers[0].layers] for each in (alone, together)

@@ -34,7 +34,7 @@ def test_each_rank_runs_sol_attn_on_its_heads_and_gets_the_result_of_one_rank(tm
     for rank in ranks:
         for found in rank["calibrated"]:
             alone, together = found["choices"]
-            assert alone == together and any(len(set(layer["order"])) == 2 for layer in alone[1:])
+            assert alone == together and any(len(set(layer["tau"])) > 1 for layer in alone[1:])
             assert found["error"] < found["effect"] / 20
         assert rank["gradient"] == {"gradient": LAYERS}
         assert rank["joint"] == rank["ring"] == {"context_parallel": LAYERS}
