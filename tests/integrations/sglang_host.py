@@ -51,7 +51,14 @@ OPTIONS = {"device": "cpu", "attention_backend": "jitattn", "dtype": "bfloat16",
 OPTIONS |= {"max_total_tokens": 4096, "max_running_requests": 4, "context_length": engines.LONGEST}
 OPTIONS |= {"mem_fraction_static": 0.5, "grammar_backend": "none", "moe_runner_backend": "triton"}
 if CUDA:
-    OPTIONS |= {"device": "cuda", "sampling_backend": "pytorch"}
+    import sgl_kernel
+    from sglang.srt.layers.attention import merge_state
+    from sglang.srt.model_executor.model_runner_components import capture_state
+
+    sgl_kernel.weak_ref_tensor, merge_state._is_cuda = lambda x: x.detach(), False
+    capture_state._probe_flashinfer_norm_cluster_size = lambda: None
+    OPTIONS |= {"device": "cuda", "sampling_backend": "pytorch", "disable_flashinfer_autotune": True}
+    OPTIONS["mem_fraction_static"] = 0.9  # of which `max_total_tokens` takes little
 
 if __name__ == "__main__":
     engine = sglang.Engine(

@@ -459,9 +459,9 @@ def store_in_any_dtype(k, v, k_cache, v_cache, slots):
 
 def generate_batch(model, prompts):
     generation = transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1, pad_token_id=0)
-    batching = transformers.ContinuousBatchingConfig(
-        num_blocks=32, max_batch_tokens=16, page_size=8, kv_padding_interval_size=64, return_logprobs=True
-    )
+    sizes = {"num_blocks": 32, "max_batch_tokens": 16, "page_size": 8, "kv_padding_interval_size": 64}
+    graphs = model.device.type == "cuda"  # transformers asks only whether the host has a GPU
+    batching = transformers.ContinuousBatchingConfig(**sizes, use_cuda_graph=graphs, return_logprobs=True)
     results = model.generate_batch(
         prompts, generation, continuous_batching_config=batching, progress_bar=False
     )
