@@ -1,10 +1,13 @@
 """vLLM's own selector, layers, metadata builders and engine, over jitattn."""
 
 # ruff: noqa: F401, F811
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import engine_support as engines
@@ -12,6 +15,7 @@ import image_models
 import pytest
 import torch
 import vllm_host
+from engine_models import KINDS
 from engine_support import DEVICE, HEADS, LONGEST, SCALE, Traffic, models, started
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
@@ -58,7 +62,9 @@ def configured(model, folder, rank, **changes):
 @pytest.fixture
 def configure(models, tmp_path):
     def enter(kind, **changes):
-        return stack.enter_context(configured(models(kind), tmp_path, 0, **changes))
+        return stack.enter_context(
+            configured(models(kind) if kind in KINDS else kind, tmp_path, 0, **changes)
+        )
 
     with ExitStack() as stack:
         yield enter
@@ -319,21 +325,39 @@ def test_towers(started, configure, models, monkeypatch):
     assert not isinstance(MMEncoderAttention(HEADS, 20)._forward_method, partial) and len(lines) == 1
 
 
-def test_deepseek_v4(started, configure, models):
-    """Its layers need vLLM's compiled kernels, so this gives one the metadata of a decode step."""
-    config = configure("deepseek_v4", block_size=256)
-    config.kernel_config.enable_jit_warmup = False
-    from vllm.models.deepseek_v4.nvidia import model
+def deepseek_v41(v4, folder):
+    """Its config, which transformers lacks."""
+    text = json.loads(Path(v4, "config.json").read_text()) | {"model_type": "deepseek_v41_text"}
+    text |= {
+        "compress_ratios": [0] * 3,
+        "layer_types": None,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    fields = {"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"], "dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(fields | {"text_config": text}))
+    return str(folder)
 
+
+@pytest.mark.parametrize(("kind", "kv_format"), [("deepseek_v4", "V4"), ("deepseek_v41", "V41")])
+def test_deepseek_v4(started, configure, models, tmp_path, kind, kv_format):
+    """Its layers need vLLM's compiled kernels, so this gives one the metadata of a decode step."""
+    folder = models("deepseek_v4") if kind == "deepseek_v4" else deepseek_v41(models("deepseek_v4"), tmp_path)
+    config = configure(folder, block_size=256)
+    config.kernel_config.enable_jit_warmup = False
+    model = import_module(f"vllm.models.{kind}.nvidia.model")
     layer = model._select_dsv4_attn_cls(config)(config, NAME).to(DEVICE)
-    started(models("deepseek_v4"))
-    codes = jitattn.mla.quantize_k_cache(torch.randn(3, 64, 1, 512))
-    keys, sinks = jitattn.mla.dequantize_k_cache(codes).flatten(0, 1), layer.attn_sink.normal_(2).cpu()
+    started(folder)
+    codes = jitattn.mla.quantize_k_cache(torch.randn(3, 64, 1, 512), kv_format, use_legacy=False)
+    keys, sinks = (
+        jitattn.mla.dequantize_k_cache(codes, kv_format, use_legacy=False).flatten(0, 1),
+        layer.attn_sink.normal_(2).cpu(),
+    )
     layer.swa_cache_layer.kv_cache = codes.view(torch.uint8)[:, :, 0].to(DEVICE)
     q = torch.randn(1, layer.padded_heads, 512, device=DEVICE)
     window = {"decode_swa_indices": torch.arange(40, 168)[None, None], "decode_swa_lens": torch.tensor([100])}
     window = {name: x.int().to(DEVICE) for name, x in window.items()}
-    step = SimpleNamespace(num_decodes=1, num_decode_tokens=1, num_prefills=0, tile_sched_swaonly=0, **window)
+    counts = {"num_decodes": 1, "num_decode_tokens": 1, "num_prefills": 0, "num_prefill_tokens": 0}
+    step = SimpleNamespace(**counts, **window, **{f"tile_sched_{x}": 0 for x in ("swaonly", "c1a", "c2a")})
     layer.scale, out = SCALE, torch.full_like(q, torch.nan)
     with set_forward_context({layer.swa_cache_layer.prefix: step}, config):
         layer.forward_mqa(q, None, None, out)
