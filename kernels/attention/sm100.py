@@ -24,8 +24,9 @@ from ..common import barriers, ptx
 from ..common.barriers import BARRIER_BYTES
 from ..common.hardware import PANEL_ROW_BYTES
 from ..mma import fragments
+from ..mma import sm80 as mma
 from ..mma import sm100 as tcgen05
-from ..mma.panels import Shared, down_columns
+from ..mma.panels import Shared, along_rows, down_columns
 from .paired import PairedSoftmax
 
 STEP_BYTES = 64  # of shared memory: the mbarriers, and then the address of tensor memory
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     """The columns of tensor memory: the outputs, two buffers of scores, and the part of Q that lives there.
 
     A tile of 64 rows uses only half of the lanes, so the second half of its output lies beside the first.
+    That half takes P from shared memory: no kernel known to be right has a left operand in those lanes.
     """
 
     dtype: str  # of keys and values
@@ -47,12 +49,8 @@ class Plan(NamedTuple):
     query_steps: int = 0
 
     @property
-    def halves(self) -> int:
-        return 128 // self.rows
-
-    @property
     def half_columns(self) -> int:
-        return self.columns // self.halves
+        return self.columns * self.rows // 128
 
     @property
     def softmax_warps(self) -> int:
@@ -117,13 +115,16 @@ class Issuer:
         tcgen05.commit(_barrier(self.at, _SCORED, self.counts[0]))
         self.counts[0] += 1
 
-    def add_values(self, tile: Any, halves: Sequence[tuple[Int32, Int32, Any]]) -> None:
+    def add_values(
+        self, tile: Any, halves: Sequence[tuple[Int32, Int32, Any]], sP: Int32 | None = None
+    ) -> None:
         """Finish the oldest step. A half is a tile of values, its "empty" mbarrier, and whether to arrive."""
         plan, step = self.plan, self.counts[1]
         _wait(self.at, _WEIGHED, step)
         for half, (sV, empty, frees) in enumerate(halves):
             v, dtypes = value_steps(sV, plan.keys, plan.dtype)
-            p = tcgen05.in_tensor_memory(self.base + plan.buffer(step) + half * tcgen05.UPPER_LANES, len(v))
+            held = tcgen05.in_tensor_memory(self.base + plan.buffer(step), len(v))
+            p = along_rows(sP, 0, len(v)) if half else held
             at = self.base + plan.output(tile, half * plan.half_columns)
             tcgen05.start(at, (plan.rows, plan.half_columns), p, v, dtypes, fresh=False)
             tcgen05.commit(empty, frees)
@@ -210,10 +211,16 @@ class SoftmaxWarp:
         ptx.write(rS, tcgen05.load(self.base + self.plan.buffer(self.count[0]), self.plan.keys))
         return rS
 
-    def weigh(self, softmax: PairedSoftmax, rS: cute.Tensor, scale: Float32, tile: int = 0) -> None:
-        """End the step, with the probabilities of these scores."""
+    def weigh(
+        self, softmax: PairedSoftmax, rS: cute.Tensor, scale: Float32, tile: int = 0, sP: Int32 | None = None
+    ) -> None:
+        """End the step, with the probabilities of these scores. Of 64 rows, this warp's also go to `sP`."""
         softmax.step(rS, scale, partial(self._rescale, tile))
-        self._store(probability_words(rS, self.plan.dtype))
+        words = probability_words(rS, self.plan.dtype)
+        self._store(words)
+        if sP is not None:
+            mma.store_a(sP, words)
+            barriers.fence_async()
         self._end()
 
     def skip(self) -> None:
@@ -245,9 +252,7 @@ class SoftmaxWarp:
             tcgen05.store(self.base + self.plan.output(tile, column) + first, [Float32(0)] * 16)
 
     def _store(self, probabilities: list[Int32]) -> None:
-        for half in range(self.plan.halves):
-            at = self.base + self.plan.buffer(self.count[0]) + half * tcgen05.UPPER_LANES
-            tcgen05.store_a(at, probabilities)
+        tcgen05.store_a(self.base + self.plan.buffer(self.count[0]), probabilities)
 
     @cute.jit
     def _rescale(self, tile: int, factors: list[Float32]) -> None:

@@ -29,7 +29,6 @@ from ..common.hardware import (
     WARPGROUP_WARPS,
     warp_index,
 )
-from ..common.pipeline import PipelineState
 from ..common.signature import Build
 from ..mma import fragments
 from ..mma import sm80 as mma
@@ -111,8 +110,10 @@ class AttentionSm100:
         issuer.post_scores()
         position.buffer.advance(self.smem.buffers)
 
-    def _add_values(self, issuer: Issuer, position: PipelineState) -> None:
-        issuer.add_values(0, [(*self.smem.ring.take(position, "empty"), True) for _ in range(2)])
+    def _add_values(self, issuer: Issuer, position: Position) -> None:
+        halves = [(*self.smem.ring.take(position.stage, "empty"), True) for _ in range(2)]
+        issuer.add_values(0, halves, self.smem.probabilities(position.buffer.stage()))
+        position.buffer.advance(self.smem.buffers)
 
     @cute.jit
     def issue(self, issuer: Issuer, scheduler: Scheduler, source: Source) -> None:
@@ -122,7 +123,7 @@ class AttentionSm100:
             _, empty = self.smem.ring.wait(position.stage)
             split = self.producer.announced(split)
             issuer.take_queries(empty)
-            values = position.stage.copy()
+            values = Position(position.stage.copy(), position.buffer.copy())
             for block in cutlass.range(split.first, split.stop + lag, unroll=1):
                 if block < split.stop:
                     self._score(issuer, position)
@@ -153,7 +154,8 @@ class AttentionSm100:
                 rS = mine.scores()
                 pending = self.producer.mask(rS, scale, position.buffer.stage(), keys, block, queries)
                 results.track_max_logit(rTop, rS, pending)
-                mine.weigh(softmax, rS, pending)
+                sP = self.smem.probabilities(position.buffer.stage()) + warp_index() * WARP_BYTES
+                mine.weigh(softmax, rS, pending, sP=sP)
                 position.buffer.advance(self.smem.buffers)
 
             row, gain = self.producer.scorer_row(queries), out_scale * steps.output_gain(self.plan.dtype)
