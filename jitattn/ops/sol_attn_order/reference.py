@@ -11,7 +11,7 @@ from torch import Tensor
 from jitattn.ops.sol_attn_order.call import Call, levels
 from jitattn.ops.sol_attn_order.config import BLOCK, FEATURES
 
-_BASIS_SAMPLES = 1024
+_BASIS_SAMPLES, _LEAST_RESIDUES = 1024, (0, 1e-4)
 _SAMPLES, _SQUARINGS = 128, 4
 
 
@@ -42,15 +42,17 @@ def _features(q: Tensor, k: Tensor, start: int, stop: int) -> Tensor:
     )
     keys = k[start + _golden(draw * draw, stop - start)].transpose(0, 1).float()
     differences = keys[:, ::2] - keys[:, 1::2]
-    vectors = queries[:, :FEATURES] @ differences.mT @ differences
-    vectors /= vectors.abs().amax(2, keepdim=True)
-    basis, origin = _orthonormal(vectors @ queries.mT) @ queries, keys.mean(1)
+    basis, origin = queries[:, :FEATURES], keys.mean(1)
+    for least in _LEAST_RESIDUES:
+        vectors = basis @ differences.mT @ differences
+        vectors /= vectors.abs().amax(2, keepdim=True)
+        basis = _orthonormal(vectors @ queries.mT, least) @ queries
     return torch.stack([(k[:, h] - origin[h]) @ basis[h].T for h in range(heads)])
 
 
-def _orthonormal(rows: Tensor) -> Tensor:
+def _orthonormal(rows: Tensor, least_residue: float) -> Tensor:
     """A row that adds nothing to the earlier ones becomes zero."""
-    rows, least = rows.clone(), rows.square().sum(2, keepdim=True) * 1e-4
+    rows, least = rows.clone(), rows.square().sum(2, keepdim=True) * least_residue
     for i in range(FEATURES):
         row, later = rows[:, i : i + 1], rows[:, i + 1 :]
         square = row.square().sum(2, keepdim=True)

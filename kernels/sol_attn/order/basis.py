@@ -2,7 +2,8 @@
 
 With C the covariance of 1,024 keys and M the second moment of 1,024 queries, a difference of keys d changes
 scores by d^T M d in the mean square. The vectors b = C q of 16 queries span most of what matters in d. Once
-they are orthonormal under M, d's coordinates are its dot products with the vectors M b.
+they are orthonormal under M, d's coordinates are its dot products with the vectors M b. A second round
+starts from those, since rounding spoils the first's where one direction dwarfs the others.
 
 A head has one block of 16 warps and 73 KiB. Neither matrix is formed: each warp multiplies all 16 vectors
 by its 64 sampled rows and by their transpose, in bf16, and then sums one vector over the warps.
@@ -31,6 +32,7 @@ _SAMPLES = 1024
 _WARP_SAMPLES = _SAMPLES // FEATURES
 _ORIGIN_KEYS = 16
 _SUM_BYTES = PANEL_COLUMNS * WORD_BYTES + VECTOR_BYTES  # of one vector's panel; the excess spreads the banks
+_ITERATIONS = 2
 _LEAST_RESIDUE = 1e-4  # of a vector's square, below which it is only rounding
 
 
@@ -149,13 +151,16 @@ def _times_moment(vector: list[Float32], samples: _Samples, of_keys: bool, dtype
     return product
 
 
-def _vector_pair(samples: _Samples, head_dim: int, dtype: str) -> list[Float32]:
-    """This warp's b, and then its M b."""
+def _prefetch(samples: _Samples, head_dim: int) -> None:
     for first in range(0, _SAMPLES, THREADS):
         for row in (samples.key(first + thread_index()), samples.query(first + thread_index())):
             for panel in range(0, 2 * head_dim, PANEL_ROW_BYTES):
                 memory.prefetch(row + panel, when=True)
-    b = _times_moment(_load(samples.query(warp_index()), head_dim, dtype), samples, True, dtype)
+
+
+def _vector_pair(start: list[Float32], samples: _Samples, dtype: str) -> list[Float32]:
+    """This warp's b, and then its M b."""
+    b = _times_moment(start, samples, True, dtype)
     inverse = cute.arch.rcp_approx(cute.arch.warp_reduction(ptx.magnitude(*b), cute.arch.fmax))
     b = ptx.unpack(ptx.pack([x * inverse for x in b], "bf16"), "bf16")
     return b + _times_moment(b, samples, False, dtype)
@@ -166,14 +171,14 @@ def _inner(pair: list[Float32], other: list[Float32]) -> Float32:
 
 
 @cute.jit
-def _orthonormalize(rPair: cute.Tensor, sPairs: SharedAddress) -> None:
+def _orthonormalize(rPair: cute.Tensor, sPairs: SharedAddress, least_residue: Float32) -> None:
     """Gram-Schmidt under M, over the warps. A vector that adds nothing to the earlier ones becomes zero."""
     warp, count = ptx.uniform(warp_index()), cute.size(rPair)
-    least = _inner(ptx.read(rPair), ptx.read(rPair)) * _LEAST_RESIDUE
+    least = _inner(ptx.read(rPair), ptx.read(rPair)) * least_residue
     for turn in cutlass.range(FEATURES, unroll=1):
         at = sPairs + (turn * WARP_THREADS + cute.arch.lane_idx()) * (count * WORD_BYTES)
         if warp == turn:
-            square = _inner(ptx.read(rPair), ptx.read(rPair))
+            square = cute.math.abs(_inner(ptx.read(rPair), ptx.read(rPair)))
             factor = cute.math.rsqrt(square, approx=True)
             ptx.write(rPair, [ptx.select(square > least, x * factor, 0.0) for x in ptx.read(rPair)])
             memory.store(at, ptx.read(rPair))
@@ -184,14 +189,25 @@ def _orthonormalize(rPair: cute.Tensor, sPairs: SharedAddress) -> None:
             ptx.write(rPair, [x - shared * y for x, y in zip(ptx.read(rPair), other, strict=True)])
 
 
+@cute.jit
+def _iterate(samples: _Samples, head_dim: cutlass.Constexpr, dtype: cutlass.Constexpr) -> list[Float32]:
+    """This warp's M b. What rounding leaves of a vector is as good a start as any, but no result."""
+    start = _load(samples.query(warp_index()), head_dim, dtype)
+    rPair = ptx.registers(2 * len(start), Float32)
+    ptx.write(rPair, start * 2)
+    for iteration in cutlass.range(_ITERATIONS, unroll=1):
+        ptx.write(rPair, _vector_pair(ptx.read(rPair)[len(start) :], samples, dtype))
+        cute.arch.sync_threads()
+        least_residue = ptx.select(iteration == _ITERATIONS - 1, _LEAST_RESIDUE, 0.0)
+        _orthonormalize(rPair, storage(head_dim)["sums"], least_residue)
+    return ptx.read(rPair)[len(start) :]
+
+
 def _find(samples: _Samples, gBasis: cute.Tensor, gOrigin: cute.Tensor, dtype: str) -> None:
     head_dim, index = gBasis.shape[3], (samples.batch, samples.head, warp_index())
-    rPair = ptx.registers(2 * head_dim // WARP_THREADS, Float32)
-    ptx.write(rPair, _vector_pair(samples, head_dim, dtype))
-    cute.arch.sync_threads()
-    _orthonormalize(rPair, storage(head_dim)["sums"])
+    _prefetch(samples, head_dim)
     # At this scale, no value exceeds the largest query's, so it fits their dtype.
-    vector = [x * _SAMPLES**-0.5 for x in ptx.read(rPair)[head_dim // WARP_THREADS :]]
+    vector = [x * _SAMPLES**-0.5 for x in _iterate(samples, head_dim, dtype)]
     keys = [_load(samples.key(i), head_dim, dtype) for i in range(1, _ORIGIN_KEYS + 1)]
     mean = [ptx.fsum(*x) / _ORIGIN_KEYS for x in zip(*keys, strict=True)]
     origin = _dot(_store(memory.address(gBasis, *index), vector, dtype), mean)
