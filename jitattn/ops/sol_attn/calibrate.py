@@ -17,7 +17,7 @@ from jitattn.ops.sol_attn.curves import MARGIN, TRIED_TAUS, Curves, check_budget
 from jitattn.ops.sol_attn_order.api import sol_attn_order
 
 _LEAST_ROWS, _LEAST_SCORES = 128, 2**20  # of a head, by default: short inputs can afford more rows
-_SCORES_AT_ONCE = 2**25
+_SCORES_AT_ONCE = 2**25  # or as many as take about the memory of q, so that launches do not bind
 
 
 def calibrate_sol_attn(
@@ -85,7 +85,7 @@ def measure(
     orders = (torch.arange(keys, device=device, dtype=torch.int32).expand_as(content), content)
     trial = _Trial(call, sample)
     sums = torch.zeros(4, heads, len(ORDERS), len(TRIED_TAUS), device=device, dtype=torch.float64)
-    step = max(1, _SCORES_AT_ONCE // (len(sample) * keys))
+    step = max(1, max(_SCORES_AT_ONCE, q[0].numel() // 6) // (len(sample) * keys))
     with torch.autocast(device.type, enabled=False):
         for b, first, which in product(range(batch), range(0, heads, step), range(len(ORDERS))):
             some = slice(first, first + step)

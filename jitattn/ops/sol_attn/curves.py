@@ -26,7 +26,7 @@ def refined(tried: Tensor) -> Tensor:
 TAUS = tuple(refined(torch.tensor([[TRIED_TAUS]], dtype=torch.float64, device="cpu")).flatten().tolist())
 MARGIN = 0.2
 _CONTENT_HANDICAP = 1.02  # on its squared error: content order takes time, so raster order wins a tie
-_BISECTIONS = 40
+_BISECTIONS = 16
 _LAST_MOVES = 32
 
 
