@@ -137,6 +137,13 @@ def test_a_wrong_budget_is_named(options, kind, message):
         jitattn.calibrate_sol_attn(*mixed_heads(256, 256), **options)
 
 
+def test_the_choice_depends_on_neither_the_values_scale_nor_the_layout(device):
+    q, k, v = (x[:, :, :1] for x in mixed_heads(500, 500, device))
+    expected = jitattn.calibrate_sol_attn(q, k, v, error=0.1)
+    for values in (v * 2.0**80, v * 2.0**-80, v.contiguous().view(1, 500, 64, 1).mT):
+        assert jitattn.calibrate_sol_attn(q, k, values, error=0.1) == expected
+
+
 def test_values_that_are_not_finite_are_refused():
     q, k, v = mixed_heads(256, 256)
     k[0, 7, 1, 3] = torch.nan

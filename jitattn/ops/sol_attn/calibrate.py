@@ -16,6 +16,7 @@ from jitattn.ops.sol_attn.config import BLOCK
 from jitattn.ops.sol_attn.curves import MARGIN, TRIED_TAUS, Curves, check_budget, choose, refined
 from jitattn.ops.sol_attn_order.api import sol_attn_order
 
+_TINY = torch.finfo(torch.float32).tiny
 _LEAST_ROWS, _LEAST_SCORES = 128, 2**20  # of a head, by default: short inputs can afford more rows
 _SCORES_AT_ONCE = 2**25  # or as many as take about the memory of q, so that launches do not bind
 
@@ -91,7 +92,7 @@ def measure(
             some = slice(first, first + step)
             sums[:, some, which] += trial.sums(b, some, orders[which][b])
     distance, norm, exact_share, weight = sums.cpu()
-    squared_error = distance / norm.clamp(min=torch.finfo(torch.float32).tiny)
+    squared_error = distance / norm.clamp(min=_TINY**2)
     if not squared_error.isfinite().all():
         head = squared_error.isfinite().logical_not().nonzero()[0, 0]
         raise ValueError(f"q, k and v must be finite, but the attention of head {head} is not")
@@ -111,7 +112,7 @@ class _Trial:
     def __init__(self, call: Call, sample: Tensor) -> None:
         assert call.scale is not None
         self.call, self.sample, self.scale = call, sample, call.scale
-        self.q, self.k, self.v = map(arguments.aligned_rows, call[:3])
+        self.q, self.k, self.v = map(_viewable_as_words, call[:3])
         self.forced = reference.forced_blocks(call.layout(), sample.device)
         self.taus = torch.tensor(TRIED_TAUS, device=sample.device)[:, None]
         self.query_lengths, self.key_lengths = (reference.block_lengths(x[0]) for x in call[:2])
@@ -138,8 +139,11 @@ class _Trial:
         values = _gathered(v, order, kv_head, count + blocks(count)).to(self.dtype)
         out, density = self._outputs(weights, values, margins)
 
-        dense, weight = out[:, :, :1].clone(), 1 / self.query_lengths[block, None]  # short blocks count fully
-        squares = (torch.linalg.vector_norm(x, dim=3).double().square() for x in (out.sub_(dense), dense))
+        size = out[:, :, :1].abs().amax(3, keepdim=True).clamp_(min=_TINY)  # or squares might leave fp32
+        dense = out.div_(size)[:, :, :1].clone()
+        norms = (torch.linalg.vector_norm(x, dim=3) for x in (out.sub_(dense), dense))
+        squares = ((x.double() * size[..., 0]).square() for x in norms)
+        weight = 1 / self.query_lengths[block, None]  # so that a short block counts as much as any
         return torch.stack(torch.broadcast_tensors(*squares, density * weight, weight)).sum(1)
 
     def _query_blocks(self, q: Tensor, order: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
@@ -183,7 +187,12 @@ class _Trial:
             "rhtb,hbd->rhtd", stand_ins, _means(values, self.key_lengths).to(self.dtype)
         )
         denominator += stand_ins.sum(3, keepdim=True, dtype=torch.float32)
-        return numerator.div_(denominator.clamp_(min=torch.finfo(torch.float32).tiny)), density
+        return numerator.div_(denominator.clamp_(min=_TINY)), density
+
+
+def _viewable_as_words(x: Tensor) -> Tensor:
+    x = arguments.aligned_rows(x)
+    return x.as_strided(x.shape, [step * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True)])
 
 
 def _gathered(x: Tensor, order: Tensor, head: Tensor, count: int) -> Tensor:
