@@ -22,7 +22,7 @@ from ..common.signature import element_bytes
 from ..common.tma import TensorMap
 from ..common.typing import Index, SharedAddress
 from .rows import Queries
-from .scheduler import Scheduler, Split
+from .scheduler import Division, Scheduler, Split
 from .sources import Keys, Source
 from .storage import PANEL_BYTES, ROWS, Position, Storage
 
@@ -66,6 +66,9 @@ class Producer(ABC, Generic[KeysT]):
     def describe(self, source: Source) -> TensorMap | None:
         """The tensor map, if there is one."""
         return None
+
+    def give_head_start(self, source: Source, division: Division, thread: Int32, threads: int) -> None:
+        """What so many idle threads can do for a call before the scheduler has divided it."""
 
     def narrow(self, keys: Keys, split: Split) -> tuple[KeysT, Split]:
         """The keys and the blocks that are worth sending."""

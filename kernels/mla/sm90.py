@@ -103,6 +103,8 @@ class AttentionSm90:
                 if cutlass.const_expr(panels is not None):
                     tma.prefetch_map(panels)
                 barriers.arrive_named(Barrier.READY, _TOLD_THREADS)
+            thread = thread_index() - WARPGROUP_THREADS
+            self.producer.give_head_start(source, results.division, thread, 2 * WARPGROUP_THREADS)
             barriers.sync_named(Barrier.WORK, _TOLD_THREADS)
             _set_registers(self.tiling.accumulator_registers)
             self.accumulate(results, warp - _FIRST_ACCUMULATOR)

@@ -22,9 +22,9 @@ from ..common.typing import GlobalAddress, SharedAddress, Word
 from .formats import Sparse
 from .producer import PASSES, Producer, lane_index, row_in_warp, warp_row
 from .rows import Queries
-from .scheduler import BLOCK, Split
+from .scheduler import BLOCK, Division, Split
 from .skipping import Surveyors
-from .sources import Keys
+from .sources import Keys, Source
 from .storage import Barrier, Position, Storage
 
 _SURVEYED_AT_ONCE = 8  # blocks of each warp: all of a top-k of 2,048
@@ -116,6 +116,17 @@ class QuantisedProducer(SparseProducer):
 
     def __init__(self, fp8: Sparse, smem: Storage) -> None:
         self.fp8, self.head_dim, self.smem = fp8, fp8.head_dim, smem
+
+    def give_head_start(self, source: Source, division: Division, thread: Int32, threads: int) -> None:
+        """Where the grid has a thread for each key, bring them all into L2, whichever block takes them."""
+        (tile, part, _), each = cute.arch.block_idx(), division.parts_each
+        request, place = each.divide(part)
+        wanted = (request < division.stop) & (division.stop <= division.parts.value) & (tile == 0)
+        keys = source.keys(ptx.select(wanted, request, 0), Int32(0))
+        position = (thread // WARP_THREADS * each.value + place) * WARP_THREADS + lane_index()
+        token = keys.token(position, keys.entry(position, wanted & (keys.length <= each.value * threads)))
+        for half in (0, 1):
+            self.fp8.at(keys, position).prefetch(token, Int32(half))
 
     def _format(self, keys: Keys, block: Int32) -> Fp8:
         return self.fp8.at(keys, block * BLOCK)
