@@ -86,6 +86,9 @@ def _merge_max_logits(queries: Queries, results: Results, split: Split) -> None:
 def combine_splits(
     queries: Queries, results: Results, dtype: cutlass.Constexpr, pdl: cutlass.Constexpr
 ) -> None:
+    # The sinks are needed last, and no other kernel has read them. This covers 128 heads.
+    has_sink = (results.sinks != 0) & (thread_index() < queries.group.value)
+    memory.prefetch(results.sinks + Int64(thread_index() * WORD_BYTES), when=has_sink)
     barriers.wait_for_prior_grid(pdl)
     block, cut, repeat = cute.arch.block_idx()
     request, place, count, first_slot = memory.load(results.cuts + Int64(cut * CUT_BYTES), CUT_WORDS)

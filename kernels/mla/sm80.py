@@ -95,8 +95,6 @@ def _until(keys: Keys, stop: Int32) -> Keys:
 
 
 class AttentionSm80:
-    refills_late = False  # beside P V, and not from within `_scores`
-
     def __init__(
         self,
         dtype: str,
@@ -226,9 +224,7 @@ class AttentionSm80:
 
             # P = exp2(S - row_max), and O += P V for this warp's columns.
             softmax.step(rS, pending, rO)
-            if cutlass.const_expr(self.refills_late):
-                refill()
-            mma.add_values(rO, rS, 2, self._values(tile, share), self.dtype)
+            self._add_values(rO, rS, tile, share, refill)
         cute.arch.cp_async_wait_group(0)
         if cutlass.const_expr(self.direct):
             Fp8Tiles.put_in_order(rO)
@@ -249,6 +245,12 @@ class AttentionSm80:
         if isinstance(source, Paged) or self.tiling.row_warps > 1:
             return None
         return memory.l2_policy(streams=source.streams & (cute.arch.grid_dim()[0] == 1))
+
+    def _add_values(
+        self, rO: cute.Tensor, rP: cute.Tensor, tile: Tile, share: Int32, refill: Callable[[], None]
+    ) -> None:
+        """Either this or `_scores` calls `refill`."""
+        mma.add_values(rO, rP, 2, self._values(tile, share), self.dtype)
 
     def _values(self, tile: Tile, share: Int32) -> Fragments:
         at = tile.at + share * (

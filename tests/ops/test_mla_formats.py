@@ -64,6 +64,30 @@ def test_two_pools(device, poisoned, among_nans, main, extra, interleaved, batch
     check(result, judge(device).sparse_decode(q, pools, 0.04, sink, main, interleaved), SPARSE)
 
 
+@pytest.mark.parametrize("name", ["V32", "V41"])
+@pytest.mark.parametrize("q_size", [2.0**-30, 2.0**-11, 1, 255, 2.0**20])
+@pytest.mark.operators("mla_sparse_decode")
+def test_queries_and_scales_on_both_sides_of_fp16s_range(gpu, name, q_size):
+    """A page has keys of one size. The last call takes several pages."""
+    torch.manual_seed(0)
+    dim, exponents = (576 if name == "V32" else 512), torch.tensor([-40, -18, -16, -15, -14, -8, 0, 1, 8, 30])
+    cache = mla.quantize_k_cache((448 * (2 * torch.rand(10, 96, 1, dim) - 1)), name, use_legacy=False)
+    if name == "V32":
+        cache.view(torch.float32)[..., 128:132] = (2.0**exponents).view(-1, 1, 1, 1)
+        cache.view(torch.bfloat16)[..., 264:] *= (2.0**exponents).view(-1, 1, 1, 1)
+    else:
+        cache.view(torch.uint8)[..., 512:] = (exponents + 127).view(-1, 1, 1, 1)
+    q = (q_size * torch.randn(1, 1, 12, dim).clamp(-1, 1)).bfloat16().to(gpu)
+    runs = [(page, page + 1) for page in range(10)] + [(1, 8)]
+    for first, stop in runs:
+        size, indices = 448 * 2.0 ** int(exponents[stop - 1]), ints([[range(96 * first, 96 * stop)]], gpu)
+        scale, pools = 0.1 / (q_size * size), [(cache.to(gpu), indices, None)]
+        options = {"kv_format": name, "use_legacy": False, "is_fp8_kvcache": True, "batch_invariant": True}
+        result = decode(q, pools[0][0], indices=indices, softmax_scale=scale, **options)
+        out, lse = judge(gpu).sparse_decode(q, pools, scale, None, name, True)
+        check((result[0].float() / size, result[1]), (out / size, lse), SPARSE)
+
+
 def random_bytes(name, tokens):
     """Pages of one token, with every code and scale whose products are finite."""
     torch.manual_seed(0)
@@ -74,7 +98,7 @@ def random_bytes(name, tokens):
         cache[..., 512:] %= 240
         cache[::2, ..., 512:] %= 130
     elif name == "V32_NO_ROPE":
-        cache.view(torch.float32)[..., 128:] = (6 * torch.randn(tokens, 1, 1, 4)).exp()
+        cache.view(torch.float32)[..., 128:] = (6 * torch.randn(tokens, 1, 1, 4)).round().exp2()
     else:
         cache[::2, ..., -32:] &= 0xBF  # whole tokens of small scales, as real ones are
     return cache

@@ -278,7 +278,7 @@ def quantize_k_cache(keys: Tensor, kv_format: str | None = None, *, use_legacy: 
 
 
 def dequantize_k_cache(k_cache: Tensor, kv_format: str | None = None, *, use_legacy: bool = True) -> Tensor:
-    """The bf16 keys that sparse decode reads from a cache."""
+    """The keys of a cache of sparse decode, in bf16."""
     arguments.check_tensors(k_cache=k_cache)
     allowed = list(formats.FORMATS.values()) if kv_format is None else [checks.named_format(kv_format)]
     return Layout(checks.check_cache("k_cache", k_cache, allowed).name, not use_legacy).dequantize(k_cache)

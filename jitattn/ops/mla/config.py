@@ -57,11 +57,18 @@ _TCGEN05_CONFIGS = [Config("tcgen05", TCGEN05, overlaps=True), Config("tcgen05-s
 _TCGEN05_PAIR = Config("tcgen05-pair", TCGEN05, sharers=2)
 
 
+def _is_narrow(key: KernelKey) -> bool:
+    """Whether sparse decode of few heads may widen to fp16. That takes room for a second Q."""
+    has_room = ARCHITECTURES[key.arch].shared_kib >= _LARGE_SHARED_KIB
+    return has_room and kv_format(key) not in ("V4", "NVFP4")
+
+
 def _mma_16_rows(key: KernelKey) -> Config:
     """FP8 keys stay 8-bit in shared memory, so more fit: dense ones only if the card converts e4m3."""
     facts, tile_keys, stages, words = ARCHITECTURES[key.arch], 16, 2, 0
     if key.op == "mla_sparse_decode":
-        tile_keys, stages, words = (32, 2, 36) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4, 0)
+        words = 68 if _is_narrow(key) else 36  # all of Q, or 32 keys spill
+        tile_keys, stages, words = (32, 2, words) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4, 0)
     elif key.dtype == "fp8" and facts.fp8:
         tile_keys = 32
     tiling = Tiling(
@@ -152,6 +159,8 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
         module = f"pair.{module}"
     elif config.family == TCGEN05:
         params["overlaps"] = config.overlaps
+    if module == "sm80_fp8":
+        params["narrow"] = _is_narrow(key)
     return [Variant(f"jitattn.kernels.mla.{module}:{operation}", **params)]
 
 
