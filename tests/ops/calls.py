@@ -109,8 +109,8 @@ def _decode(*arguments, **options):
 
 
 _DIVIDED = {
-    "parts": range(SM_COUNT, 4 * SM_COUNT, SM_COUNT),
-    "slots": range(2 * SM_COUNT, 8 * SM_COUNT, 2 * SM_COUNT),
+    "parts": range(SM_COUNT // 5, 2 * SM_COUNT + 1),
+    "slots": range(SM_COUNT // 5 * 2, 4 * SM_COUNT + 1, 2),
     "workspace": range(2**20, 2**63),  # an address
 }
 _DECODED = {"out": lambda r: r[0], "lse": lambda r: r[1], "scale": 0.25, **_DIVIDED}
@@ -119,8 +119,8 @@ _DECODED = {"out": lambda r: r[0], "lse": lambda r: r[1], "scale": 0.25, **_DIVI
 def mla_decode(device):
     table, lengths = spaced(device, range(6), 1).view(2, 3), spaced(device, [70, 9], 1)
     descale_q, descale_k = (spaced(device, [0.5, 2], step, torch.float32) for step in (2, 3))
-    for dtype in (torch.bfloat16, FP8):
-        q, cache = randn(device, 2, 2, 4, 576, dtype=dtype), randn(device, 6, 32, 1, 576, dtype=dtype)
+    for dtype, heads in ((torch.bfloat16, 72), (FP8, 4)):
+        q, cache = randn(device, 2, 2, heads, 576, dtype=dtype), randn(device, 6, 32, 1, 576, dtype=dtype)
         descales = {"descale_q": descale_q, "descale_q_step": 8, "descale_k": descale_k, "descale_k_step": 12}
         yield (
             _decode(q, cache, table, lengths, causal=dtype == FP8, descale_q=descale_q, descale_k=descale_k),
@@ -139,8 +139,8 @@ def mla_decode(device):
 
 
 def mla_sparse_decode(device):
-    for head_dim in (576, 512):
-        q, sink = randn(device, 2, 1, 4, head_dim), randn(device, 4, dtype=torch.float32)
+    for head_dim, heads in ((576, 72), (512, 4)):
+        q, sink = randn(device, 2, 1, heads, head_dim), randn(device, heads, dtype=torch.float32)
         cache, extra = (mla.quantize_k_cache(randn(device, 3, size, 1, head_dim)) for size in (16, 8))
         indices, extra_indices = (spaced(device, range(2 * topk), 1).view(2, 1, topk) for topk in (19, 11))
         lengths, extra_lengths = spaced(device, [19, 3], 2), spaced(device, [5, 11], 3)
@@ -171,10 +171,10 @@ def mla_sparse_decode(device):
 
 
 def mla_sparse_prefill(device):
-    for head_dim in (576, 512):
-        q, kv = randn(device, 3, 4, head_dim), randn(device, 40, 1, head_dim)
+    for head_dim, heads in ((576, 72), (512, 4)):
+        q, kv = randn(device, 3, heads, head_dim), randn(device, 40, 1, head_dim)
         indices, lengths = spaced(device, range(39), 1).view(3, 1, 13), spaced(device, [13, 2, 7], 2)
-        sink = randn(device, 4, dtype=torch.float32)
+        sink = randn(device, heads, dtype=torch.float32)
         yield (
             partial(mla.flash_mla_sparse_fwd, q, kv, indices, 0.25, 512, sink, lengths),
             {
