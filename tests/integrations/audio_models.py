@@ -8,19 +8,20 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 RATE = 16000
 
 
-def save(fields, folder):
+def save(folder):
+    """Its sizes are those at which each sound gets a text of its own."""
     vocab = {word: i for i, word in enumerate([*_MARKS, *_LETTERS])}
     tokenizer = transformers.WhisperTokenizer(vocab, [], extra_special_tokens=_MARKS[1:])
     transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(), tokenizer).save_pretrained(folder)
-    sizes = {"layers": 2, "attention_heads": fields["hidden_size"] // 64, "ffn_dim": 128}
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
     config = transformers.WhisperConfig(
         **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
         **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos")},
         decoder_start_token_id=1,
         begin_suppress_tokens=None,
         vocab_size=len(vocab),
-        d_model=fields["hidden_size"],
-        init_std=2 * fields["initializer_range"],
+        d_model=128,
+        init_std=0.16,
     )
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(config)

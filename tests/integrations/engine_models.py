@@ -42,7 +42,7 @@ def save(kind, folder, **changes):
     if kind == "gemma3":
         return image_models.save(fields, folder)
     if kind == "whisper":
-        return audio_models.save(fields, folder)
+        return audio_models.save(folder)
     if kind == "mimo_v2_flash":
         fields["swa_num_attention_heads"] = fields["num_attention_heads"]
     if kind.startswith("deepseek_v3"):

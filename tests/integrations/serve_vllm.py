@@ -33,9 +33,9 @@ TOWER = ["--mm-encoder-attn-backend", "JITATTN"]
 CASES = {  # the model's kind, the largest error, and more flags
     "llama": ("llama", 0.1, []),
     "llama-fp8": ("llama", 0.3, FP8),
-    "llama-invariant": ("llama", 0.1, []),
     "llama-eagle": ("llama", 0.1, []),
     "gemma2": ("gemma2", 0.1, []),
+    "gemma2-invariant": ("gemma2", 0.1, []),
     "gpt-oss": ("gpt_oss", 0.2, []),
     "llama4": ("llama4_text", 0.1, []),
     "gemma3": ("gemma3", 0.04, TOWER),

@@ -88,6 +88,7 @@ class Runner:
             shapes = (HEADS, 192), (576,)
         elif kind is MiMoV2Attention:
             layer = kind(128, HEADS, 2, 192, 128, **options | {"prefix": NAME.removesuffix(".attn")}).attn
+            layer.impl.sinks = layer.impl.sinks.to(DEVICE)
             layer.impl.scale, shapes = SCALE, ((HEADS, 192), (2, 192), (2, 128))
         else:
             layer, shapes = kind(HEADS, 64, SCALE, num_kv_heads=2, **options), ((HEADS, 64), (2, 64), (2, 64))
