@@ -5,20 +5,22 @@ a group of 64 blocks, of which the exact ones are masked and the rest weigh as m
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ..attention import epilogue, mask
 from ..attention.softmax import Softmax
-from ..common import memory, ptx, signature, tma
+from ..common import barriers, memory, ptx, signature, tma
 from ..common.hardware import PANEL_COLUMNS, PANEL_ROW_BYTES, STEP_BYTES, WORD_BITS
 from ..common.ptx import Divisor
 from ..common.tma import TensorMap
 from ..common.typing import Index
 from ..mma import fragments
+from .places import Order
 
 BLOCK = 64
 BLOCK_LOG2 = 6
@@ -35,33 +37,41 @@ _WORD_LOG2 = 5
 class Problem:
     """The sizes and scalars of a call, and the order in which tiles of query blocks are taken."""
 
-    tokens: Int32
+    tokens: Int32  # of the keys
     heads: Divisor
-    blocks: Int32
+    group: Divisor  # query heads that share a KV head
+    blocks: Int32  # of the keys
+    query_blocks: Int32
     splits: Divisor
     tile_blocks: Int32
     tiles: Divisor  # for one head and split
     first_tile: Int32  # dense sink queries are the longest work, so they go first
     total_tiles: Int32
     scale: Float32  # in base 2; where it is negative, every step takes the masked path
+    order: Order
+    starts_early: Boolean  # whether a kernel may take the neighbours before the router has ended
 
     @staticmethod
     def of(
-        q: cute.Tensor, out: cute.Tensor, scale: Float32, first_block: Int32, tile_blocks: Index
+        k: cute.Tensor, out: cute.Tensor, order: Int64, scale: Float32, first_block: Int32, tile_blocks: Index
     ) -> "Problem":
-        batches, tokens, heads, _ = q.shape
-        blocks = cute.ceil_div(tokens, BLOCK)
-        tiles, splits = (blocks + tile_blocks - 1) // tile_blocks, out.shape[0]
+        (splits, batches, queries, heads, _), (_, tokens, kv_heads, _) = out.shape, k.shape
+        query_blocks = cute.ceil_div(queries, BLOCK)
+        tiles = (query_blocks + tile_blocks - 1) // tile_blocks
         return Problem(
             tokens,
             Divisor.of(heads),
-            blocks,
+            Divisor.of(heads // kv_heads),
+            cute.ceil_div(tokens, BLOCK),
+            query_blocks,
             Divisor.of(splits),
             Int32(tile_blocks),
             Divisor.of(tiles),
             first_block // tile_blocks,
             batches * heads * splits * tiles,
             scale * ptx.LOG2_E,
+            Order(order, kv_heads, tokens),
+            (queries == tokens) & (query_blocks <= SHORT_BLOCKS),
         )
 
     def locate(self, index: Int32) -> tuple[Int32, Int32, Int32, Int32]:
@@ -72,6 +82,15 @@ class Problem:
         tile += self.first_tile
         tile = ptx.select(tile < self.tiles.value, tile, tile - self.tiles.value)
         return batch, head, split, tile * self.tile_blocks
+
+    @cute.jit
+    def wait_for_copies(self) -> None:
+        """Before a kernel that starts under the router reads q, k or v: with an order, those are its work."""
+        if self.order.at != 0:
+            barriers.wait_for_prior_grid()
+
+    def kv_head(self, head: Int32) -> Int32:
+        return self.group.divide(head)[0]
 
     def key_range(self, split: Int32) -> tuple[Int32, Int32]:
         """The key blocks of a split."""
@@ -112,13 +131,14 @@ def mask_scores(
     full, tail = ptx.select(group < 0, 0.0, float(BLOCK_LOG2)), ptx.log2(Float32(problem.tail()))
     # Past the tile for an exact block.
     tail_column = problem.blocks - 1 - group * BLOCK - first_key - fragments.lane_column()
-    return mask.apply(
-        rS,
-        problem.scale,
-        mask.in_bits([live] * rows),
-        rows,
-        lambda at: ptx.select(at == tail_column, tail, full),
-    )
+    is_live = mask.in_bits([live])
+
+    @cache
+    def bias(column: int) -> Float32:
+        """-inf hides any score but NaN and +inf, and the block's own keys would give those too."""
+        return ptx.select(is_live(0, column), ptx.select(column == tail_column, tail, full), -ptx.INF)
+
+    return mask.apply(rS, problem.scale, lambda row, column: True, rows, bias)
 
 
 def store_result(
@@ -127,12 +147,15 @@ def store_result(
     gOut: cute.Tensor,
     gLse: cute.Tensor | None,
     place: tuple[Int32, Int32, Int32, Int32],
+    problem: Problem,
     dtype: str,
 ) -> None:
-    """Write a warp's rows, at `place`: batch, head, split and first token. Splits write fp32."""
-    (batch, head, split, first), lses = place, softmax.finish(rO)
-    for row, token in enumerate(fragments.thread_rows(first, len(lses))):
-        inside, values = token < gOut.shape[2], fragments.row_values(rO, row, len(lses))
+    """Write a warp's rows, at `place`: batch, head, split and first row. Splits write fp32."""
+    batch, head, split, first = place
+    rows = fragments.thread_rows(first, softmax.rows())
+    tokens, lses = problem.order.tokens(batch, problem.kv_head(head), rows, gOut.shape[2]), softmax.finish(rO)
+    for row, token in enumerate(tokens):
+        inside, values = rows[row] < gOut.shape[2], fragments.row_values(rO, row, len(lses))
         at = memory.address(gOut, split, batch, token, head)
         epilogue.store_row(values, at, dtype if gLse is None else "fp32", when=inside)
         if gLse is not None:
@@ -175,28 +198,32 @@ class Launcher:
         counters: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor | None,
+        order: Int64,
         scale: Float32,
         first_block: Int32,
         sm_count: Int32,
         stream: CUstream,
     ) -> None:
-        problem = self.problem(q, out, scale, first_block, sm_count)
+        problem = self.problem(k, out, order, scale, first_block, sm_count)
         self.attention.launch(
             (q, k, v, k_mean, v_mean), (route,), counters, out, lse, problem, sm_count, stream
         )
 
     @cute.jit
     def problem(
-        self, q: cute.Tensor, out: cute.Tensor, scale: Float32, first_block: Int32, sm_count: Int32
+        self,
+        k: cute.Tensor,
+        out: cute.Tensor,
+        order: Int64,
+        scale: Float32,
+        first_block: Int32,
+        sm_count: Int32,
     ) -> Problem:
         # Smaller tiles where full ones would leave SMs idle.
-        blocks, share = (
-            cute.ceil_div(q.shape[1], BLOCK),
-            max(sm_count // (q.shape[0] * q.shape[2] * out.shape[0]), 1),
-        )
-        return Problem.of(
-            q, out, scale, first_block, min((blocks + share - 1) // share, self.attention.query_blocks)
-        )
+        splits, batches, queries, heads, _ = out.shape
+        blocks, share = cute.ceil_div(queries, BLOCK), max(sm_count // (batches * heads * splits), 1)
+        tile_blocks = min((blocks + share - 1) // share, self.attention.query_blocks)
+        return Problem.of(k, out, order, scale, first_block, tile_blocks)
 
 
 def tensor_maps(inputs: tuple[cute.Tensor, ...]) -> list[TensorMap]:
@@ -208,13 +235,16 @@ def tensor_maps(inputs: tuple[cute.Tensor, ...]) -> list[TensorMap]:
 
 def build(attention: Attention, dtype: str, split: bool, head_dim: int = HEAD_DIM) -> signature.Build:
     batches, tokens, heads, blocks, words, counters, splits = signature.sizes(7)
+    keys, kv_heads, key_blocks = signature.sizes(3)
     return Launcher(attention), (
-        *(signature.rows(dtype, batches, tokens, heads, head_dim) for _ in "qkv"),
-        *(signature.compact(dtype, batches, heads, blocks, head_dim) for _ in "kv"),
+        signature.rows(dtype, batches, tokens, heads, head_dim),
+        *(signature.rows(dtype, batches, keys, kv_heads, head_dim) for _ in "kv"),
+        *(signature.compact(dtype, batches, kv_heads, key_blocks, head_dim) for _ in "kv"),
         signature.compact("int32", batches, heads, blocks, words),
         signature.compact("int64", counters),
         signature.rows("fp32" if split else dtype, splits, batches, tokens, heads, head_dim),
         signature.strided("fp32", splits, heads, batches, tokens) if split else None,
+        Int64(0),
         Float32(0),
         Int32(0),
         Int32(0),

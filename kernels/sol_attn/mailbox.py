@@ -18,10 +18,9 @@ from ..common.barriers import BARRIER_BYTES
 from ..common.hardware import WARPGROUP_THREADS, thread_index
 from ..common.pipeline import Ring, Stage
 from ..common.typing import Index, SharedAddress
-from .blocks import TILE_BYTES
 from .messages import MESSAGE_BYTES
 
-_SLOTS_LOG2 = 3
+_SLOTS_LOG2 = 4
 _SLOTS = 1 << _SLOTS_LOG2  # of a mailbox
 _SLOT_BYTES = 2 * MESSAGE_BYTES  # a message, and then its barrier
 
@@ -37,16 +36,16 @@ def _lap(count: Int32) -> Int32:
 class Mailboxes:
     """The ring and the mailboxes in shared memory."""
 
-    def __init__(self, consumers: int, stages: int) -> None:
+    def __init__(self, consumers: int, stages: int, stage_bytes: int) -> None:
         assert stages < _SLOTS
         self.consumers, self.everyone = consumers, (1 << consumers) - 1
         self.storage = memory.SharedStorage(
-            ring=stages * 2 * TILE_BYTES,
+            ring=stages * stage_bytes,
             full=_SLOTS * BARRIER_BYTES,
             empty=_SLOTS * BARRIER_BYTES,
             mail=consumers * _SLOTS * _SLOT_BYTES,
         )
-        self.ring = Ring(self.storage, stages, 2 * TILE_BYTES)
+        self.ring = Ring(self.storage, stages, stage_bytes)
 
     def message(self, consumer: Int32, number: Int32) -> SharedAddress:
         return self.storage["mail"] + (consumer * _SLOTS + _slot(number)) * _SLOT_BYTES

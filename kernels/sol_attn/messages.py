@@ -18,8 +18,8 @@ from ..common.typing import Condition, Index
 from . import blocks
 from .blocks import BLOCK, GROUP_WORDS, Problem
 
-# The kinds of message, in the order that loops test them. A sender has the four bits below for itself.
-KEYS, MASKED_KEYS, QUERIES, STOP = 0, 16, 32, 48
+# The kinds of message, in the order that loops test them. A sender has the five bits below for itself.
+KEYS, MASKED_KEYS, QUERIES, STOP = 0, 32, 64, 96
 MESSAGE_BYTES = 16
 
 
@@ -57,6 +57,7 @@ class Work:
 
     batch: Int32
     head: Int32
+    kv_head: Int32
     block: Int32
     count: Int32
     start: Int32
@@ -65,8 +66,8 @@ class Work:
     @staticmethod
     def of(problem: Problem, index: Int32) -> "Work":
         batch, head, split, block = problem.locate(index)
-        count = cutlass.min(problem.tile_blocks, problem.blocks - block)
-        return Work(batch, head, block, count, *problem.key_range(split))
+        count = cutlass.min(problem.tile_blocks, problem.query_blocks - block)
+        return Work(batch, head, problem.kv_head(head), block, count, *problem.key_range(split))
 
 
 def send_block(
@@ -81,7 +82,7 @@ def send_block(
     length = problem.tokens - block * BLOCK
     kind = ptx.select((length < BLOCK) | masked, MASKED_KEYS, KEYS)
     stage = sender.acquire(readers, kind, [-1, ptx.bits_below(length), ptx.bits_below(length - WORD_BITS)])
-    source.load(stage, block * BLOCK, work.batch, work.head)
+    source.load(stage, block * BLOCK, work.batch, work.kv_head)
 
 
 @cute.jit
@@ -99,4 +100,4 @@ def send_means(sender: Announcer, source: Source, gRoute: cute.Tensor, work: Wor
         readers = ptx.ballot((live[0] | live[1]) != 0)
         if readers != 0:
             stage = sender.acquire(readers, MASKED_KEYS, [group, *live])
-            source.load(stage, group * BLOCK, work.batch, work.head)
+            source.load(stage, group * BLOCK, work.batch, work.kv_head)

@@ -29,12 +29,14 @@ from ..common.typing import GlobalAddress, Index, Word
 from ..mma import fragments
 from ..mma import sm80 as mma
 from ..mma.fragments import column_of, row_of
-from . import short_route, summaries
+from . import short_route, spread, summaries
 from .blocks import HEAD_DIM, SHORT_BLOCKS, word_of
-from .rule import Rule, shrink
+from .places import Gather, gathers, kv_head_of
+from .rule import Rule
 
 _WARPS = 4
 _ROWS = MMA_ROWS * _WARPS
+_ROW_LANES = 4
 _DIAGONAL_WORDS = 4  # route words for each warp, where no warp needs all of a row's scores
 
 
@@ -80,11 +82,11 @@ def _scores(
 
 
 def _diagonal_moments(
-    rMoments: cute.Tensor, means: list[list[Float32]], mean: list[Float32], var: list[Float32]
+    rMoments: cute.Tensor, means: list[list[Float32]], mean: list[Float32], deviations: list[Float32]
 ) -> None:
     for row, q in enumerate(means):
         rMoments[row] = fragments.row_sum(ptx.fsum(*(x * m for x, m in zip(q, mean, strict=True))))
-        rMoments[2 + row] = fragments.row_sum(ptx.fsum(*(x * x * v for x, v in zip(q, var, strict=True))))
+        rMoments[2 + row] = spread.length([x * s for x, s in zip(q, deviations, strict=True)], _ROW_LANES)
 
 
 @cute.jit
@@ -92,23 +94,20 @@ def _score_moments(
     rMoments: cute.Tensor, queries: list[list[Word]], keys: GlobalAddress, blocks: Int32, dtype: str
 ) -> None:
     lane = cute.arch.lane_idx()
-    # Sums are taken about each row's first score, so that a common offset does not cancel the variance.
     first = _scores(queries, keys, blocks, 0, dtype)
     pivots = [ptx.shuffle(first[2 * row], lane & 28) for row in (0, 1)]
-    rSums = ptx.registers(4, Float32, 0.0)
+    rSums, (share, root) = ptx.registers(4, Float32, 0.0), spread.weights(blocks)
     for word in cutlass.range(word_of(blocks + WORD_BITS - 1), unroll=1):
-        scores = _scores(queries, keys, blocks, word, dtype)
-        for i in cutlass.range_constexpr(16):
-            inside = word * WORD_BITS + (lane & 3) * 2 + column_of(i) < blocks
-            deviation = ptx.select(inside, scores[i] - pivots[row_of(i)], 0.0)
-            rSums[row_of(i)] += deviation
-            rSums[2 + row_of(i)] += deviation * deviation
+        scores, left = _scores(queries, keys, blocks, word, dtype), blocks - word * WORD_BITS - (lane & 3) * 2
+        terms = [ptx.select(column_of(i) < left, x - pivots[row_of(i)], 0.0) for i, x in enumerate(scores)]
+        for row in cutlass.range_constexpr(2):
+            mine = fragments.row_values(terms, row)
+            rSums[row] += ptx.fsum(*mine) * share
+            rSums[2 + row] = spread.length([rSums[2 + row], spread.length(mine) * root])
     for row in cutlass.range_constexpr(2):
-        shift = fragments.row_sum(rSums[row]) / Float32(blocks)
+        shift = fragments.row_sum(rSums[row])
         rMoments[row] = pivots[row] + shift
-        rMoments[2 + row] = ptx.fmax(
-            fragments.row_sum(rSums[2 + row]) / Float32(blocks) - shift * shift, Float32(0)
-        )
+        rMoments[2 + row] = spread.deviation(spread.length([rSums[2 + row]], _ROW_LANES), shift)
 
 
 def _route_word(
@@ -142,27 +141,56 @@ class Router:
         moments: cute.Tensor,
         route: cute.Tensor,
         counters: cute.Tensor,
+        order: Int64,
+        q_copy: Int64,
+        k_copy: Int64,
+        v_copy: Int64,
+        head_tau: Int64,
+        head_tau_step: Int64,
         scale: Float32,
         tau: Float32,
         exact_threshold: Boolean,
+        diagonal: Int32,
         sink_start: Int32,
         sink_stop: Int32,
-        dense_sink_queries: Boolean,
+        dense_start: Int32,
+        dense_stop: Int32,
         stream: CUstream,
     ) -> None:
         """counters[0] is left 0, for the attention kernel; the rest count each head's exact blocks."""
-        batches, heads, blocks, _ = route.shape
-        grid, block = summaries.grid_and_block(batches * heads * blocks, q.shape[3], self.pdl)
-        summaries.summarize(q, k, v, q_mean, k_mean, v_mean, counters, self.dtype, self.pdl).launch(
+        inputs, means = (q, k, v), (q_mean, k_mean, v_mean)
+        if order == 0:
+            self.summarize(inputs, means, counters, (None,) * 3, stream)
+        else:
+            self.summarize(inputs, means, counters, gathers(order, k, q_copy, k_copy, v_copy), stream)
+        taus, forced = (
+            memory.Vector(head_tau, head_tau_step),
+            (diagonal, sink_start, sink_stop, dense_start, dense_stop),
+        )
+        rule = Rule(scale * ptx.LOG2_E, tau, taus, exact_threshold, *forced)
+        self.launch(q_mean, k_mean, moments, route, counters, rule, stream)
+
+    @cute.jit
+    def summarize(
+        self,
+        inputs: tuple[cute.Tensor, ...],
+        means: tuple[cute.Tensor, ...],
+        counters: cute.Tensor,
+        gathers: tuple[Gather | None, ...],
+        stream: CUstream,
+    ) -> None:
+        (batches, heads, blocks, head_dim), (_, kv_heads, key_blocks, _) = means[0].shape, means[1].shape
+        most = batches * max(heads * blocks, kv_heads * key_blocks)
+        grid, block = summaries.grid_and_block(most, head_dim, self.pdl)
+        summaries.summarize(*inputs, *means, counters, gathers, self.dtype, self.pdl).launch(
             grid=grid,
             block=block,
-            max_number_threads=(5 * summaries.SUMMARY_THREADS, 1, 1),  # registers for five narrow blocks
+            # Registers for five narrow blocks, or four if they gather.
+            max_number_threads=((5 if gathers[0] is None else 4) * summaries.SUMMARY_THREADS, 1, 1),
             min_blocks_per_mp=1,
             preferred_smem_carveout=0,
             stream=stream,
         )
-        rule = Rule(scale * ptx.LOG2_E, tau, exact_threshold, sink_start, sink_stop, dense_sink_queries)
-        self.launch(q_mean, k_mean, moments, route, counters, rule, stream)
 
     @cute.jit
     def launch(
@@ -177,7 +205,7 @@ class Router:
     ) -> None:
         """What follows the means."""
         batches, heads, blocks, _ = route.shape
-        if blocks <= SHORT_BLOCKS:
+        if k_mean.shape[2] <= SHORT_BLOCKS:
             short_route.route_short(q_mean, k_mean, route, counters, rule, self.dtype, self.pdl).launch(
                 grid=(batches * heads, cute.ceil_div(blocks, short_route.WARPS), 1),
                 block=(WARP_THREADS * short_route.WARPS, 1, 1),
@@ -202,7 +230,7 @@ class Router:
         batches, heads, blocks, words = route.shape
         if not rule.exact_threshold:
             summaries.key_moments(k_mean, moments, self.dtype, self.pdl).launch(
-                grid=(batches * heads, 1, 1),
+                grid=(batches * k_mean.shape[1], 1, 1),
                 block=(summaries.MOMENT_THREADS, 1, 1),
                 smem=summaries.MOMENT_SHARED_BYTES,
                 use_pdl=self.pdl,
@@ -229,27 +257,26 @@ class Router:
     ) -> None:
         barriers.launch_dependents(self.pdl)
         barriers.wait_for_prior_grid(self.pdl)
-        _, heads, blocks, words = gRoute.shape
+        (_, heads, query_blocks, words), (_, kv_heads, blocks, _) = gRoute.shape, gKMean.shape
         warp, lane = warp_index(), cute.arch.lane_idx()
         tile, part, _ = cute.arch.block_idx()
-        sequence, tile = ptx.divide(tile, cute.ceil_div(blocks, _ROWS))
+        sequence, tile = ptx.divide(tile, cute.ceil_div(query_blocks, _ROWS))
         batch, head = ptx.divide(sequence, heads)
+        kv_head, tau = kv_head_of(head, heads, kv_heads), rule.tau_of(head)
         rows = [tile * _ROWS + warp * MMA_ROWS + (lane >> 2) + 8 * row for row in (0, 1)]
-        means = [_floats(gQMean, batch, head, cutlass.min(block, blocks - 1)) for block in rows]
-        shrunk = [shrink(fragments.row_max(ptx.magnitude(*row))) for row in means]
-        means = [[x * factor for x in row] for row, factor in zip(means, shrunk, strict=True)]
+        means = [_floats(gQMean, batch, head, cutlass.min(block, query_blocks - 1)) for block in rows]
         queries = _query_fragments(means, self.dtype)
-        keys = memory.address(gKMean, batch, head)
+        keys = memory.address(gKMean, batch, kv_head)
 
-        # The mean and the variance of each row's unscaled scores.
+        # The mean and the standard deviation of each row's unscaled scores.
         rMoments = ptx.registers(4, Float32)
         if rule.exact_threshold:
             _score_moments(rMoments, queries, keys, blocks, self.dtype)
         else:
             _diagonal_moments(
-                rMoments, means, _floats(gMoments, batch, head, 0), _floats(gMoments, batch, head, 1)
+                rMoments, means, _floats(gMoments, batch, kv_head, 0), _floats(gMoments, batch, kv_head, 1)
             )
-        thresholds = [rule.threshold(rMoments[row], rMoments[2 + row], shrunk[row]) for row in (0, 1)]
+        thresholds = [rule.threshold(tau, rMoments[row], rMoments[2 + row]) for row in (0, 1)]
 
         exact = Int32(0)
         for word in cutlass.range(part * span, cutlass.min(part * span + span, words), unroll=1):
@@ -257,7 +284,7 @@ class Router:
             for row in cutlass.range_constexpr(2):
                 bits = _route_word(scores, row, thresholds[row], rows[row], word, rule)
                 bits &= ptx.bits_below(blocks - word * WORD_BITS)
-                writes = (rows[row] < blocks) & ((lane & 3) == 0)
+                writes = (rows[row] < query_blocks) & ((lane & 3) == 0)
                 memory.store(memory.address(gRoute, batch, head, rows[row], word), [bits], when=writes)
                 exact += ptx.select(writes, cute.arch.popc(bits), 0)
         exact = cute.arch.warp_redux_sync(exact, "add")
@@ -267,17 +294,16 @@ class Router:
 
 def build(dtype: str, pdl: bool, head_dim: int = HEAD_DIM) -> signature.Build:
     batches, tokens, heads, blocks, words, counters = signature.sizes(6)
-    return Router(dtype, pdl), (
-        *(signature.rows(dtype, batches, tokens, heads, head_dim) for _ in "qkv"),
-        *(signature.compact(kind, batches, heads, blocks, head_dim) for kind in ("fp32", dtype, dtype)),
-        signature.compact("fp32", batches, heads, 2, head_dim),
+    keys, kv_heads, key_blocks = signature.sizes(3)
+    router = Router(dtype, pdl)
+    return router, (
+        signature.rows(dtype, batches, tokens, heads, head_dim),
+        *(signature.rows(dtype, batches, keys, kv_heads, head_dim) for _ in "kv"),
+        signature.compact("fp32", batches, heads, blocks, head_dim),
+        *(signature.compact(dtype, batches, kv_heads, key_blocks, head_dim) for _ in "kv"),
+        signature.compact("fp32", batches, kv_heads, 2, head_dim),
         signature.compact("int32", batches, heads, blocks, words),
         signature.compact("int64", counters),
-        Float32(0),
-        Float32(0),
-        Boolean(False),
-        Int32(0),
-        Int32(0),
-        Boolean(False),
+        *signature.scalars(router),
         signature.stream(),
     )

@@ -10,14 +10,12 @@ from cutlass import Float32, Int32, Int64
 from ..common import barriers, memory, ptx
 from ..common.hardware import WARP_THREADS, warp_index
 from ..common.typing import Condition, GlobalAddress
-from .rule import Rule, shrink
+from . import spread
+from .places import kv_head_of
+from .rule import Rule
 
 WARPS = 8  # few thread blocks, which leave the other SMs to the attention kernel
 _BATCH = 16  # key means in flight
-
-
-def _dot(a: list[Float32], b: list[Float32]) -> Float32:
-    return cute.arch.warp_reduction_sum(ptx.fsum(*(x * y for x, y in zip(a, b, strict=True))))
 
 
 def _scatter_sums(values: list[Float32]) -> Float32:
@@ -41,7 +39,7 @@ def _add_keys(
     live: Condition,
     dtype: str,
 ) -> None:
-    """rSums is this lane's score, then its channels' sums and sums of squares, all taken about `pivot`."""
+    """rSums is this lane's score, then its channels' terms' length and sums, all taken about `pivot`."""
     head_dim = WARP_THREADS * len(q)
     rows = [
         memory.load(
@@ -49,14 +47,15 @@ def _add_keys(
         )
         for i in range(_BATCH)
     ]
-    score, *sums = ptx.read(rSums)
-    products = []
-    for words in rows:
-        key = [x - origin for x, origin in zip(ptx.unpack(words, dtype), pivot, strict=True)]
-        products.append(ptx.fsum(*(x * y for x, y in zip(q, key, strict=True))))
-        sums = [total + x for total, x in zip(sums, key + [x * x for x in key], strict=True)]
-    score = ptx.select((cute.arch.lane_idx() & -_BATCH) == first, _scatter_sums(products), score)
-    ptx.write(rSums, [score, *sums])
+    score, size, *sums = ptx.read(rSums)
+    terms = [
+        [(x - origin) * y for x, origin, y in zip(ptx.unpack(words, dtype), pivot, q, strict=True)]
+        for words in rows
+    ]
+    scores = _scatter_sums([ptx.fsum(*row) for row in terms])
+    score = ptx.select((cute.arch.lane_idx() & -_BATCH) == first, scores, score)
+    sums = [ptx.fsum(*column) for column in zip(sums, *terms, strict=True)]
+    ptx.write(rSums, [score, spread.length([size, *(x for row in terms for x in row)]), *sums])
 
 
 @cute.kernel
@@ -70,37 +69,32 @@ def route_short(
     pdl: cutlass.Constexpr,
 ) -> None:
     barriers.launch_dependents(pdl)
-    (_, heads, blocks, _), lane = gRoute.shape, cute.arch.lane_idx()
+    (_, heads, query_blocks, _), (_, kv_heads, blocks, _) = gRoute.shape, gKMean.shape
+    lane = cute.arch.lane_idx()
     channels = gQMean.shape[3] // WARP_THREADS
     sequence, tile, _ = cute.arch.block_idx()
     batch, head = ptx.divide(sequence, heads)
-    block = tile * WARPS + warp_index()
+    block, kv_head, tau = tile * WARPS + warp_index(), kv_head_of(head, heads, kv_heads), rule.tau_of(head)
     # Under PDL, a first pass that touches no memory brings the code into the cache while the means are made.
     for real in cutlass.range(1 - pdl, 2, unroll=1):
         if real != 0:
             barriers.wait_for_prior_grid(pdl)
-        live = (real != 0) & (block < blocks)
+        live = (real != 0) & (block < query_blocks)
         q = memory.load(
             memory.address(gQMean, batch, head, block, lane * channels), channels, Float32, when=live
         )
-        keys = memory.address(gKMean, batch, head, 0, lane * channels)
-        # Without a pivot, a common offset would cancel the variance.
+        keys = memory.address(gKMean, batch, kv_head, 0, lane * channels)
         pivot = ptx.unpack(memory.load(keys, channels // 2, when=live), dtype)
-        factor = shrink(cute.arch.warp_reduction_max(ptx.magnitude(*q)))
-        q = [x * factor for x in q]
-        rSums = ptx.registers(1 + 2 * channels, Float32, 0.0)
+        rSums = ptx.registers(2 + channels, Float32, 0.0)
         for first in cutlass.range(0, blocks, _BATCH, unroll=1):
             _add_keys(rSums, q, pivot, keys, first, blocks, live, dtype)
 
-        share = cute.arch.rcp_approx(Float32(blocks))
-        score, moments = rSums[0], [total * share for total in ptx.read(rSums)[1:]]
-        mean = _dot(q, moments[:channels])
-        diagonal = _dot(
-            [x * x for x in q], [moments[channels + i] - moments[i] * moments[i] for i in range(channels)]
-        )
-        deviation = ptx.select(lane < blocks, score - mean, 0.0)
-        variance = ptx.select(rule.exact_threshold, _dot([deviation], [deviation]) * share, diagonal)
-        above = score * rule.scale > rule.threshold(mean, ptx.fmax(variance, Float32(0)), factor)
+        (score, size, *sums), (share, root) = ptx.read(rSums), spread.weights(blocks)
+        mean, exact = cute.arch.warp_reduction_sum(ptx.fsum(*sums)) * share, rule.exact_threshold
+        size = ptx.select(exact, ptx.select(lane < blocks, score - mean, 0.0), size)
+        centre = ptx.select(exact, 0.0, spread.length(sums, WARP_THREADS) * share)
+        deviation = spread.deviation(spread.length([size], WARP_THREADS) * root, centre)
+        above = score * rule.scale > rule.threshold(tau, mean, deviation)
         bits = (ptx.ballot(above) | rule.forced(block, 0)) & ptx.bits_below(blocks)
         if live & (lane == 0):
             memory.store(memory.address(gRoute, batch, head, block), [bits, Int32(0)])

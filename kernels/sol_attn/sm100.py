@@ -103,6 +103,7 @@ def _produce(
 ) -> None:
     sender, index = Sender(ring, PipelineState.start()), cute.arch.block_idx()[0]
     tile_bytes = ring.stage_bytes // 2
+    problem.wait_for_copies()
     while index < problem.total_tiles:
         work = Work.of(problem, index)
         for tile in cutlass.range_constexpr(row_tiles):
@@ -242,7 +243,7 @@ class AttentionSm100(Persistent):
                 rO, block = mine.take_output(tile, 0, self.plan.columns), 2 * tile + side
                 if block < problem.tile_blocks:
                     place = (batch, head, split, (first + block) * BLOCK + first_row)
-                    blocks.store_result(rO, softmaxes[tile], gOut, gLse, place, self.plan.dtype)
+                    blocks.store_result(rO, softmaxes[tile], gOut, gLse, place, problem, self.plan.dtype)
         mine.finish()
 
 

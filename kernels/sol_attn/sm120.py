@@ -9,7 +9,7 @@ from ..attention.sm80 import Mainloop, Tiling
 from ..common import barriers, ptx, signature, tma
 from ..common.hardware import warp_index
 from ..common.tma import TensorMap
-from ..common.typing import GlobalAddress, SharedAddress
+from ..common.typing import Register, SharedAddress
 from . import blocks
 from .blocks import BLOCK, HEAD_DIM, Problem
 from .sm80 import AttentionSm80, Route
@@ -19,8 +19,8 @@ _BARRIER_LOG2 = barriers.BARRIER_BYTES.bit_length() - 1
 
 @dataclass(frozen=True)
 class TmaRoute(Route):
-    def describe(self, which: int) -> list[GlobalAddress]:
-        return [self.inputs[which]]
+    def describe(self, which: int) -> list[Register]:
+        return [self.inputs[which], self.head_of(which)]
 
     def issues(self, block: Int32, full: SharedAddress) -> Boolean:
         """Whether this warp loads a block. Each stage has its own, so none pays for both loads of a step."""
@@ -28,12 +28,12 @@ class TmaRoute(Route):
 
     @cute.jit
     def load_block(
-        self, to: SharedAddress, tensor: list[GlobalAddress], block: Int32, full: SharedAddress
+        self, to: SharedAddress, tensor: list[Register], block: Int32, full: SharedAddress
     ) -> None:
         if self.issues(block, full):
             with cute.arch.elect_one():
                 barriers.expect_bytes(full, BLOCK * self.head_dim * 2, arrives=True)
-                tma.load_tile(to, tensor[0], full, block * BLOCK, 0, self.batch, self.head)
+                tma.load_tile(to, tensor[0], full, block * BLOCK, 0, self.batch, tensor[1])
 
 
 class AttentionSm120(AttentionSm80):

@@ -51,6 +51,7 @@ class Route:
     exact: GlobalAddress  # the bits of the blocks to take, of those that the route makes exact
     batch: Int32
     head: Int32
+    kv_head: Int32
     block: Int32
     start: Int32  # the split's key blocks
     stop: Int32
@@ -67,7 +68,20 @@ class Route:
         batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
         bits, exact = [memory.address(gX, batch, head, block) for gX in (gRoute, gExact)]
         (start, stop), state = problem.key_range(split), ptx.registers(_STATE_WORDS, Int32)
-        route = cls(inputs, problem, bits, exact, batch, head, block, start, stop, state, **more)
+        route = cls(
+            inputs,
+            problem,
+            bits,
+            exact,
+            batch,
+            head,
+            problem.kv_head(head),
+            block,
+            start,
+            stop,
+            state,
+            **more,
+        )
         first = MEANS + route.groups()[0]
         ptx.write(state, [first, first - 1, _DONE, word_of(start)])
         route._read_chunk()
@@ -120,10 +134,13 @@ class Route:
             full,
         )
 
+    def head_of(self, which: int) -> Int32:
+        return self.kv_head if which else self.head
+
     def describe(self, which: int) -> list[Register]:
         """Of input number `which`: where this head starts, the bytes between its rows, and their count."""
         gX, row_dim = self.inputs[which], 1 if which < 3 else 2
-        index = (self.batch, 0, self.head) if which < 3 else (self.batch, self.head)
+        index = (self.batch, 0, self.head_of(which)) if which < 3 else (self.batch, self.head_of(which))
         return [memory.address(gX, *index), memory.stride_bytes(gX, row_dim), Int32(gX.shape[row_dim])]
 
     def load_block(
@@ -211,6 +228,9 @@ class AttentionSm80:
     ) -> None:
         self.attend(inputs, routing, gOut, gLse, problem)
 
+    def index_of_result(self) -> Int32:
+        return cute.arch.block_idx()[0]
+
     def add_keys(
         self,
         inputs: Inputs,
@@ -231,14 +251,14 @@ class AttentionSm80:
         gLse: cute.Tensor | None,
         problem: Problem,
     ) -> None:
-        batch, head, split, block = problem.locate(cute.arch.block_idx()[0])
         rO, softmax = self.mainloop.start()
         self.add_keys(inputs, routing, problem, rO, softmax)
         self.mainloop.finish(rO, softmax)
         first_row, first_key = self.mainloop.warp_origin()
         if first_key == 0:
+            batch, head, split, block = problem.locate(self.index_of_result())
             place = (batch, head, split, block * BLOCK + first_row)
-            blocks.store_result(rO, softmax, gOut, gLse, place, self.mainloop.dtype)
+            blocks.store_result(rO, softmax, gOut, gLse, place, problem, self.mainloop.dtype)
 
 
 def build(dtype: str, split: bool, head_dim: int = HEAD_DIM, **tiling: int) -> signature.Build:

@@ -9,7 +9,7 @@ a global counter. The numbers here are those of the operator's `Tiling`.
 - One warp of warpgroup 3 (32 registers) walks the three routes and loads each key block once, for all
   the warpgroups that want it: an exact block is 32 KiB for 2.1 MFLOP, so L2 bandwidth is scarce.
 - Shared memory is a ring of 7 stages of K and V, 225 KiB. Queries pass through it too; see `mailbox`.
-  At head dimension 64, the tiles fill half of each stage.
+- At head dimension 64, a stage is half the size.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,8 @@ from ..mma import sm80 as mma
 from ..mma import sm90 as wgmma
 from ..mma.panels import along_rows, down_columns
 from . import blocks, mailbox
-from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, SHORT_BLOCKS, VALUE_STEPS, Problem
+from .balance import heaviest_first, shifted
+from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, VALUE_STEPS, Problem
 from .messages import MASKED_KEYS, QUERIES, STOP, Source, Tensors, Work, send_block, send_means
 from .persistent import Persistent
 
@@ -56,7 +57,7 @@ class Tiling:
 class Barrier(barriers.NamedBarriers):
     """Where each consumer's warps agree to take a step again."""
 
-    RETRY_0, RETRY_1, RETRY_2 = 1, 2, 3
+    RETRY_0, RETRY_1, RETRY_2, RETRY_3 = 1, 2, 3, 4
 
 
 @cute.jit
@@ -92,7 +93,7 @@ def _send_chunk(
     neighbours_sent: Condition,
     problem: Problem,
 ) -> None:
-    """Send the exact blocks of a chunk, pacing the consumers so that all three finish together.
+    """Send the exact blocks of a chunk, pacing the consumers so that they all finish together.
 
     In plain key order, a run of blocks for one consumer would fill the ring and starve the others.
     """
@@ -134,7 +135,7 @@ class AttentionSm90(Persistent):
         self.dtype, self.head_dim, self.tiling = dtype, head_dim, tiling
         self.tile_bytes = BLOCK * head_dim * signature.element_bytes(dtype)
         self.query_steps = self.tile_bytes // BLOCK // STEP_BYTES
-        self.boxes = mailbox.Mailboxes(tiling.consumers, tiling.stages)
+        self.boxes = mailbox.Mailboxes(tiling.consumers, tiling.stages, 2 * self.tile_bytes)
         self.query_blocks, self.threads = tiling.consumers, WARPGROUP_THREADS * (tiling.consumers + 1)
         self.shared_bytes = self.boxes.storage.bytes
 
@@ -173,9 +174,10 @@ class AttentionSm90(Persistent):
         for i in cutlass.range_constexpr(len(maps)):
             tma.prefetch_map(maps[i])
         sender = mailbox.Sender.start(self.boxes)
-        index = cute.arch.block_idx()[0]
+        problem.wait_for_copies()
+        index, shifts = cute.arch.block_idx()[0], heaviest_first(gCounters, problem)
         while index < problem.total_tiles:
-            self.send(sender, maps, routing, index, problem)
+            self.send(sender, maps, routing, shifted(index, shifts, problem), problem)
             index = cute.arch.grid_dim()[0] + memory.take_ticket(memory.address(gCounters))
         sender.post(self.boxes.everyone, [STOP])
 
@@ -212,7 +214,7 @@ class AttentionSm90(Persistent):
         self.send_exact(sender, exact, gExact, work, problem)
 
     def starts_early(self, problem: Problem) -> Condition:
-        return self.early_neighbours and problem.blocks <= SHORT_BLOCKS
+        return self.early_neighbours and problem.starts_early
 
     @cute.jit
     def send_exact(
@@ -231,7 +233,7 @@ class AttentionSm90(Persistent):
             header = self.attend(receiver, header, place_in_warpgroup(warp) * MMA_ROWS, rO, softmax, problem)
             batch, head, split, block = problem.locate(index)
             place = (batch, head, split, block * BLOCK + warp * MMA_ROWS)
-            blocks.store_result(rO, softmax, gOut, gLse, place, self.dtype)
+            blocks.store_result(rO, softmax, gOut, gLse, place, problem, self.dtype)
 
     @cute.jit
     def attend(

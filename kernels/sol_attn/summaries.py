@@ -18,13 +18,16 @@ from cutlass import Float32, Int32, Int64
 from ..common import barriers, memory, ptx
 from ..common.hardware import VECTOR_VALUES, WARP_THREADS, WORD_BYTES, thread_index
 from ..common.typing import Index, SharedAddress, Word
+from . import spread
 from .blocks import BLOCK
+from .places import Gather, kv_head_of
 
 SUMMARY_THREADS, WIDE_THREADS = 128, 512
 # A mean adds these rows first, then the four such quads that lie 16 rows apart, and then those sums as a
 # tree. The INT8 quantiser keeps that order, and so gets the same bits.
 QUAD = (0, 1, 8, 9)
 MOMENT_THREADS = 512
+_MOMENT_BATCH = 8  # key means that a thread has in flight
 MOMENT_SHARED_BYTES = (
     MOMENT_THREADS * 2 * VECTOR_VALUES * WORD_BYTES
 )  # two sums of each of a thread's 8 channels
@@ -47,15 +50,13 @@ def grid_and_block(
     return (count, 3, 1), (threads, 1, 1)
 
 
-def _add(rSum: cute.Tensor, values: list[Float32]) -> None:
-    ptx.write(rSum, [so_far + value for so_far, value in zip(ptx.read(rSum), values, strict=True)])
-
-
 def quad_sums(rows: list[list[Word]], dtype: str) -> list[Float32]:
     return [ptx.fsum(*column) for column in zip(*(ptx.unpack(row, dtype) for row in rows), strict=True)]
 
 
-def block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str) -> None:
+def block_mean(
+    gX: cute.Tensor, gMean: cute.Tensor, gather: Gather | None, dtype: str, mean_dtype: str
+) -> None:
     (batches, tokens, heads, head_dim), thread = gX.shape, thread_index()
     shift = head_dim.bit_length() - 2  # a block has a thread for every two channels
     index = cute.arch.block_idx()[0] * (cute.arch.block_dim()[0] >> shift) + (thread >> shift)
@@ -63,11 +64,24 @@ def block_mean(gX: cute.Tensor, gMean: cute.Tensor, dtype: str, mean_dtype: str)
     batch, block = ptx.divide(rest, gMean.shape[2])
     first, column = (thread >> 2) & 6, (thread & head_dim // 2 - WARP_THREADS) * 2 + (thread & 7) * 8
     count = ptx.select(batch < batches, cutlass.min(tokens - block * BLOCK, BLOCK), 0)
-    at, step = memory.address(gX, batch, block * BLOCK + first, head, column), memory.stride_bytes(gX, 1)
-    quads = [
-        [memory.load_once(at + (start + i) * step, when=first + start + i < count) for i in QUAD]
-        for start in range(0, BLOCK, 16)
-    ]
+    place, step = block * BLOCK + first, memory.stride_bytes(gX, 1)
+    rows = [start + i for start in range(0, BLOCK, 16) for i in QUAD]
+    if gather is None:
+        at = memory.address(gX, batch, place, head, column)
+        words = [memory.load_once(at + i * step, when=first + i < count) for i in rows]
+    else:
+        kv_head = kv_head_of(head, heads, gather.order.kv_heads)
+        found = gather.order.tokens(
+            cutlass.min(batch, batches - 1), kv_head, [place + i for i in rows], tokens
+        )
+        at, to = memory.address(gX, batch, 0, head, column), gather.row(gX, batch, head, place) + column * 2
+        words = [
+            memory.load_once(at + Int64(token) * step, when=first + i < count)
+            for i, token in zip(rows, found, strict=True)
+        ]
+        for i, row in zip(rows, words, strict=True):
+            memory.store(to + i * head_dim * 2, row, when=first + i < count)
+    quads = [words[i : i + len(QUAD)] for i in range(0, len(words), len(QUAD))]
     sums = [reduce(add, x) for x in zip(*(quad_sums(quad, dtype) for quad in quads), strict=True)]
     for distance in (8, 16):
         sums = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in sums]
@@ -92,6 +106,7 @@ def summarize(
     gKMean: cute.Tensor,
     gVMean: cute.Tensor,
     gCounters: cute.Tensor,
+    gathers: tuple[Gather | None, ...],
     dtype: cutlass.Constexpr,
     pdl: cutlass.Constexpr,
 ) -> None:
@@ -99,24 +114,30 @@ def summarize(
     barriers.launch_dependents(pdl)
     which = cute.arch.block_idx()[1]
     if which == 0:
-        block_mean(gV, gVMean, dtype, dtype)
+        block_mean(gV, gVMean, gathers[2], dtype, dtype)
     elif which == 1:
-        block_mean(gK, gKMean, dtype, dtype)
+        block_mean(gK, gKMean, gathers[1], dtype, dtype)
     else:
-        block_mean(gQ, gQMean, dtype, "fp32")
+        block_mean(gQ, gQMean, gathers[0], dtype, "fp32")
         clear(gCounters)
 
 
-def _add_deviations(rSum: cute.Tensor, words: list[Word], pivot: list[Float32], dtype: str) -> None:
-    deviations = [value - origin for value, origin in zip(ptx.unpack(words, dtype), pivot, strict=True)]
-    _add(rSum, deviations + [value * value for value in deviations])
+def _add_keys(
+    rSum: cute.Tensor, keys: list[list[Word]], pivot: list[Float32], blocks: Int32, dtype: str
+) -> None:
+    """rSum has each channel's part of the mean, and then of the root mean square, about `pivot`."""
+    _, root = spread.weights(blocks)
+    for i, column in enumerate(zip(*(ptx.unpack(words, dtype) for words in keys), strict=True)):
+        terms = [(x - pivot[i]) * root for x in column]
+        rSum[i] += ptx.fsum(*terms) * root
+        rSum[VECTOR_VALUES + i] = spread.length([rSum[VECTOR_VALUES + i], *terms])
 
 
 @cute.kernel
 def key_moments(
     gKMean: cute.Tensor, gMoments: cute.Tensor, dtype: cutlass.Constexpr, pdl: cutlass.Constexpr
 ) -> None:
-    """gMoments[batch, head, 0 and 1] = the mean and the population variance of the key means."""
+    """gMoments[batch, head, 0 and 1] = the mean and the population standard deviation of the key means."""
     barriers.launch_dependents(pdl)
     barriers.wait_for_prior_grid(pdl)
     _, heads, blocks, head_dim = gKMean.shape
@@ -126,27 +147,23 @@ def key_moments(
     first, chunk = ptx.divide(thread, head_dim // VECTOR_VALUES)
     sSums = memory.shared_base()
 
-    # Sums are taken about the first block, or a large common offset would cancel the variance away.
-    pivot = ptx.unpack(memory.load(memory.address(gKMean, batch, head, 0, chunk * VECTOR_VALUES), 4), dtype)
-    rSum = ptx.registers(2 * VECTOR_VALUES, Float32, 0.0)
-    for block in cutlass.range(first, blocks, rows, unroll=4):
-        _add_deviations(
-            rSum,
-            memory.load(memory.address(gKMean, batch, head, block, chunk * VECTOR_VALUES), 4),
-            pivot,
-            dtype,
-        )
+    keys = memory.address(gKMean, batch, head, 0, chunk * VECTOR_VALUES)
+    pivot, rSum = ptx.unpack(memory.load(keys, 4), dtype), ptx.registers(2 * VECTOR_VALUES, Float32, 0.0)
+    for start in cutlass.range(first, blocks, rows * _MOMENT_BATCH, unroll=1):
+        # Past the end, the pivot adds nothing.
+        batch_of = [ptx.select(start + i * rows < blocks, start + i * rows, 0) for i in range(_MOMENT_BATCH)]
+        _add_keys(rSum, [memory.load(keys + x * head_dim * 2, 4) for x in batch_of], pivot, blocks, dtype)
     sRow = sSums + first * row_bytes + chunk * (VECTOR_VALUES * WORD_BYTES)
     memory.store(sRow, ptx.read(rSum)[:VECTOR_VALUES])
     memory.store(sRow + head_dim * WORD_BYTES, ptx.read(rSum)[VECTOR_VALUES:])
     cute.arch.sync_threads()
 
     if thread < head_dim:
-        shift = _column_sum(sSums + thread * WORD_BYTES, row_bytes) / Float32(blocks)
-        square = _column_sum(sSums + (head_dim + thread) * WORD_BYTES, row_bytes) / Float32(blocks)
+        shift = ptx.fsum(*_column(sSums + thread * WORD_BYTES, row_bytes))
+        size = spread.length(_column(sSums + (head_dim + thread) * WORD_BYTES, row_bytes))
         gMoments[batch, head, 0, thread] = Float32(gKMean[batch, head, 0, thread]) + shift
-        gMoments[batch, head, 1, thread] = ptx.fmax(square - shift * shift, Float32(0))
+        gMoments[batch, head, 1, thread] = spread.deviation(size, shift)
 
 
-def _column_sum(at: SharedAddress, row_bytes: int) -> Float32:
-    return ptx.fsum(*(memory.load(at + x, kind=Float32)[0] for x in range(0, MOMENT_SHARED_BYTES, row_bytes)))
+def _column(at: SharedAddress, row_bytes: int) -> list[Float32]:
+    return [memory.load(at + x, kind=Float32)[0] for x in range(0, MOMENT_SHARED_BYTES, row_bytes)]

@@ -16,6 +16,7 @@ from jitattn.ops.paged_attention.call import Call
 
 SM_COUNT = 1009  # what the launch code is told, where there is no GPU
 MANY = range(100, 10 * SM_COUNT)  # a count that fills such a GPU
+SCRATCH = range(2**16, 2**63)  # the address of memory that the call allocates
 FP8 = torch.float8_e4m3fn
 
 
@@ -29,32 +30,42 @@ def spaced(device, values, step, dtype=torch.int32):
 
 
 def sol_attn(device):
-    for splits, exact, head_dim, precision in (
-        (1, False, 128, "16bit"),
-        (3, True, 64, "16bit"),
-        (3, True, 128, "int8"),
+    for splits, exact, head_dim, precision, ordered in (
+        (1, False, 128, "16bit", False),
+        (3, True, 64, "16bit", True),
+        (3, True, 128, "int8", False),
+        (3, False, 128, "int8", True),
     ):
-        q, k, v = randn(device, 3, 2, 700, 3, head_dim)
+        q, (k, v) = randn(device, 2, 700, 4, head_dim), randn(device, 2, 2, 1084, 2, head_dim)
+        order = torch.arange(1084, dtype=torch.int32, device=device).repeat(2, 2, 1) if ordered else None
+        tau = spaced(device, [1, 2, 3, 4], 5, torch.float32) if ordered else 1.5
         options = {
             "precision": precision,
             "scale": 0.25,
-            "tau": 1.5,
+            "tau": tau,
             "thresh_type": "exact" if exact else "diag",
             "kv_splits": splits,
+            "order": order,
         }
-        sink = {"sink_start": 130, "sink_tokens": 150, "dense_sink_queries": not exact}
+        sink = {"sink_start": 514, "sink_tokens": 150, "dense_sink_queries": not exact}
         yield (
             partial(jitattn.sol_attn, q, k, v, **options, **sink),
             {
                 "q": q,
                 "k": k,
                 "v": v,
+                "order": order if ordered else 0,
+                **dict.fromkeys(("q_copy", "k_copy", "v_copy"), SCRATCH if ordered else 0),
                 "scale": 0.25,
-                "tau": 1.5,
+                "tau": 1.0 if ordered else 1.5,
+                "head_tau": tau if ordered else 0,
+                "head_tau_step": 20 * ordered,
                 "exact_threshold": exact,
-                "sink_start": 2,
-                "sink_stop": 5,
-                "dense_sink_queries": not exact,
+                "diagonal": 6,
+                "sink_start": 8,
+                "sink_stop": 11,
+                "dense_start": 0 if exact else 2,
+                "dense_stop": 0 if exact else 5,
                 "first_block": 0 if exact else 2,
                 "sm_count": SM_COUNT,
                 "limit": splits,

@@ -109,6 +109,18 @@ def test_sol_attn_routes_huge_scores_as_it_does_small_ones(device, magnitude, th
     torch.testing.assert_close(density, wanted, rtol=0, atol=0.01)
 
 
+@pytest.mark.parametrize("power", [83, -83])
+@pytest.mark.parametrize("tokens", [700, 2200])
+@pytest.mark.parametrize("thresh_type", ["diag", "exact"])
+@pytest.mark.operators("sol_attn")
+def test_sol_attn_of_keys_whose_squares_leave_fp32(device, power, tokens, thresh_type):
+    """The queries make up for the keys' size, so the scores are the same."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, tokens, 1, 128).to(device, torch.bfloat16)
+    out = jitattn.sol_attn(q * 2.0**-power, k * 2.0**power, v, thresh_type=thresh_type)
+    assert torch.equal(out, jitattn.sol_attn(q, k, v, thresh_type=thresh_type))
+
+
 @huge
 @kinds
 @pytest.mark.parametrize("num_splits", [1, 3])

@@ -84,6 +84,8 @@ def check(variant, values, expected, result, scratch):
     assert len(values) == len(fakes), f"{variant} takes {list(fakes)}"
     expected = {name: x(result) if callable(x) else x for name, x in expected.items()}
     expected = {name: x.data_ptr() if torch.is_tensor(x) else x for name, x in expected.items()}
+    if "q_copy" not in fakes:  # what Sol-Attn's router has copied takes the inputs' place
+        expected |= {name: scratch[f"{name}_copy"] for name in "qkv" if scratch.get(f"{name}_copy")}
     for (name, fake), value in zip(fakes.items(), values, strict=True):
         if fake is None:
             assert value is None, f"{name} must be None"
@@ -100,6 +102,8 @@ def check(variant, values, expected, result, scratch):
             assert name in expected, f"calls.py gives no value for {name} of {variant}"
             wanted = expected[name] if isinstance(expected[name], range) else [expected[name]]
             assert value in wanted, f"{name} is {value}, not {expected[name]}"
+            if wanted is calls.SCRATCH:
+                assert scratch.setdefault(name, value) == value, f"{name} is other scratch"
 
 
 def recorded(op, launches):

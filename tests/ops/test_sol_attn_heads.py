@@ -51,8 +51,6 @@ SIZES = [  # those of `grouped`, and the splits
     ((1, 500, 1300, 3, 1, 64), 1),
     ((2, 640, 717, 2, 2, 64, torch.float16), 2),
     ((1, 200, 4300, 2, 1), 1),
-    pytest.param((2, 2500, 2577, 12, 4), 1, marks=pytest.mark.gpu),
-    pytest.param((1, 4161, 4161, 37, 37, 64), 1, marks=pytest.mark.gpu),
 ]
 
 
@@ -65,6 +63,18 @@ def test_each_head_has_its_tau_its_keys_and_their_order(device, poisoned, among_
         "order": shuffled(q, k) if ordered else None,
         "thresh_type": "diag" if splits == 1 else "exact",
     }
+    result = poisoned(jitattn.sol_attn, q, k, v, kv_splits=splits, return_density=True, **options)
+    check(result, q, k, v, scale=q.shape[3] ** -0.5, **options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "splits"),
+    [((2, 2500, 2577, 12, 4), 2), ((1, 4161, 4161, 37, 37, 64), 1), ((1, 9000, 9000, 12, 12), 1)],
+)
+def test_heads_of_uneven_density_are_each_taken_once(gpu, poisoned, sizes, splits):
+    """There are enough tiles that the persistent kernels take the heaviest heads first."""
+    q, k, v = grouped(gpu, *sizes)
+    options = {"tau": torch.arange(q.shape[2], device=gpu) * 7 % 5 / 2, "order": shuffled(q, k)}
     result = poisoned(jitattn.sol_attn, q, k, v, kv_splits=splits, return_density=True, **options)
     check(result, q, k, v, scale=q.shape[3] ** -0.5, **options)
 

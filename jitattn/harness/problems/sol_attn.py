@@ -59,37 +59,57 @@ class Video(Sizes):
     distinct_heads: int = 0  # where the others repeat them, so that the inputs' fp32 originals stay small
     strict: bool = False
     late: bool = False
+    group: int = 1  # query heads that share a KV head
+    earlier: int = 0  # keys that have no query
+    calibrated: bool = False  # a tau for each head, and an order at random
 
     def make(self, device: str) -> Problem:
         int8 = self.precision == "int8" and self.head_dim == HEAD_DIM
         distinct = self.distinct_heads or self.heads
-        drawn = inputs(self.batch, self.tokens, distinct, self.smooth, 0, device, self.head_dim)
+        keys = self.earlier + self.tokens
+        drawn = inputs(self.batch, keys, distinct, self.smooth, 0, device, self.head_dim)
         heads = torch.arange(self.heads, device=device) % distinct
         q, k, v = (x.to(DTYPES[self.dtype]).index_select(2, heads) for x in drawn)
         q *= self.sharpness
         if self.late:
-            k *= rising(self.tokens, device)[:, None, None]
+            k *= rising(keys, device)[:, None, None]
         if self.strict and int8:  # offsets, large channels, and in every fourth block rows too sharp to round
             q, k = q + 1, k + 10
             for x, gain in ((q, 1 / 20), (k, 20), (v, 20)):
                 x[..., 5::40] *= gain
-            q[:, torch.arange(self.tokens) // BLOCK % 4 == 0] *= 4
+            # An order at random would take those rows to every block.
+            q[:, torch.arange(keys) // BLOCK % 4 == 0] *= 1 if self.calibrated else 4
+        q, k, v = q[:, self.earlier :], k[:, :, :: self.group], v[:, :, :: self.group]
         options: dict[str, Any] = {"thresh_type": self.thresh_type, "kv_splits": self.splits}
         options |= {
             "precision": self.precision,
             "return_density": self.strict,
             **(_SINK if self.sink else {}),
         }
+        taus, order = (
+            torch.ones(self.heads),
+            torch.arange(keys, device=device).expand(self.batch, k.shape[2], -1),
+        )
+        if self.calibrated:
+            ranks = torch.rand(order.shape, generator=torch.Generator().manual_seed(0)).to(device)
+            taus, order = torch.linspace(0.5, 2, self.heads), (ranks + (order >= self.earlier)).argsort()
+            options |= {"tau": taus.to(device), "order": order.int()}
         call = partial(jitattn.sol_attn, q, k, v, **options)
         limit = _INT8_TOLERANCE if int8 else _STRICT_TOLERANCE if self.strict else TOLERANCE
-        expected = cache(lambda b, h: self._answer(q[b, :, h], k[b, :, h], v[b, :, h]))
+
+        @cache
+        def expected(b: int, h: int) -> tuple[Tensor, Tensor, Tensor, float, float]:
+            """The head's rows in their order, and then its answer."""
+            places = order[b, h // self.group]
+            rows, shared = places[self.earlier :] - self.earlier, (b, places, h // self.group)
+            return rows, *self._answer(q[b, rows, h], k[shared], v[shared], taus[h].item())
 
         def check(result: Any) -> Iterator[Measure]:
             out, *densities = tensors(result)
             for b, h in product(range(self.batch), range(self.heads)) if self.strict else [(-1, -1)]:
-                wanted, settled, fewest, most = expected(b, h)
-                yield from Limits(l2=limit).measure("out", out[b, settled, h], wanted[settled])
-                yield from Limits(l2=_REROUTED_TOLERANCE).measure("whole head", out[b, :, h], wanted)
+                rows, wanted, settled, fewest, most = expected(b, h)
+                yield from Limits(l2=limit).measure("out", out[b, rows[settled], h], wanted[settled])
+                yield from Limits(l2=_REROUTED_TOLERANCE).measure("whole head", out[b, rows, h], wanted)
                 for density in (x[b, h].item() for x in densities):
                     yield Measure("density", max(fewest - density, density - most, 0), 1e-6)
             yield finite(out)
@@ -102,10 +122,10 @@ class Video(Sizes):
 
         return Problem(call, check, peers=theirs, figures=partial(self._figures, call))
 
-    def _answer(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, float, float]:
+    def _answer(self, q: Tensor, k: Tensor, v: Tensor, tau: float) -> tuple[Tensor, Tensor, float, float]:
         """One head's output, its rows whose route is beyond doubt, and the bounds of its density."""
         scale = self.head_dim**-0.5
-        margins = reference.margins(q, k, scale, 1.0, self.thresh_type == "exact")
+        margins = reference.margins(q, k, scale, tau, self.thresh_type == "exact")
         layout = Layout.of(len(q), len(k), **(_SINK if self.sink else {}))  # type: ignore[arg-type]
         forced = reference.forced_blocks(layout, q.device)
         # A long row nearly always has some score near its threshold, so the clearest one counts as settled.
@@ -139,6 +159,10 @@ def selftest() -> dict[str, Cases]:
         "D=64 T=701 exact, 2 splits, late": Video(2, 701, 1, 64, thresh_type="exact", splits=2, late=True),
         "INT8 T=1,001 sink": Video(2, 1001, 2, precision="int8", sink=True),
         "INT8 T=701 3 splits": Video(1, 701, 2, precision="int8", splits=3),
+        "T=301 of 2,200 keys, grouped, calibrated": Video(2, 301, 4, group=2, earlier=1899, calibrated=True),
+        "INT8 T=501 of 578 keys, grouped, calibrated": Video(
+            1, 501, 2, precision="int8", group=2, earlier=77, calibrated=True
+        ),
     }
     pairs = product(("bf16", "fp16"), kinds)
     return {"sol_attn": {f"{x} {name}": replace(kinds[name], dtype=x, strict=True) for x, name in pairs}}

@@ -23,12 +23,10 @@ _MAX_STAND_IN_ELEMENTS = 1 << 27  # two splits in place of one then take at most
 
 def make(call: Call, plan: Plan) -> None:
     batch, tokens, heads, head_dim = call.q.shape
-    if call.k.shape != call.q.shape or call.head_tau is not None or call.order is not None:
-        return
     splits, choices = call.kv_splits, (short_name(call.q.dtype), call.thresh_type, head_dim, call.precision)
     if call.auto_splits:
         unsplit = SOL_ATTN.config_of(plan.device, batch, tokens, heads, 1, *choices)
-        splits = _choose_splits(unsplit, plan.sm_count, batch * heads, tokens)
+        splits = _choose_splits(unsplit, plan.sm_count, batch * heads * blocks(tokens), call.k.shape[1])
         if splits > 1 or call.q.numel() <= _MAX_STAND_IN_ELEMENTS:
             calls = (
                 (plan.device, batch, tokens, heads, x, *choices) for x in (splits, 1 if splits > 1 else 2)
@@ -43,7 +41,9 @@ def make(call: Call, plan: Plan) -> None:
     )
     named.update(q=plan.rows(call.q), k=plan.rows(call.k), v=plan.rows(call.v))
     named.update({name: plan.new(*buffer) for name, buffer in _buffers(call).items()})
-    plan.launch(kernels[0], router)
+    copies = _copies(call, plan)
+    plan.launch(kernels[0], router, **{f"{name}_copy": copies.get(name) for name in "qkv"})
+    named.update({name: plan.apply(Tensor.transpose, copy, 1, 2) for name, copy in copies.items()})
     plan.free(named["q_mean"], named["moments"])  # before the output exists: they add nothing to the peak
 
     out = plan.output("out")
@@ -60,33 +60,44 @@ def make(call: Call, plan: Plan) -> None:
             merged = _merged(plan, partial, lse, out, rows)
             plan.launch(kernels[2], COMBINE, **merged, limit=splits, counts=0, count_step=0)
     if call.return_density:
-        plan.results["density"] = plan.apply(_density, named["counters"], batch, blocks(tokens))
+        plan.results["density"] = plan.apply(
+            _density, named["counters"], batch, layout.query_blocks * layout.key_blocks
+        )
 
 
-def _choose_splits(config: Config, sm_count: int, sequences: int, tokens: int) -> int:
-    """Split only to fill idle SMs, by a power of two. A sequence is one head of one batch entry."""
-    room = config.query_blocks_per_sm * sm_count // (sequences * blocks(tokens))
-    most = max(1, min(room, tokens // config.min_split_tokens, MAX_SPLITS))
+def _choose_splits(config: Config, sm_count: int, query_blocks: int, keys: int) -> int:
+    """Split only to fill idle SMs, by a power of two. `query_blocks` counts those of all heads."""
+    room = config.query_blocks_per_sm * sm_count // query_blocks
+    most = max(1, min(room, keys // config.min_split_tokens, MAX_SPLITS))
     return 1 << (most.bit_length() - 1)
 
 
 def _buffers(call: Call) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """What the router writes, by the launchers' names for it."""
     (batch, tokens, heads, head_dim), dtype = call.q.shape, call.q.dtype
-    count = blocks(tokens)
-    means = (batch, heads, count, head_dim)
+    count, key_count, kv_heads = blocks(tokens), blocks(call.k.shape[1]), call.k.shape[2]
+    means = (batch, kv_heads, key_count, head_dim)
     buffers: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        "q_mean": (means, torch.float32),
+        "q_mean": ((batch, heads, count, head_dim), torch.float32),
         "k_mean": (means, dtype),
         "v_mean": (means, dtype),
-        "moments": ((batch, heads, 2, head_dim), torch.float32),
-        "route": ((batch, heads, count, 2 * blocks(count)), torch.int32),
+        "moments": ((batch, kv_heads, 2, head_dim), torch.float32),
+        "route": ((batch, heads, count, 2 * blocks(key_count)), torch.int32),
         "counters": ((1 + batch * heads,), torch.int64),  # the attention's own, then each head's exact blocks
     }
     if call.precision == "int8":
-        buffers["records"] = ((batch, heads, 2 * count + 1, _RECORD_BYTES), torch.uint8)
+        buffers["records"] = ((batch, heads, key_count + count + 1, _RECORD_BYTES), torch.uint8)
         buffers["unrounded"] = buffers["rounded"] = buffers["route"]
     return buffers
+
+
+def _copies(call: Call, plan: Plan) -> dict[str, Value]:
+    """Where the router puts q, k and v in order, head by head. They take the inputs' place from then on."""
+    if call.order is None:
+        return {}
+    if not call.order.is_contiguous():
+        plan.named["order"] = plan.apply(Tensor.contiguous, call.order)
+    return {name: plan.new(x.transpose(1, 2).shape, x.dtype) for name, x in zip("qkv", call[:3], strict=True)}
 
 
 def _merged(plan: Plan, partial: Value, lse: Value, out: Value, rows: slice | None) -> dict[str, Value]:
@@ -100,5 +111,5 @@ def _merged(plan: Plan, partial: Value, lse: Value, out: Value, rows: slice | No
     return {"out_partial": partial, "lse_partial": lses, "out": out, "lse": plan.apply(getitem, lse, 0)}
 
 
-def _density(counters: Tensor, batch: int, count: int) -> Tensor:
-    return counters[1:].view(batch, -1).float() / count**2
+def _density(counters: Tensor, batch: int, pairs: int) -> Tensor:
+    return counters[1:].view(batch, -1).float() / pairs

@@ -4,7 +4,7 @@ Each loses its centre, and the two share out each channel's size equally. Their 
 a constant row from rotating into one spike, and Q's include the scale of the scores.
 
 Any choice gives the same attention, so 128 evenly spaced tokens are enough to make it. A block of 8 warps
-takes a head. A thread holds 8 channels of 8 of the tokens, and the warps meet once, in 128 bytes.
+takes a query head. A thread holds 8 channels of 8 of the tokens, and the warps meet once, in 128 bytes.
 """
 
 import cutlass
@@ -15,6 +15,7 @@ from ...common import barriers, memory, ptx
 from ...common.hardware import WARP_THREADS, WORD_BYTES, thread_index, warp_index
 from ...common.typing import GlobalAddress
 from ..blocks import HEAD_DIM
+from ..places import Order, kv_head_of
 from . import records
 
 # The rows of a head's last record: for each of Q and K, x * FACTOR - CENTRE is what gets rounded.
@@ -40,11 +41,14 @@ def _column_means(rows: list[list[Float32]]) -> list[Float32]:
     return [x * (1 / _SAMPLES) for x in sums]
 
 
-def _moments(gX: cute.Tensor, batch: Int32, head: Int32, column: Int32, dtype: str) -> list[list[Float32]]:
+def _moments(
+    gX: cute.Tensor, order: Order, batch: Int32, head: Int32, column: Int32, dtype: str
+) -> list[list[Float32]]:
     """The centres, and the mean distances from them, which unlike squares cannot overflow."""
     samples = [(cute.arch.lane_idx() >> 1) + first for first in range(0, _SAMPLES, WARP_THREADS // 2)]
     # The middle of each stretch, since the first token is often an attention sink.
-    tokens = [Int64(2 * i + 1) * gX.shape[1] >> _SAMPLES.bit_length() for i in samples]
+    places = [Int32(Int64(2 * i + 1) * gX.shape[1] >> _SAMPLES.bit_length()) for i in samples]
+    tokens = order.tokens(batch, kv_head_of(head, gX.shape[2], order.kv_heads), places, gX.shape[1])
     words = [memory.load(memory.address(gX, batch, token, head, column), 4) for token in tokens]
     rows = [ptx.unpack(row, dtype) for row in words]
     centres = _column_means(rows)
@@ -62,10 +66,13 @@ def _floors(spreads: tuple[list[Float32], ...], chunk: Int32, leads: cutlass.Boo
     return [ptx.select(total < TINY, 1.0, total) * (_FLOOR / HEAD_DIM) for total in totals]
 
 
-def _measure(gQ: cute.Tensor, gK: cute.Tensor, gRecords: cute.Tensor, scale: Float32, dtype: str) -> None:
+def _measure(
+    gQ: cute.Tensor, gK: cute.Tensor, gRecords: cute.Tensor, order: Order, scale: Float32, dtype: str
+) -> None:
     chunk, leads = warp_index() * 2 + (thread_index() & 1), cute.arch.lane_idx() < 2
     batch, head = ptx.divide(cute.arch.block_idx()[0], gRecords.shape[1])
-    moments = [_moments(gX, batch, head, chunk * _CHUNK, dtype) for gX in (gQ, gK)]
+    sides = ((gQ, head), (gK, kv_head_of(head, gQ.shape[2], gK.shape[2])))
+    moments = [_moments(gX, order, batch, own, chunk * _CHUNK, dtype) for gX, own in sides]
     centres, spreads = zip(*moments, strict=True)
     q_floor, k_floor = _floors(spreads, chunk, leads)
 
@@ -88,9 +95,10 @@ def measure(
     gQ: cute.Tensor,
     gK: cute.Tensor,
     gRecords: cute.Tensor,
+    order: Order,
     scale: Float32,
     dtype: cutlass.Constexpr,
     pdl: cutlass.Constexpr,
 ) -> None:
     barriers.launch_dependents(pdl)
-    _measure(gQ, gK, gRecords, scale, dtype)
+    _measure(gQ, gK, gRecords, order, scale, dtype)

@@ -61,10 +61,9 @@ def divide(
     place, inside = (batch, head, block, word), block < blocks
 
     (exact,) = memory.load(memory.address(gRoute, *place), when=inside)
-    queries, keys = [
-        Sizes.of(records.locate(gRecords, batch, head, run, cutlass.min(index, blocks - 1)))
-        for run, index in ((records.QUERIES, block), (records.KEYS, first + cute.arch.lane_idx()))
-    ]
+    key_block = cutlass.min(first + cute.arch.lane_idx(), tokens - 1 >> BLOCK_LOG2)
+    queries = Sizes.of(records.locate(gRecords, batch, head, records.QUERIES, cutlass.min(block, blocks - 1)))
+    keys = Sizes.of(records.locate(gRecords, batch, head, records.KEYS, key_block))
     bits = _rounded_bits(queries, keys) & ptx.bits_below((tokens >> BLOCK_LOG2) - first)
     memory.store(memory.address(gUnrounded, *place), [exact & ~bits], when=inside)
     memory.store(memory.address(gRounded, *place), [exact & bits], when=inside)

@@ -18,6 +18,7 @@ from ...common.typing import Condition, GlobalAddress, Word
 from ...mma.sm80 import pack_codes
 from .. import summaries
 from ..blocks import BLOCK, HEAD_DIM
+from ..places import Gather, kv_head_of
 from . import channels, records
 from .channels import CENTRE, FACTOR
 from .records import KEYS, QUERIES
@@ -114,10 +115,10 @@ def _share_sums(tile: list[list[Word]], dtype: str) -> None:
 
 
 @cute.jit
-def _store_mean(at: GlobalAddress, count: Int32, dtype: cutlass.Constexpr) -> None:
+def _store_mean(at: GlobalAddress, count: Int32, when: Condition, dtype: cutlass.Constexpr) -> None:
     """Once the block has met. A thread takes two channels."""
     thread = thread_index()
-    if thread < _HALF:
+    if (thread < _HALF) & when:
         mine = STORAGE["sums"] + thread * 2 * WORD_BYTES
         quads = [memory.load(mine + i * HEAD_DIM * WORD_BYTES, 2, Float32) for i in range(_QUADS)]
         sums = [ptx.fsum(*[reduce(add, x[i::4]) for i in range(4)]) for x in zip(*quads, strict=True)]
@@ -125,20 +126,45 @@ def _store_mean(at: GlobalAddress, count: Int32, dtype: cutlass.Constexpr) -> No
         memory.store(at + thread * WORD_BYTES * len(words), words)
 
 
+def _load_tile(
+    gX: cute.Tensor, gather: Gather | None, batch: Int32, head: Int32, block: Int32, copies: Condition
+) -> list[list[Word]]:
+    (_, length, heads, _), places = gX.shape, [block * BLOCK + token for token in _tokens()]
+    if gather is None:
+        return [_load_row(memory.address(gX, batch, x, head), 2, x < length) for x in places]
+    tokens = gather.order.tokens(batch, kv_head_of(head, heads, gather.order.kv_heads), places, length)
+    pairs = zip(tokens, places, strict=True)
+    tile = [_load_row(memory.address(gX, batch, token, head), 2, x < length) for token, x in pairs]
+    for place, words in zip(places, tile, strict=True):
+        to = gather.row(gX, batch, head, place) + _row_lane() * VECTOR_BYTES
+        memory.store(to, words[:4], when=copies & (place < length))
+        memory.store(to + _HALF * 2, words[4:], when=copies & (place < length))
+    return tile
+
+
 def _quantize(
-    run: int, gX: cute.Tensor, gMean: cute.Tensor, gRecords: cute.Tensor, dtype: str, pdl: bool
+    run: int,
+    gX: cute.Tensor,
+    gMean: cute.Tensor,
+    gRecords: cute.Tensor,
+    gather: Gather | None,
+    dtype: str,
+    pdl: bool,
 ) -> None:
-    rest, head = ptx.divide(cute.arch.block_idx()[0], gX.shape[2])
+    """Keys are rounded for each query head, by its channels. A group's first head writes what they share."""
+    rest, head = ptx.divide(cute.arch.block_idx()[0], gRecords.shape[1])
     batch, block = ptx.divide(rest, gMean.shape[2])
-    tokens = [block * BLOCK + token for token in _tokens()]
-    tile = [_load_row(memory.address(gX, batch, token, head), 2, token < gX.shape[1]) for token in tokens]
+    own, member = (
+        (head, 0) if run == QUERIES else ptx.divide(head, ptx.divide(gRecords.shape[1], gX.shape[2])[0])
+    )
+    tile = _load_tile(gX, gather, batch, own, block, member == 0)
     barriers.wait_for_prior_grid(pdl)
     at = records.locate(gRecords, batch, head, records.CHANNELS)
     _share_sums(tile, dtype)
     rows, offsets = _even_out([ptx.unpack(words, dtype) for words in tile], at, run)
     _store_record(rows, offsets, records.locate(gRecords, batch, head, run, block))
-    count = cutlass.min(gX.shape[1] - block * BLOCK, BLOCK)
-    _store_mean(memory.address(gMean, batch, head, block), count, "fp32" if run == QUERIES else dtype)
+    count, mean = cutlass.min(gX.shape[1] - block * BLOCK, BLOCK), memory.address(gMean, batch, own, block)
+    _store_mean(mean, count, member == 0, "fp32" if run == QUERIES else dtype)
 
 
 @cute.kernel
@@ -147,6 +173,7 @@ def quantize(
     means: tuple[cute.Tensor, ...],
     gRecords: cute.Tensor,
     gCounters: cute.Tensor,
+    gathers: tuple[Gather | None, ...],
     dtype: cutlass.Constexpr,
     pdl: cutlass.Constexpr,
 ) -> None:
@@ -155,9 +182,10 @@ def quantize(
     (gQ, gK, gV), (gQMean, gKMean, gVMean), which = inputs, means, cute.arch.block_idx()[1]
     if which == 0:
         if 2 * cute.arch.block_idx()[0] < cute.arch.grid_dim()[0]:  # these take two blocks each
-            summaries.block_mean(gV, gVMean, dtype, dtype)
+            summaries.block_mean(gV, gVMean, gathers[2], dtype, dtype)
     elif which == 1:
-        _quantize(QUERIES, gQ, gQMean, gRecords, dtype, pdl)
-        summaries.clear(gCounters)
+        if cute.arch.block_idx()[0] < gQMean.shape[0] * gQMean.shape[1] * gQMean.shape[2]:
+            _quantize(QUERIES, gQ, gQMean, gRecords, gathers[0], dtype, pdl)
+            summaries.clear(gCounters)
     else:
-        _quantize(KEYS, gK, gKMean, gRecords, dtype, pdl)
+        _quantize(KEYS, gK, gKMean, gRecords, gathers[1], dtype, pdl)

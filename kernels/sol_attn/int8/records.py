@@ -1,7 +1,7 @@
 """Q and K in 8 bits, and the signature of the attention kernels that read them.
 
 A record holds a block of queries or of keys as it will lie in shared memory, so that a load is a plain copy.
-A head has one for each query block, then one for each key block, and a last one that holds its `channels`.
+A query head has one for each key block, then one for each query block, backwards, and one for its `channels`.
 
     at         holds
     0          the int8 codes, as a swizzled panel
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from ...attention.softmax import Softmax
 from ...common import memory, signature
@@ -55,7 +55,8 @@ class Sizes:
 
 
 def locate(gRecords: cute.Tensor, batch: Int32, head: Int32, run: int, block: Index = 0) -> GlobalAddress:
-    return memory.address(gRecords, batch, head, run * (gRecords.shape[2] >> 1) + block)
+    index = block if run == KEYS else gRecords.shape[2] - 1 - (run == QUERIES) - block
+    return memory.address(gRecords, batch, head, index)
 
 
 def apply_query_offsets(softmax: Softmax, record: Address, first_row: Int32) -> None:
@@ -95,12 +96,13 @@ class Launcher(blocks.Launcher):
         counters: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor | None,
+        order: Int64,
         scale: Float32,
         first_block: Int32,
         sm_count: Int32,
         stream: CUstream,
     ) -> None:
-        problem = self.problem(q, out, scale, first_block, sm_count)
+        problem = self.problem(k, out, order, scale, first_block, sm_count)
         inputs, routing = (q, k, v, k_mean, v_mean), (route, records, unrounded, rounded)
         self.attention.launch(inputs, routing, counters, out, lse, problem, sm_count, stream)
 

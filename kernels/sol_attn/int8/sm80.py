@@ -13,7 +13,7 @@ from cutlass import Float32, Int32, Int64
 
 from ...attention.sm80 import KEYS, VALUES, Mainloop, Tiling
 from ...attention.softmax import Softmax
-from ...common import barriers, memory, signature, tma
+from ...common import barriers, memory, ptx, signature, tma
 from ...common.hardware import PANEL_ROW_BYTES, VECTOR_BYTES, thread_index
 from ...common.pipeline import PipelineState
 from ...common.typing import Condition, GlobalAddress, SharedAddress, Word
@@ -124,6 +124,10 @@ class Attention(sm80.AttentionSm80):
         self.rounded_loop = RoundedMainloop(mainloop)
         self.shared_bytes = self.rounded_loop.ring.storage.bytes
 
+    def index_of_result(self) -> Int32:
+        """In a form that the assembler does not work out early, which would spill at 32 rows a warp."""
+        return ptx.uniform(super().index_of_result())
+
     def add_keys(
         self,
         inputs: sm80.Inputs,
@@ -143,7 +147,8 @@ class Attention(sm80.AttentionSm80):
             gRoute,
             gRounded,
             query_record=records.locate(gRecords, batch, head, records.QUERIES, block),
-            key_records=records.locate(gRecords, batch, head, records.KEYS),
+            # Pinned, or the kernel spills at 32 rows a warp.
+            key_records=records.locate(gRecords, batch, ptx.uniform(head), records.KEYS),
         )
         self.rounded_loop.add_keys(route, rO, softmax)
 

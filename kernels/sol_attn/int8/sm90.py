@@ -33,12 +33,13 @@ class Records:
 
     gRecords: cute.Tensor
     run: cutlass.Constexpr
+    head: Int32  # of the queries, which has its own records of the keys
     values: TensorMap | None = None
 
     @cute.jit
     def load(self, stage: Stage, row: Int32, batch: Int32, head: Int32) -> None:
         (tile, full), values = stage, self.values
-        record = records.locate(self.gRecords, batch, head, self.run, row >> BLOCK_LOG2)
+        record = records.locate(self.gRecords, batch, self.head, self.run, row >> BLOCK_LOG2)
         with cute.arch.elect_one():
             barriers.expect_bytes(full, USED_BYTES + TILE_BYTES * (values is not None), arrives=True)
             tma.load_bytes(tile, record, USED_BYTES, full)
@@ -59,8 +60,8 @@ class Attention(sm90.AttentionSm90):
     ) -> None:
         (gRoute, gRecords, gUnrounded, gRounded), work = routing, Work.of(problem, index)
         self.send_16_bits(sender, maps, gRoute, gUnrounded, work, index, problem)
-        sm90.send_queries(sender, Records(gRecords, records.QUERIES), work, index)
-        self.send_exact(sender, Records(gRecords, records.KEYS, maps[2]), gRounded, work, problem)
+        sm90.send_queries(sender, Records(gRecords, records.QUERIES, work.head), work, index)
+        self.send_exact(sender, Records(gRecords, records.KEYS, work.head, maps[2]), gRounded, work, problem)
 
     def attend(
         self,
