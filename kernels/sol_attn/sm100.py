@@ -42,6 +42,7 @@ from ..common.typing import Index, SharedAddress
 from ..mma import sm80 as mma
 from ..mma.panels import along_rows
 from . import blocks
+from .balance import heaviest_first, shifted
 from .blocks import BLOCK, HEAD_DIM, PANEL_BYTES, Problem
 from .messages import MASKED_KEYS, MESSAGE_BYTES, QUERIES, STOP, Tensors, Work, send_block, send_means
 from .persistent import Persistent
@@ -104,7 +105,9 @@ def _produce(
     sender, index = Sender(ring, PipelineState.start()), cute.arch.block_idx()[0]
     tile_bytes = ring.stage_bytes // 2
     problem.wait_for_copies()
+    shifts = heaviest_first(gCounters, problem)
     while index < problem.total_tiles:
+        index = shifted(index, shifts, problem)
         work = Work.of(problem, index)
         for tile in cutlass.range_constexpr(row_tiles):
             stage, row = sender.acquire(0, QUERIES, [index, 0, 0]), (work.block + 2 * tile) * BLOCK
