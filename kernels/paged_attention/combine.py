@@ -77,6 +77,7 @@ class CombineKernel:
     @cute.kernel
     def kernel(self, merges: Merges) -> None:
         """Attention lets it start only after writing the schedule, so that may be read at once."""
+        barriers.launch_dependents(self.pdl)
         block, (_, total, entries) = cute.arch.block_idx()[0], merges.schedule.totals()
         for number in cutlass.range(block, total, cute.arch.grid_dim()[0], unroll=1):
             merges.run(number, entries, self.dtype, self.pdl)

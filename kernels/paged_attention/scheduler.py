@@ -97,11 +97,13 @@ class Scheduler:
 
     @cute.jit
     def start(self, mine: Tickets, threads: cutlass.Constexpr, pdl: cutlass.Constexpr) -> None:
-        """The whole block calls this. After its next sync, it has its first item."""
+        """The whole block calls this, before it touches global memory. After its next sync, it has an item."""
         waits = Boolean(True)
         if cutlass.const_expr(not mine.second_pass):
             self.requests.prefetch()
             self.prefixes.prefetch_table(self.requests)
+        barriers.wait_for_prior_grid(pdl)
+        if cutlass.const_expr(not mine.second_pass):
             waits = self._settle(mine, threads)
         if ptx.uniform(warp_index()) == 0:
             if cutlass.const_expr(not mine.second_pass):

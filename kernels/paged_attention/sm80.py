@@ -125,7 +125,7 @@ class AttentionSm80:
         self, batch: Batch, keys: Keys, scores: Scores, results: Results, blocks: Int32, stream: CUstream
     ) -> None:
         self.kernel(batch, keys, scores, results).launch(
-            grid=(blocks, 1, 1), stream=stream, **self.mainloop.launch_options()
+            grid=(blocks, 1, 1), use_pdl=self.pdl, stream=stream, **self.mainloop.launch_options()
         )
 
     @cute.kernel

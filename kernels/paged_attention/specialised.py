@@ -73,6 +73,7 @@ class Specialised:
             block=(self.threads, 1, 1),
             smem=self.smem.bytes,
             min_blocks_per_mp=1,
+            use_pdl=True,
             stream=stream,
         )
 

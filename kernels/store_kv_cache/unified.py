@@ -9,28 +9,13 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
-from ..common import memory, ptx, signature
+from ..common import barriers, memory, ptx, signature
 from ..common.hardware import VECTOR_VALUES, thread_index
 from ..common.typing import GlobalAddress
 from . import fp8, slots
 
 THREADS = 256
 TOKENS = 2  # of a thread
-
-
-@cute.jit
-def launch(
-    k: cute.Tensor,
-    v: cute.Tensor,
-    k_cache: cute.Tensor,
-    v_cache: cute.Tensor,
-    mapping: GlobalAddress,
-    step: Int64,
-    wide: Int32,
-    stream: CUstream,
-) -> None:
-    """`mapping` is the address of the slots, `step` bytes apart, which are int64 if `wide`."""
-    _launch(k, v, k_cache, v_cache, mapping, step, wide, (), stream)
 
 
 @cute.jit
@@ -43,12 +28,13 @@ def _launch(
     step: Int64,
     wide: Int32,
     quantizers: tuple[fp8.Quantizer, ...],
+    pdl: cutlass.Constexpr,
     stream: CUstream,
 ) -> None:
     tokens, heads, head_dim = k.shape
     items = ((tokens - 1) // TOKENS + 1) * heads * (head_dim // VECTOR_VALUES)
-    store_unified(k, v, k_cache, v_cache, mapping, step, wide, quantizers).launch(
-        grid=((items - 1) // THREADS + 1, 1, 1), block=(THREADS, 1, 1), stream=stream
+    store_unified(k, v, k_cache, v_cache, mapping, step, wide, quantizers, pdl).launch(
+        grid=((items - 1) // THREADS + 1, 1, 1), block=(THREADS, 1, 1), use_pdl=pdl, stream=stream
     )
 
 
@@ -62,6 +48,7 @@ def store_unified(
     step: Int64,
     wide: Int32,
     quantizers: tuple[fp8.Quantizer, ...],  # of K and V; none for a 16-bit cache
+    pdl: cutlass.Constexpr,
 ) -> None:
     tokens, heads, head_dim = gK.shape
     pages, page_size, _, _ = gKCache.shape
@@ -70,6 +57,8 @@ def store_unified(
     column = chunk * VECTOR_VALUES
     has_value = column < gV.shape[2]
 
+    barriers.wait_for_prior_grid(pdl)
+    barriers.launch_dependents(pdl)  # attention usually follows, and starts meanwhile
     # The rows do not wait for their slots: a skipped token costs its read, and none costs two latencies.
     loaded = []
     for i in cutlass.range_constexpr(TOKENS):
@@ -90,7 +79,21 @@ def store_unified(
         memory.store(memory.address(gVCache, page, offset, head, column), value, when=stored & has_value)
 
 
-def build(dtype: str) -> signature.Build:
+def build(dtype: str, pdl: bool) -> signature.Build:
+    @cute.jit
+    def launch(
+        k: cute.Tensor,
+        v: cute.Tensor,
+        k_cache: cute.Tensor,
+        v_cache: cute.Tensor,
+        mapping: GlobalAddress,
+        step: Int64,
+        wide: Int32,
+        stream: CUstream,
+    ) -> None:
+        """`mapping` is the address of the slots, `step` bytes apart, which are int64 if `wide`."""
+        _launch(k, v, k_cache, v_cache, mapping, step, wide, (), pdl, stream)
+
     tokens, heads, pages, page_size = signature.sizes(4)
     widths = [cute.sym_int(divisibility=VECTOR_VALUES) for _ in "kv"]
     return launch, (
@@ -103,7 +106,7 @@ def build(dtype: str) -> signature.Build:
     )
 
 
-def build_fp8(dtype: str, native_fp8: bool) -> signature.Build:
+def build_fp8(dtype: str, native_fp8: bool, pdl: bool) -> signature.Build:
     @cute.jit
     def launch_fp8(
         k: cute.Tensor,
@@ -123,8 +126,8 @@ def build_fp8(dtype: str, native_fp8: bool) -> signature.Build:
     ) -> None:
         for_k = fp8.Quantizer(memory.Vector(k_scales, k_scale_step), k_scale, dtype, native_fp8)
         for_v = fp8.Quantizer(memory.Vector(v_scales, v_scale_step), v_scale, dtype, native_fp8)
-        _launch(k, v, k_cache, v_cache, mapping, step, wide, (for_k, for_v), stream)
+        _launch(k, v, k_cache, v_cache, mapping, step, wide, (for_k, for_v), pdl, stream)
 
-    _, (k, v, k_cache, v_cache, *slot_mapping, stream) = build(dtype)
+    _, (k, v, k_cache, v_cache, *slot_mapping, stream) = build(dtype, pdl)
     caches = [fp8.fake_rows(*cache.shape) for cache in (k_cache, v_cache)]
     return launch_fp8, (k, v, *caches, *slot_mapping, *fp8.fake_scales(), stream)

@@ -13,10 +13,11 @@ LAYOUTS = {4: "unified", 5: "distinct"}  # by the rank of K's cache
 
 
 def variants(key: KernelKey) -> list[Variant]:
-    module = f"jitattn.kernels.store_kv_cache.{key['layout']}"
+    module, facts = f"jitattn.kernels.store_kv_cache.{key['layout']}", ARCHITECTURES[key.arch]
+    params = {"dtype": key.dtype, **({"pdl": facts.pdl} if key["layout"] == "unified" else {})}
     if key["kv_dtype"] == "fp8":
-        return [Variant(f"{module}:build_fp8", dtype=key.dtype, native_fp8=ARCHITECTURES[key.arch].fp8)]
-    return [Variant(f"{module}:build", dtype=key.dtype)]
+        return [Variant(f"{module}:build_fp8", **params, native_fp8=facts.fp8)]
+    return [Variant(f"{module}:build", **params)]
 
 
 STORE_KV_CACHE: Operator[Config] = Operator(
