@@ -97,7 +97,7 @@ class Scheduler:
 
     @cute.jit
     def start(self, mine: Tickets, threads: cutlass.Constexpr, pdl: cutlass.Constexpr) -> None:
-        """The whole block calls this, before it touches global memory. After its next sync, it has an item."""
+        """The whole block calls this before it touches global memory. Its next sync gives it an item."""
         waits = Boolean(True)
         if cutlass.const_expr(not mine.second_pass):
             self.requests.prefetch()

@@ -122,6 +122,35 @@ def test_a_graph_divides_each_replay_anew(gpu, captured, kernel):
         check(result, oracles.paged_attention(**case), case)
 
 
+@pytest.mark.parametrize("num_splits", [0, 1])
+def test_kernels_that_start_early_see_what_those_before_them_wrote(gpu, captured, num_splits):
+    """Each layer stores the last one's output, and attends with it, with no other kernel between."""
+    torch.manual_seed(0)
+    first = torch.randn(3, 2, 128, dtype=torch.bfloat16, device=gpu)
+    caches = torch.randn(2, 3, 4096, 2, 128, dtype=torch.bfloat16, device=gpu)
+    lengths = torch.tensor([4096, 1, 2], dtype=torch.int32, device=gpu)
+    starts = torch.arange(4, dtype=torch.int32, device=gpu)
+    slots = 4096 * starts[:3] + lengths - 1
+    given = {"cu_seqlens_q": starts, "max_seqlen_q": 1, "cache_seqlens": lengths, "num_splits": num_splits}
+
+    def layers(between):
+        outs = [first]
+        for _ in range(20):
+            jitattn.store_kv_cache(outs[-1], outs[-1], *caches, slots)
+            between()
+            outs.append(jitattn.paged_attention(outs[-1], *caches, page_table=starts[:3, None], **given))
+            between()
+        return outs
+
+    wanted = layers(torch.cuda.synchronize)
+    graph, result = captured(lambda: layers(lambda: None))
+    for _ in range(5):
+        for out in result[1:]:
+            out.fill_(torch.nan)
+        graph.replay()
+        assert all(map(torch.equal, result, wanted))
+
+
 def sharing(kernel, lengths, runs, **options):
     """`runs` maps a range of requests to the leading pages that they take from the first of them."""
     case = paged(kernel, lengths, causal=True, **options)
