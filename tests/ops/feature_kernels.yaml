@@ -6,7 +6,7 @@ kernels:
   - {op: paged_attention, dtype: [bf16, fp16], head_dim: [64, 128, 256]}
   - {op: paged_attention, dtype: bf16, head_dim: [8, 40, 120, 200]} # the same kernels
 
-  - {op: paged_attention, dtype: bf16, head_dim: [72, 96, 512]}
+  - {op: paged_attention, dtype: bf16, head_dim: [72, 80, 96, 512]}
   - {op: paged_attention, dtype: fp16, head_dim: [136, 192]}
   - {op: paged_attention, dtype: bf16, head_dim: [112, 128, 256], softcap: true}
   - {op: paged_attention, dtype: fp16, head_dim: 64, softcap: true}
