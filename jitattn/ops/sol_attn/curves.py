@@ -134,7 +134,8 @@ def _cheapest(cost: Tensor, spent: Tensor, budget: float, group: Tensor) -> tupl
     total = budget * len(group)
 
     def at_price(exponent: float) -> tuple[Tensor, Tensor]:
-        sums, taus = (cost + 2**exponent * spent).min(2)
+        priced = cost + 2**exponent * spent
+        sums, taus = priced.amin(2), priced.argmin(2)  # `min` would wake every thread for these few numbers
         orders = sums.new_zeros(groups, len(ORDERS)).index_add_(0, group, sums).argmin(1)
         return orders, taus[each, orders[group]]
 
