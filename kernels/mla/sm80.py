@@ -169,9 +169,11 @@ class AttentionSm80:
         barriers.launch_dependents(self.pdl)
 
     def _thread_afresh(self) -> Int32:
-        """What follows from it is not kept through the main loop, for which the smallest tile has no room."""
+        """What follows from it is not kept through the main loop, which with quantised keys has no room."""
         return (
-            thread_index() if self.tiling.row_warps > 1 else ptx.shuffle(thread_index(), cute.arch.lane_idx())
+            thread_index()
+            if self.tiling.row_warps > 1 and not self.fp8
+            else ptx.shuffle(thread_index(), cute.arch.lane_idx())
         )
 
     def _parked(self) -> list[Int32]:

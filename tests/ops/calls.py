@@ -153,7 +153,7 @@ def mla_sparse_decode(device):
     for head_dim, heads in ((576, 72), (512, 4)):
         q, sink = randn(device, 2, 1, heads, head_dim), randn(device, heads, dtype=torch.float32)
         cache, extra = (mla.quantize_k_cache(randn(device, 3, size, 1, head_dim)) for size in (16, 8))
-        indices, extra_indices = (spaced(device, range(2 * topk), 1).view(2, 1, topk) for topk in (19, 11))
+        indices, extra_indices = (spaced(device, range(2 * topk), 1).view(2, 1, topk) for topk in (200, 11))
         lengths, extra_lengths = spaced(device, [19, 3], 2), spaced(device, [5, 11], 3)
         main = {"indices": indices, "topk_length": lengths, "attn_sink": sink, "is_fp8_kvcache": True}
         more = {
@@ -171,6 +171,8 @@ def mla_sparse_decode(device):
                 **_DECODED,
                 "extra_k_cache": extra,
                 "extra_indices": extra_indices,
+                "parts": 10,  # five blocks of keys for each request
+                "slots": 20,
                 "interleaved": False,
                 "extra_topk": 11,
                 "lengths": lengths,
@@ -184,7 +186,7 @@ def mla_sparse_decode(device):
 def mla_sparse_prefill(device):
     for head_dim, heads in ((576, 72), (512, 4)):
         q, kv = randn(device, 3, heads, head_dim), randn(device, 40, 1, head_dim)
-        indices, lengths = spaced(device, range(39), 1).view(3, 1, 13), spaced(device, [13, 2, 7], 2)
+        indices, lengths = spaced(device, range(210), 1).view(3, 1, 70), spaced(device, [13, 2, 7], 2)
         sink = randn(device, heads, dtype=torch.float32)
         yield (
             partial(mla.flash_mla_sparse_fwd, q, kv, indices, 0.25, 512, sink, lengths),
@@ -199,6 +201,8 @@ def mla_sparse_prefill(device):
                 "max_logits": lambda r: r[1],
                 "lse": lambda r: r[2],
                 **_DIVIDED,
+                "parts": 6,
+                "slots": 12,
                 "scale": 0.25,
             },
         )

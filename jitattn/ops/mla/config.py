@@ -21,7 +21,7 @@ _LARGE_SHARED_KIB = 200
 _BATCH_EDGES = (9,)
 _TOKEN_EDGES = (2, 3)
 _HEAD_EDGES = (9, 17, 33, 65)
-_PREFILL_TOKEN_EDGES = (33,)
+_PREFILL_TOKEN_EDGES = (65,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +69,8 @@ def _mma_16_rows(key: KernelKey) -> Config:
     if key.op == "mla_sparse_decode":
         words = 68 if _is_narrow(key) else 36  # all of Q, or 32 keys spill
         tile_keys, stages, words = (32, 2, words) if facts.shared_kib >= _LARGE_SHARED_KIB else (16, 4, 0)
+    elif key.op == "mla_sparse_prefill":
+        tile_keys = 32 if facts.shared_kib >= _LARGE_SHARED_KIB else 16
     elif key.dtype == "fp8" and facts.fp8:
         tile_keys = 32
     tiling = Tiling(
@@ -118,8 +120,9 @@ def _on_hopper(key: KernelKey, invariant: bool) -> list[Config]:
         return [_WGMMA_CONFIG, small]
     if key.op == "mla_sparse_prefill":  # mma.sync starts sooner, and wgmma has more keys on their way
         small_wins = key.tokens < _PREFILL_TOKEN_EDGES[0] and not invariant
-    else:  # mma.sync widens faster, but at d = 512 it is slower to start
-        small_wins = key["head_dim"] == 576 or invariant or key.batch >= _BATCH_EDGES[0]
+    else:  # mma.sync widens faster, but at d = 512 wgmma starts sooner, unless it has two formats to read
+        starts_later = key["head_dim"] == 512 and key["kv_format"] != "V41_FP4"
+        small_wins = not starts_later or invariant or key.batch >= _BATCH_EDGES[0]
     return [small, _WGMMA_CONFIG] if small_wins else [_WGMMA_CONFIG, small]
 
 

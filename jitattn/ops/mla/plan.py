@@ -12,6 +12,7 @@ from jitattn.ops.mla.config import MLA_DECODE, MLA_SPARSE_DECODE, MLA_SPARSE_PRE
 _LAUNCHERS = "jitattn.kernels.mla.launch"
 _PARTIAL_WORDS = VALUE_DIM // 2 + 6  # a row in fp16, four gains, the LSE and the largest logit
 _CUT_WORDS = 4
+_BLOCK_KEYS = 64
 _FIXED_SPLITS = 16  # the most that the kernels give a token of a batch-invariant dense call
 _INVARIANT_WORDS = 2**25  # of its workspace; tokens beyond that take further launches
 _SPLITTING_KEYS = 128  # that a part gets through in the time that splits and their merge add
@@ -51,10 +52,10 @@ def sparse_decode(call: SparseDecode, plan: Plan) -> None:
     )
     if kernels is None:
         return
-    parts = _parts(plan, config, heads, 1)
+    topks = [indices.shape[2] for _, indices, _ in call.pools()]
+    parts = _sparse_parts(plan, config, heads, batch * tokens, topks)
     lengths = [lengths for _, _, lengths in call.pools() if lengths is not None]
-    keys = sum(indices.shape[2] for _, indices, _ in call.pools())
-    whole = call.batch_invariant or (not lengths and _fill_parts(batch * tokens, keys, parts))
+    whole = call.batch_invariant or (not lengths and _fill_parts(batch * tokens, sum(topks), parts))
     _divide(plan, parts, 0 if whole else _even_slots(parts), heads)
     caches = [plan.apply(Tensor.view, cache, torch.uint8) for cache, _, _ in call.pools()]
     _, extra_indices, extra_lengths = call.pools()[-1]  # the main pool stands in for an absent one
@@ -83,7 +84,7 @@ def sparse_prefill(call: SparsePrefill, plan: Plan) -> None:
     )
     if kernels is None:
         return
-    parts = _parts(plan, config, heads, 1)
+    parts = _sparse_parts(plan, config, heads, tokens, [call.indices.shape[2]])
     whole = call.batch_invariant or tokens >= _FEW_ROUNDS * parts
     whole |= call.topk_length is None and _fill_parts(tokens, call.indices.shape[2], parts)
     _divide(plan, parts, 0 if whole else _even_slots(parts), heads)
@@ -105,6 +106,11 @@ def _parts(plan: Plan, config: Config, rows: int, kv_heads: int) -> int:
     """How many thread blocks share the keys of one tile of rows, so that all tiles fill the GPU once."""
     tiles = kv_heads * -(-rows // kv_heads // config.tile_rows)
     return max(1, config.blocks_per_sm * plan.sm_count // (tiles * config.sharers))
+
+
+def _sparse_parts(plan: Plan, config: Config, heads: int, requests: int, topks: list[int]) -> int:
+    """No more than there are blocks of keys. With idle parts between them, busy ones would share SMs."""
+    return min(_parts(plan, config, heads, 1), requests * sum(-(-topk // _BLOCK_KEYS) for topk in topks))
 
 
 def _fill_parts(requests: int, keys: int, parts: int) -> bool:
