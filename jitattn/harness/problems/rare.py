@@ -13,12 +13,14 @@ from jitattn import KernelKey
 from jitattn.harness import problems
 from jitattn.harness.problem import Cases
 from jitattn.harness.problems.attention import evenly
+from jitattn.harness.problems.paged_attention import Step
 from jitattn.ops.sol_attn.config import BLOCK
 from jitattn.runtime import registry
 
 _LONG = 6001  # keys, which are cut into splits when there is little else to do
 _CONTEXTS = (701, 0, 64, 17, 333)
 _WINDOW = (200, 2)
+_SMALL_PAGE, _LARGE_PAGE = 4, 128  # the one is gathered, and the other loaded by TMA
 _IMAGE = 29
 _FEW_VALID = 150
 _SHORT_CONTEXT = 1024
@@ -51,8 +53,12 @@ def _attention(usual: Any) -> Kinds:
         yield "trees", replace(whole, image=0, trees=True)
         return
     yield "fewer keys than queries, window, sinks", replace(few, window=_WINDOW, sinks=True)
-    yield "not causal", replace(few, causal=False)
-    if hasattr(usual, "blocks") and (count == 1 or queries[1] >= _DEAD_ROWS):
+    if not isinstance(usual, Step):
+        yield "not causal", replace(few, causal=False)
+        return
+    other_size = _LARGE_PAGE if usual.page_size < _LARGE_PAGE else _SMALL_PAGE
+    yield f"not causal, pages of {other_size}", replace(few, causal=False, page_size=other_size)
+    if count == 1 or queries[1] >= _DEAD_ROWS:
         yield "new keys, blocks, dead rows", replace(few, blocks=True)
 
 
@@ -93,7 +99,7 @@ _SELFTEST_KEYS: dict[str, list[dict[str, Any]]] = {
     "mla_sparse_prefill": [{**x, "tokens": x["batch"], **_SPARSE} for x in _ROWS],
     "paged_attention": [
         {**_STEP, "splits": 0, "page_size": 16, "kv_dtype": "auto"},
-        {**_STEP, "splits": 0, "page_size": 64, "kv_dtype": "fp8"},
+        {**_STEP, "splits": 0, "page_size": 256, "kv_dtype": "fp8"},
     ],
     "sol_attn": [{"batch": 1, "tokens": 1100, "heads": 32, "head_dim": x, "splits": 1} for x in (128, 64)],
     "varlen_attention": [_STEP],
