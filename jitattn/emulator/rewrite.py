@@ -145,11 +145,6 @@ def _tma_load(opcode: Match, to: str, source: str, *rest: str) -> str | None:
     return text + _call("end_relay", *relay, wide=(2,))
 
 
-def _copies_arrive(opcode: Match, barrier: str) -> str:
-    """It is too late to delay these copies, so delay the next."""
-    return f"{opcode[0]} {barrier};" + _address("%e0", barrier) + _call("loading", "%e0")
-
-
 def _try_cancel(opcode: Match, response: str, barrier: str) -> str:
     return _address("%e0", barrier) + _call("try_cancel", "%e0", int("multicast" in opcode[0]))
 
@@ -170,7 +165,6 @@ _RULES: dict[str, Callable[..., str | None]] = {
     r"tcgen05\.relinquish_alloc_permit\..*": lambda _: "bar.warp.sync -1;",
     r"clusterlaunchcontrol\.try_cancel\..*": _try_cancel,
     r"clusterlaunchcontrol\.query_cancel\..*": _query_cancel,
-    r"cp\.async\.mbarrier\.arrive\..*": _copies_arrive,
     r"tcgen05\.fence::.*": lambda _: "fence.acq_rel.cta;",
     r"((?:add|sub|mul|fma)[.\w]*)\.f32x2": _packed,
     r"((?:add|sub|fma)[.\w]*\.f32)\.(b?f16)": _mixed,

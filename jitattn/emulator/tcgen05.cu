@@ -16,7 +16,7 @@ enum { AT_ISSUE, AT_COMMIT, AT_WAIT };  // the mode: when an MMA runs, from the 
 enum { F16, F8, COPY, COMMIT };
 enum { LOADS, STORES };
 constexpr long long PATIENCE_NS = 4'000'000'000, HELP_NS = 200'000, QUIET_NS = 30'000;
-constexpr long long WAIT_NS = 100'000, LATE_NS = 1'000'000;  // how long a tcgen05.wait takes, and a late load
+constexpr long long WAIT_NS = 100'000, LATE_NS = 150'000;  // the least that a tcgen05.wait and a late load take
 
 struct Op {
   u64 a, b;
@@ -31,6 +31,7 @@ struct __align__(16) Memory {
   volatile u32 poison[2][32][2][COLUMNS / 32];
   volatile u32 poisoners[2];  // a bit for each warp that has any
   volatile u32 owned;         // a bit for each 32 columns
+  volatile u32 users;         // a bit for each warp that has allocated, accessed or multiplied
 };
 struct __align__(16) Slot {
   Memory of[GROUP];
@@ -40,6 +41,8 @@ struct __align__(16) Slot {
   u32 running, pushing;  // locks
   volatile u64 owner;
   volatile u64 progress, busy;  // the time of the last operation, and of the last use of any kind
+  volatile u64 idle;            // how long threads have waited since that operation
+  u64 asked;
 };
 struct Loader { u32 lock, barrier; u64 time; };  // of a warp: its last TMA load
 __device__ Slot emu_slots[SLOTS];
@@ -70,7 +73,7 @@ LOCAL long long since(u64 time) { return now() - time; }
 
 LOCAL void exit_if_abandoned() {
   if (!emu_state.dropped || !emu_state.abandoned) return;
-  for (const u64 start = now(); since(start) < 3 * LATE_NS;) __nanosleep(WAIT_NS);  // outlast copies and the peer
+  for (const u64 start = now(); since(start) < PATIENCE_NS / 500;) __nanosleep(WAIT_NS);  // outlast copies and the peer
   asm volatile("exit;");
 }
 
@@ -101,9 +104,11 @@ LOCAL __noinline__ void fail(const char* fault, u32 line) {
   exit_if_abandoned();
 }
 
+// A waiting thread asks this again and again. Long gaps, in which other processes have the GPU, count for little.
 LOCAL bool is_stuck(Slot& s) {
-  const u64 last = s.progress;
-  return last && since(last) > (emu_state.dropped ? PATIENCE_NS / 4 : PATIENCE_NS);
+  const u64 time = now();
+  const u64 gap = min(max((long long)(time - atomicExch(&s.asked, time)), 0ll), 5 * LATE_NS);
+  return atomicAdd((u64*)&s.idle, gap) > (emu_state.dropped ? PATIENCE_NS / 50 : PATIENCE_NS);
 }
 
 // ---- Shared memory of the cluster. An address has its block's rank above its offset.
@@ -240,8 +245,8 @@ API void emu_alloc(u32 result, u32 count) {
   for (u32 e = lane(); e < LANES * count; e += 32) m.cells[e / count][column + e % count] = ~0u;  // NaN
   __syncwarp();
   if (lane() == 0) {
-    m.owned = m.owned | span(column, count);
-    meet(s, [&] { s.progress = now(); });
+    m.owned = m.owned | span(column, count), m.users = 1u << warp();
+    meet(s, [&] { s.idle = 0; });
     *(u32*)__cvta_shared_to_generic(result) = column;
   }
   __syncwarp();
@@ -267,7 +272,7 @@ API u32* emu_access(u32 access, u32 address, u32 lanes, u32 bits, u32 columns) {
             "tcgen05.ld or st before the tcgen05.wait::st of its cells");
     LOADED(access == LOADS || !is_poisoned(m, LOADS, others, halves, column, columns),
            "tcgen05.st before the tcgen05.wait::ld of its cells");
-    atomicOr((u32*)&m.poisoners[access], me);
+    atomicOr((u32*)&m.poisoners[access], me), atomicOr((u32*)&m.users, me);
   }
   __syncwarp();
   exit_if_abandoned();
@@ -363,13 +368,14 @@ LOCAL __noinline__ void run(Slot& s, u32 end, bool whole_warp) {
   u32 at = s.head;
   sync(whole_warp);
   for (; int(end - at) > 0; at++) {
+    exit_if_abandoned();
     const Op op = s.queue[at % QUEUE];
     if (op.kind == F16) multiply<2>(s, op, whole_warp);
     if (op.kind == F8) multiply<1>(s, op, whole_warp);
     if (op.kind == COPY) copy(s, op, whole_warp);
     fence();
     sync(whole_warp);
-    if (leader) s.head = at + 1, s.busy = s.progress = now();
+    if (leader) s.head = at + 1, s.busy = s.progress = now(), s.idle = 0;
     if (leader && op.kind == COMMIT) arrive(op.barrier, op.ranks);
     if (op.kind == COMMIT) break;
   }
@@ -386,6 +392,7 @@ LOCAL __noinline__ void drain(Slot& s) {
 }
 
 LOCAL void push(Slot& s, const Op& op, bool run_now) {
+  atomicOr((u32*)&own(s).users, 1u << warp());
   lock(s.pushing);
   if (s.tail - s.head >= QUEUE) drain(s);
   s.queue[s.tail % QUEUE] = op;
@@ -467,15 +474,29 @@ LOCAL void demand(Slot& s, u32 barrier) {
       return (void)atomicMax((u32*)&s.due, at + 1);
 }
 
+// With early MMAs, data comes only once all that can go on without it has done so. One block of a pair is the later.
+LOCAL __noinline__ void dawdle() {
+  Slot& s = slot();
+  const long long least = GROUP == 2 && (block() ^ block() / 2) % 2 ? 3 * LATE_NS : LATE_NS;
+  for (const u64 start = now();
+       since(start) < least || (s.owner == identity() && (s.head != s.tail || since(s.busy) < 2 * QUIET_NS));)
+    pause(QUIET_NS / 2);
+}
+
 // After a try_wait on `barrier`: whether the wait is over. If not, help with the queue. Late MMAs run only while the
 // group is quiet, so that each warp that can go on without them has done so.
 API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   const bool whole_warp = __activemask() == ~0u, leader = !whole_warp || lane() == 0;
   if (emu_state.logs) say("reached: %llu\n", number);
   exit_if_abandoned();
-  done |= number == emu_state.dropped;
-  if (whole_warp ? __any_sync(~0u, done) : done) return done;
+  if (number == emu_state.dropped) return 1;
   Slot& s = slot();
+  if (whole_warp ? __any_sync(~0u, done) : done) {
+    // A warp that keeps out of tensor memory has waited in order to bring data.
+    if (emu_state.mode == AT_ISSUE && !(own(s).users >> warp() & 1)) dawdle();
+    sync(whole_warp);
+    return done;
+  }
   u32 end = 0;
   if (leader && s.owner == identity()) {
     const bool deadlock = is_stuck(s) && s.owner == identity();
@@ -516,7 +537,7 @@ API void emu_dealloc(u32 column, u32 count) {
       for (Memory& each : s.of)  // what a fault that was only reported has left
         if (each.poisoners[LOADS])
           memset((void*)each.poison[LOADS], 0, sizeof each.poison[LOADS]), each.poisoners[LOADS] = 0;
-      s.progress = 0;
+      s.idle = 0;
       __threadfence();
       s.owner = 0;
       unlock(s.running);
@@ -529,11 +550,11 @@ API void emu_dealloc(u32 column, u32 count) {
 
 LOCAL Loader& loader() { return emu_loaders[block() % (SLOTS * GROUP)][warp()]; }
 
-// With early MMAs loads are late, or the slow MMAs would hide a missing wait for one. A burst is delayed once.
+// Before a TMA load. A burst is delayed once.
 API void emu_loading(u32 barrier) {
   if (emu_state.mode != AT_ISSUE) return;
   Loader& last = loader();
-  if (last.barrier != barrier || since(last.time) > QUIET_NS) pause(LATE_NS);
+  if (last.barrier != barrier || since(last.time) > QUIET_NS) dawdle();
   last.barrier = barrier, last.time = now();
 }
 

@@ -2,121 +2,158 @@
 
     python tests/emulator/drop_waits.py [OPERATOR[:CONFIG]]...
 
-It needs a Hopper GPU. A wait is named by the lines that emit it.
-The forms of tcgen05 that ran are printed too.
+It needs a Hopper GPU. A wait is named by the lines that emit it. The forms of tcgen05 that ran are printed
+too. A dropped wait may take a CUDA context along, so kernels run in forks of this process, which has none.
 """
 
 import ctypes
 import functools
 import linecache
+import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from jitattn.core import arch, toolchain
-from jitattn.harness import child
-from jitattn.runtime import registry
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU would start CUDA
 
-ROOT = Path(__file__).parents[2]
-RUN_SECONDS, START_SECONDS = 15, 900
-CALLERS = 4
+import torch
+
+from jitattn.core import arch, toolchain
+from jitattn.harness.problems import rare
+from jitattn.harness.selftest.judge import prepare
+from jitattn.harness.tune.stopwatch import Stopwatch
+from jitattn.runtime import manager, registry
+
+KERNELS = Path(__file__).parents[2] / "kernels"
 PAIRING = "sm100@sm90"
+RUN_SECONDS, START_SECONDS = 8, 900
+CALLERS = 4
+PR_SET_PDEATHSIG = 1
+
+
+class Bench:
+    """In a fork: the cases of one config, and their results with every wait."""
+
+    def __init__(self, op, config, printed):
+        self.printed, self.stopwatch = printed, Stopwatch()
+        self.cases, self.sound = prepare(op, config, rare.selftest(op), PAIRING), {}
+        self.made = functools.cache(lambda case: (torch.manual_seed(0), self.cases[case].make("cuda"))[1])
+
+    def run(self, case, mode, log="", drop=""):
+        """The result, and what the emulator printed."""
+        os.environ.update(JITATTN_EMULATOR_MODE=mode, JITATTN_EMULATOR_LOG=log, JITATTN_EMULATOR_DROP=drop)
+        result = self.stopwatch.take(self.made(case).call())
+        torch.cuda.synchronize()
+        ctypes.CDLL(None).fflush(None)
+        return result, self.printed.read()
+
+    def is_sound(self, case, result):
+        return all(map(torch.equal, result, self.sound.setdefault(case, result)))
+
+    def survey(self):
+        """What each case logs in both modes, the quickest first."""
+        logs, seconds = dict.fromkeys(self.cases, ""), {}
+        for case in self.cases:
+            for mode in toolchain.TESTED_MODES:
+                started, (result, text) = time.monotonic(), self.run(case, mode, log="1")
+                logs[case], seconds[case] = logs[case] + text, time.monotonic() - started
+                worst, faults = self.made(case).worst(result), re.findall("fault: .*", text)
+                assert worst.share <= 1 and self.is_sound(case, result) and not faults, (case, worst, faults)
+        return {case: logs[case] for case in sorted(logs, key=seconds.get)}
+
+    def settle(self, case):
+        """Whether the case gives its usual result, which an abandoned kernel could have spoilt."""
+        return self.is_sound(case, self.run(case, "1")[0])
+
+    def drop(self, wait, case, mode):
+        result, text = self.run(case, mode, drop=wait)
+        if fault := re.search("fault: (.*)", text):
+            return fault[1]
+        return None if self.is_sound(case, result) else "a wrong result"
+
+
+def serve(pipe, op, config):
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    manager.Manager.stand_ins = False
+    with tempfile.NamedTemporaryFile("a") as file, open(file.name) as printed:
+        os.dup2(file.fileno(), sys.__stdout__.fileno())
+        with arch.use_kernels_of("sm100"), registry.find(op).force(config):
+            bench = Bench(op, config, printed)
+            while True:
+                method, *arguments = pipe.recv()
+                pipe.send(getattr(bench, method)(*arguments))
+
+
+class Fork:
+    def __init__(self, op, config):
+        context, self.settled = multiprocessing.get_context("fork"), set()
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, op, config), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def ask(self, *request, seconds=START_SECONDS):
+        """Raises EOFError after a crash, and TimeoutError in a hang."""
+        self.pipe.send(request)
+        if not self.pipe.poll(seconds):
+            raise TimeoutError
+        return self.pipe.recv()
+
+    def end(self):
+        self.process.kill()
+        self.process.join()
 
 
 def source(name):
-    """A wait's nearest callers, less those that only pass it on."""
-    places = [x.split(":") for x in name.split() if not x.startswith(("common/", "mma/"))]
-    lines = ((x, n, linecache.getline(str(ROOT / "kernels" / x), int(n)).strip()) for x, n in places)
-    kind = "mbarrier" if "common/barriers" in name else "tcgen05.wait"
-    return f"{kind} at " + " < ".join(f"{x}:{n} {text[:60]}" for x, n, text in list(lines)[:CALLERS])
-
-
-def drop_each(emit, op, config, done):
-    import torch
-
-    from jitattn.harness.problems import rare
-    from jitattn.harness.selftest.judge import prepare
-    from jitattn.harness.tune.stopwatch import Stopwatch
-
-    def run(made, mode, log="", drop=""):
-        """The result, and what the emulator printed."""
-        os.environ.update(JITATTN_EMULATOR_MODE=mode, JITATTN_EMULATOR_LOG=log, JITATTN_EMULATOR_DROP=drop)
-        result = stopwatch.take(made.call())
-        torch.cuda.synchronize()
-        ctypes.CDLL(None).fflush(None)
-        return result, printed.read()
-
-    def differs(made, result):
-        return not all(map(torch.equal, result, sound[made.call]))
-
-    def verdict(wait):
-        for mode in reversed(toolchain.TESTED_MODES):
-            for made in reaching[wait]:
-                emit(timeout=RUN_SECONDS)
-                result, text = run(made, mode, drop=wait)
-                if (fault := re.search("fault: (.*)", text)) or differs(made, result):
-                    return made, f"caught in mode {mode}: {fault[1] if fault else 'a wrong result'}"
-        return None, "NOT CAUGHT"
-
-    with tempfile.NamedTemporaryFile("a") as file, arch.use_kernels_of("sm100"):
-        os.dup2(file.fileno(), 1)
-        printed, stopwatch, cases = Path(file.name).open(), Stopwatch(), rare.selftest(op)  # noqa: SIM115
-        names, reaching, sound, force = {}, {}, {}, functools.partial(registry.find(op).force, config)
-        for case, sizes in prepare(op, config, cases, PAIRING).items():
-            made = sizes.make("cuda")
-            for mode in toolchain.TESTED_MODES:
-                with force():
-                    result, text = run(made, mode, log="1")
-                sound.setdefault(made.call, result)
-                if made.worst(result).share > 1 or differs(made, result) or "fault: " in text:
-                    faults = re.findall("fault: .*", text)
-                    emit(line=f"FAILS WITH EVERY WAIT in mode {mode}: {case}: {made.worst(result)} {faults}")
-                    return
-                for line in re.findall("form: .*", text):
-                    emit(line=line)
-                names |= dict(re.findall(r"wait (\d+): (.*)", text))
-                for wait in re.findall(r"reached: (\d+)", text):
-                    reaching.setdefault(wait, {})[made] = None
-        with force():
-            for wait, name in sorted(names.items(), key=lambda pair: pair[1]):
-                if name not in done:
-                    emit(at=name, timeout=RUN_SECONDS)
-                    made, outcome = verdict(wait) if wait in reaching else (None, "NOT REACHED")
-                    emit(at=None, line=f"{outcome}: {source(name)} [{wait}]")
-                    if made and differs(made, run(made, "1")[0]):
-                        sys.exit("the dropped wait has left its mark on this process")
+    """The kind of a wait, and its nearest callers in a kernel."""
+    places = [x.split(":") for x in dict.fromkeys(name.split()) if not x.startswith(("common/", "mma/"))]
+    lines = (
+        f"{x}:{n} {linecache.getline(str(KERNELS / x), int(n)).strip()[:60]}" for x, n in places[:CALLERS]
+    )
+    return f"{'mbarrier' if 'common/barriers' in name else 'tcgen05.wait'} at {' < '.join(lines)}"
 
 
 def lines_of(op, config):
-    """A process goes on until a dropped wait takes it along, and then another takes over."""
-    done = []
-    while True:
-        job, at, before = {"op": op, "config": config, "done": done}, None, len(done)
-        for event in child.events("drop_waits:drop_each", job, timeout=START_SECONDS):
-            at = event.get("at", at)
-            done += [event["at"]] if event.get("at") else []
-            yield from [event["line"]] if "line" in event else []
-        if event["ending"] == "returned":
-            return
-        if at:
-            yield f"caught, as the process {event['ending']}: {source(at)}"
-        elif len(done) == before:
-            yield f"FAILS WITH EVERY WAIT: {event['detail']}\n{event['log'][-2000:]}"
-            return
+    fork = Fork(op, config)
+    logs = fork.ask("survey")
+    fork.settled = set(logs)
+    yield from sorted(set(re.findall("form: .*", text := "".join(logs.values()))))
+
+    def verdict(wait, cases):
+        nonlocal fork
+        for case, mode in ((case, mode) for case in cases for mode in reversed(toolchain.TESTED_MODES)):
+            if case not in fork.settled:
+                fork.ask("settle", case)
+                fork.settled.add(case)
+            fault = None
+            try:
+                fault = fork.ask("drop", wait, case, mode, seconds=RUN_SECONDS)
+                usable = not fault or fork.ask("settle", case, seconds=RUN_SECONDS)
+            except (EOFError, TimeoutError) as error:
+                fault, usable = fault or ("a crash" if isinstance(error, EOFError) else "a hang"), False
+            if not usable:
+                fork.end()
+                fork = Fork(op, config)
+            if fault:
+                return f"caught in mode {mode} by {fault}"
+        return "NOT CAUGHT" if cases else "NOT REACHED"
+
+    for wait, name in sorted(set(re.findall(r"wait (\d+): (.*)", text)), key=lambda pair: pair[1]):
+        cases = [case for case, log in logs.items() if f"reached: {wait}" in log.splitlines()]
+        yield f"{verdict(wait, cases)}: {source(name)}"
+    fork.end()
 
 
 def main(*targets):
-    seen = set()
     for op, _, chosen in (each.partition(":") for each in targets or registry.built_in()):
         for config in [chosen] if chosen else registry.find(op).emulated_names(PAIRING):
-            for line in (f"{op}:{config}: {each}" for each in lines_of(op, config)):
-                if line not in seen:
-                    seen.add(line)
-                    print(line, flush=True)
-    return any("FAILS" in line or "NOT REACHED" in line for line in seen)
+            for line in lines_of(op, config):
+                print(f"{op}:{config}: {line}", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -23,6 +23,7 @@ _WINDOW = (200, 2)
 _SMALL_PAGE, _LARGE_PAGE = 4, 128  # the one is gathered, and the other loaded by TMA
 _IMAGE = 29
 _FEW_VALID = 150
+_SECOND_POOL = 70
 _SHORT_CONTEXT = 1024
 _SINK_END = 230
 _DEAD_ROWS = 5
@@ -70,7 +71,8 @@ def _dense_mla(usual: Any) -> Kinds:
 def _sparse_mla(usual: Any) -> Kinds:
     usual = replace(usual, context=min(usual.context, max(_SHORT_CONTEXT, usual.topk // 64 * 128)), late=True)
     yield "all valid", usual
-    yield "few valid, no sinks", replace(usual, valid=min(_FEW_VALID, usual.topk), sinks=False)
+    few = replace(usual, valid=min(_FEW_VALID, usual.topk), sinks=False)
+    yield "few valid, no sinks, in decode two pools", replace(few, extra_topk=min(_SECOND_POOL, usual.topk))
     yield "hardly any valid", replace(usual, fresh=True)
 
 
