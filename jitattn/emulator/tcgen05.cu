@@ -427,7 +427,7 @@ API void emu_mma(u32 kind, u32 ws, u32 d, u32 a_in_tmem, u64 a, u64 b, u32 idesc
     say_operand("B", b, i.b_mn, kind);
   }
   REQUIRE(i.supported && !disabled_lanes, "tcgen05.mma of a kind that is not emulated");
-  REQUIRE((rows == 64 || rows == 128) && i.n && i.n <= 256 && i.n % (ws ? 64 : sparse_lanes ? 8 : 16) == 0,
+  REQUIRE((rows == 64 || rows == 128) && i.n && i.n <= 256 && i.n % (ws ? 64 : 8 * GROUP) == 0,
           "tcgen05.mma of an illegal shape");
   REQUIRE((d >> 16 == 0 || (sparse_lanes && d >> 16 == 16)) && is_allocated(s, column, columns),
           "tcgen05.mma with D outside the allocation");

@@ -19,7 +19,7 @@ from jitattn.harness.measures import DTYPES, Limits
 from jitattn.harness.problem import MAX_TUNED_BYTES, Benchmark, Call, Cases, Problem, Tunable
 from jitattn.harness.problems import traffic
 from jitattn.harness.problems.attention import DEAD, Attention, evenly, features_of, kv_heads_of, strict
-from jitattn.harness.problems.keys import RAGGED, Pages, ints
+from jitattn.harness.problems.keys import RAGGED, Pages, ints, rising
 
 DRAWN_STEPS = 60
 _FP8_STD = 8  # of the codes, which leaves room for keys that rise
@@ -82,6 +82,8 @@ class Step(Attention):
             descales = (0.5 + torch.rand_like(descales)) / _FP8_STD
             options["k_descale"], options["v_descale"] = descales
         if self.blocks:
+            if self.late and not self.strict:
+                new[0] *= torch.cat([rising(n, device) for n in self.queries])[:, None, None]
             options["k_new"], options["v_new"] = new
             options["seqused_q"] = ints([self._live(r) for r in range(requests)], device)
             options["prefix_lens"] = ints([_PREFIX * (r == 1) for r in range(requests)], device)
