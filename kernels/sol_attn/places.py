@@ -41,6 +41,11 @@ class Gather:
     order: Order
     copy: GlobalAddress
 
+    def tokens(self, gX: cute.Tensor, batch: Int32, head: Int32, places: list[Int32]) -> list[Int32]:
+        return self.order.tokens(
+            batch, kv_head_of(head, gX.shape[2], self.order.kv_heads), places, gX.shape[1]
+        )
+
     def row(self, gX: cute.Tensor, batch: Int32, head: Int32, place: Int32) -> GlobalAddress:
         _, length, heads, head_dim = gX.shape
         return self.copy + (Int64(batch * heads + head) * length + place) * (head_dim * 2)

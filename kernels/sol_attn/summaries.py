@@ -1,7 +1,8 @@
 """Block means of q, k and v, and the moments of the key means.
 
 `summarize` is one pass over the inputs, with no shared memory. A warp owns 64 channels of a block of
-one head, and a thread 16 bytes of 16 rows, all in flight at once. `key_moments` gives each head one block
+one head, and a thread 16 bytes of 16 rows, all in flight at once. Under an order it also copies them:
+see `places`. `key_moments` gives each head one block
 of 512 threads and 32 KiB.
 
 The value summary is the mean, where the definition has the sum: the attention kernels add the log of
@@ -20,7 +21,7 @@ from ..common.hardware import VECTOR_VALUES, WARP_THREADS, WORD_BYTES, thread_in
 from ..common.typing import Index, SharedAddress, Word
 from . import spread
 from .blocks import BLOCK
-from .places import Gather, kv_head_of
+from .places import Gather
 
 SUMMARY_THREADS, WIDE_THREADS = 128, 512
 # A mean adds these rows first, then the four such quads that lie 16 rows apart, and then those sums as a
@@ -70,10 +71,7 @@ def block_mean(
         at = memory.address(gX, batch, place, head, column)
         words = [memory.load_once(at + i * step, when=first + i < count) for i in rows]
     else:
-        kv_head = kv_head_of(head, heads, gather.order.kv_heads)
-        found = gather.order.tokens(
-            cutlass.min(batch, batches - 1), kv_head, [place + i for i in rows], tokens
-        )
+        found = gather.tokens(gX, cutlass.min(batch, batches - 1), head, [place + i for i in rows])
         at, to = memory.address(gX, batch, 0, head, column), gather.row(gX, batch, head, place) + column * 2
         words = [
             memory.load_once(at + Int64(token) * step, when=first + i < count)

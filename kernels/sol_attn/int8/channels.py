@@ -15,7 +15,7 @@ from ...common import barriers, memory, ptx
 from ...common.hardware import WARP_THREADS, WORD_BYTES, thread_index, warp_index
 from ...common.typing import GlobalAddress
 from ..blocks import HEAD_DIM
-from ..places import Order, kv_head_of
+from ..places import Gather, kv_head_of
 from . import records
 
 # The rows of a head's last record: for each of Q and K, x * FACTOR - CENTRE is what gets rounded.
@@ -42,13 +42,13 @@ def _column_means(rows: list[list[Float32]]) -> list[Float32]:
 
 
 def _moments(
-    gX: cute.Tensor, order: Order, batch: Int32, head: Int32, column: Int32, dtype: str
+    gX: cute.Tensor, gather: Gather | None, batch: Int32, head: Int32, column: Int32, dtype: str
 ) -> list[list[Float32]]:
     """The centres, and the mean distances from them, which unlike squares cannot overflow."""
     samples = [(cute.arch.lane_idx() >> 1) + first for first in range(0, _SAMPLES, WARP_THREADS // 2)]
     # The middle of each stretch, since the first token is often an attention sink.
     places = [Int32(Int64(2 * i + 1) * gX.shape[1] >> _SAMPLES.bit_length()) for i in samples]
-    tokens = order.tokens(batch, kv_head_of(head, gX.shape[2], order.kv_heads), places, gX.shape[1])
+    tokens = places if gather is None else gather.tokens(gX, batch, head, places)
     words = [memory.load(memory.address(gX, batch, token, head, column), 4) for token in tokens]
     rows = [ptx.unpack(row, dtype) for row in words]
     centres = _column_means(rows)
@@ -67,12 +67,12 @@ def _floors(spreads: tuple[list[Float32], ...], chunk: Int32, leads: cutlass.Boo
 
 
 def _measure(
-    gQ: cute.Tensor, gK: cute.Tensor, gRecords: cute.Tensor, order: Order, scale: Float32, dtype: str
+    gQ: cute.Tensor, gK: cute.Tensor, gRecords: cute.Tensor, gather: Gather | None, scale: Float32, dtype: str
 ) -> None:
     chunk, leads = warp_index() * 2 + (thread_index() & 1), cute.arch.lane_idx() < 2
     batch, head = ptx.divide(cute.arch.block_idx()[0], gRecords.shape[1])
     sides = ((gQ, head), (gK, kv_head_of(head, gQ.shape[2], gK.shape[2])))
-    moments = [_moments(gX, order, batch, own, chunk * _CHUNK, dtype) for gX, own in sides]
+    moments = [_moments(gX, gather, batch, own, chunk * _CHUNK, dtype) for gX, own in sides]
     centres, spreads = zip(*moments, strict=True)
     q_floor, k_floor = _floors(spreads, chunk, leads)
 
@@ -95,10 +95,10 @@ def measure(
     gQ: cute.Tensor,
     gK: cute.Tensor,
     gRecords: cute.Tensor,
-    order: Order,
+    gather: Gather | None,
     scale: Float32,
     dtype: cutlass.Constexpr,
     pdl: cutlass.Constexpr,
 ) -> None:
     barriers.launch_dependents(pdl)
-    _measure(gQ, gK, gRecords, order, scale, dtype)
+    _measure(gQ, gK, gRecords, gather, scale, dtype)

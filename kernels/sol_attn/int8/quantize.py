@@ -18,7 +18,7 @@ from ...common.typing import Condition, GlobalAddress, Word
 from ...mma.sm80 import pack_codes
 from .. import summaries
 from ..blocks import BLOCK, HEAD_DIM
-from ..places import Gather, kv_head_of
+from ..places import Gather
 from . import channels, records
 from .channels import CENTRE, FACTOR
 from .records import KEYS, QUERIES
@@ -129,10 +129,10 @@ def _store_mean(at: GlobalAddress, count: Int32, when: Condition, dtype: cutlass
 def _load_tile(
     gX: cute.Tensor, gather: Gather | None, batch: Int32, head: Int32, block: Int32, copies: Condition
 ) -> list[list[Word]]:
-    (_, length, heads, _), places = gX.shape, [block * BLOCK + token for token in _tokens()]
+    length, places = gX.shape[1], [block * BLOCK + token for token in _tokens()]
     if gather is None:
         return [_load_row(memory.address(gX, batch, x, head), 2, x < length) for x in places]
-    tokens = gather.order.tokens(batch, kv_head_of(head, heads, gather.order.kv_heads), places, length)
+    tokens = gather.tokens(gX, batch, head, places)
     pairs = zip(tokens, places, strict=True)
     tile = [_load_row(memory.address(gX, batch, token, head), 2, x < length) for token, x in pairs]
     for place, words in zip(places, tile, strict=True):

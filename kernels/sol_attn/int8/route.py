@@ -46,18 +46,12 @@ class Router(routing.Router):
     ) -> None:
         (batches, heads, blocks, words), pdl = route.shape, self.pdl
         inputs, means = (q, k, v), (q_mean, k_mean, v_mean)
-        moves = gathers(order, k, q_copy, k_copy, v_copy)
-        channels.measure(q, k, records, moves[0].order, scale, self.dtype, pdl).launch(
-            grid=(batches * heads, 1, 1),
-            block=(channels.THREADS, 1, 1),
-            smem=channels.SHARED_BYTES,
-            min_blocks_per_mp=1,
-            stream=stream,
-        )
         if order == 0:
-            self.quantize(inputs, means, records, counters, (None,) * 3, stream)
+            self.quantize(inputs, means, records, counters, (None,) * 3, scale, stream)
         else:
-            self.quantize(inputs, means, records, counters, moves, stream)
+            self.quantize(
+                inputs, means, records, counters, gathers(order, k, q_copy, k_copy, v_copy), scale, stream
+            )
         taus, forced = (
             memory.Vector(head_tau, head_tau_step),
             (diagonal, sink_start, sink_stop, dense_start, dense_stop),
@@ -79,10 +73,19 @@ class Router(routing.Router):
         records: cute.Tensor,
         counters: cute.Tensor,
         gathers: tuple[Gather | None, ...],
+        scale: Float32,
         stream: CUstream,
     ) -> None:
+        sequences = records.shape[0] * records.shape[1]
+        channels.measure(*inputs[:2], records, gathers[0], scale, self.dtype, self.pdl).launch(
+            grid=(sequences, 1, 1),
+            block=(channels.THREADS, 1, 1),
+            smem=channels.SHARED_BYTES,
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
         quantize.quantize(inputs, means, records, counters, gathers, self.dtype, self.pdl).launch(
-            grid=(records.shape[0] * records.shape[1] * means[1].shape[2], 3, 1),
+            grid=(sequences * means[1].shape[2], 3, 1),
             block=(quantize.THREADS, 1, 1),
             smem=quantize.STORAGE.bytes,
             min_blocks_per_mp=4,
