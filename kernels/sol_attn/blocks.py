@@ -219,10 +219,12 @@ class Launcher:
         first_block: Int32,
         sm_count: Int32,
     ) -> Problem:
-        # Smaller tiles where full ones would leave SMs idle.
+        # The smallest tiles that take no more rounds of the SMs than full ones would.
         splits, batches, queries, heads, _ = out.shape
-        blocks, share = cute.ceil_div(queries, BLOCK), max(sm_count // (batches * heads * splits), 1)
-        tile_blocks = min((blocks + share - 1) // share, self.attention.query_blocks)
+        blocks, runs = cute.ceil_div(queries, BLOCK), splits * batches * heads
+        full = runs * cute.ceil_div(blocks, self.attention.query_blocks)
+        share = (full + sm_count - 1) // sm_count * sm_count // runs
+        tile_blocks = (blocks + share - 1) // share
         return Problem.of(k, out, order, scale, first_block, tile_blocks)
 
 

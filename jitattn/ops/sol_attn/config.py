@@ -88,6 +88,10 @@ _CP_ASYNC_2_BLOCKS = Config(
     "mma-16x64-2blocks", MMA_SYNC, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2)
 )
 # At a head dimension of 64, a stage is half as large.
+_NARROW_WGMMA = replace(
+    _WGMMA_CONFIG,
+    tiling=WarpgroupTiling(consumers=4, stages=14, consumer_registers=112, producer_registers=32),
+)
 _NARROW_TMA = replace(_TMA, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=3))
 _NARROW_CP_ASYNC = replace(_CP_ASYNC, tiling=_mma(warp_rows=16, stages=4, blocks_per_sm=3))
 _TCGEN05_CONFIGS = [
@@ -108,7 +112,7 @@ def is_int8(key: KernelKey) -> bool:
 def candidates(key: KernelKey) -> list[Config]:
     facts = ARCHITECTURES[key.arch]
     if WGMMA in facts.families:
-        return [_WGMMA_CONFIG]
+        return [_WGMMA_CONFIG if _head_dim(key) == HEAD_DIM else _NARROW_WGMMA]
     if _head_dim(key) != HEAD_DIM:
         return (
             [_NARROW_TMA] * facts.tma + [_NARROW_CP_ASYNC] + [_NARROW_TCGEN05] * (TCGEN05 in facts.families)
