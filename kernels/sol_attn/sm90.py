@@ -9,8 +9,8 @@ a global counter. The numbers here are those of the operator's `Tiling`.
 - One warp of warpgroup 3 (32 registers) walks the three routes and loads each key block once, for all
   the warpgroups that want it: an exact block is 32 KiB for 2.1 MFLOP, so L2 bandwidth is scarce.
 - Shared memory is a ring of 7 stages of K and V, 225 KiB. Queries pass through it too; see `mailbox`.
-- At head dimension 64, a stage is half the size and a consumer needs only 112 registers. So there are 14
-  stages, and a fourth consumer, which hides more of each step's latency.
+- At head dimension 64, a stage is half the size and a consumer needs only 112 registers. A long sequence
+  has 14 stages, and a fourth consumer, which hides more of each step's latency.
 """
 
 from dataclasses import dataclass

@@ -156,6 +156,8 @@ def selftest() -> dict[str, Cases]:
         "T=1,501 4 splits": Video(1, 1501, 2, splits=4),
         "T=1,501 late": Video(1, 1501, 2, late=True),
         "D=64 T=2,101": Video(1, 2101, 2, 64),
+        "D=64 T=8,201": Video(1, 8201, 1, 64),  # on Hopper, another kernel
+        "D=64 T=8,201 2 splits": Video(1, 8201, 1, 64, splits=2),
         "D=64 T=701 exact, 2 splits, late": Video(2, 701, 1, 64, thresh_type="exact", splits=2, late=True),
         "INT8 T=1,001 sink": Video(2, 1001, 2, precision="int8", sink=True),
         "INT8 T=701 3 splits": Video(1, 701, 2, precision="int8", splits=3),

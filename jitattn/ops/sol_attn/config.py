@@ -22,6 +22,7 @@ MAX_TOKENS = 2**24
 MAX_SPLITS = 4
 THRESHOLDS = ("diag", "exact")
 _TOKEN_EDGES = (2049, 16385)
+_FOUR_BLOCKS_FROM = 8192  # tokens; with fewer, three query blocks a tile fill Hopper's SMs more evenly
 
 
 class WarpgroupTiling(NamedTuple):
@@ -88,8 +89,9 @@ _CP_ASYNC_2_BLOCKS = Config(
     "mma-16x64-2blocks", MMA_SYNC, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=2)
 )
 # At a head dimension of 64, a stage is half as large.
-_NARROW_WGMMA = replace(
-    _WGMMA_CONFIG,
+_NARROW_WGMMA = Config(
+    "wgmma-4blocks",
+    WGMMA,
     tiling=WarpgroupTiling(consumers=4, stages=14, consumer_registers=112, producer_registers=32),
 )
 _NARROW_TMA = replace(_TMA, tiling=_mma(warp_rows=16, stages=3, blocks_per_sm=3))
@@ -112,7 +114,9 @@ def is_int8(key: KernelKey) -> bool:
 def candidates(key: KernelKey) -> list[Config]:
     facts = ARCHITECTURES[key.arch]
     if WGMMA in facts.families:
-        return [_WGMMA_CONFIG if _head_dim(key) == HEAD_DIM else _NARROW_WGMMA]
+        if _head_dim(key) == HEAD_DIM:
+            return [_WGMMA_CONFIG]
+        return [_NARROW_WGMMA, _WGMMA_CONFIG][:: 1 if key.tokens >= _FOUR_BLOCKS_FROM else -1]
     if _head_dim(key) != HEAD_DIM:
         return (
             [_NARROW_TMA] * facts.tma + [_NARROW_CP_ASYNC] + [_NARROW_TCGEN05] * (TCGEN05 in facts.families)
@@ -154,7 +158,7 @@ SOL_ATTN = Operator(
     variants,
     {
         "batch": Size(),
-        "tokens": Size(max=MAX_TOKENS, edges=_TOKEN_EDGES),
+        "tokens": Size(max=MAX_TOKENS, edges=tuple(sorted((*_TOKEN_EDGES, _FOUR_BLOCKS_FROM)))),
         "heads": Size(),
         "splits": Size(max=MAX_SPLITS, edges=(2,), auto=True),
         "dtype": Choice(*HALVES),
