@@ -23,7 +23,7 @@ _EXPORTS = {
     "Size": "jitattn.core.fields",
     "Variant": "jitattn.core.keys",
     "attention": "jitattn.ops.paged_attention.contiguous",
-    "calibrate_sol_attn": "jitattn.ops.sol_attn.calibrate",
+    "calibrate_sol_attn": "jitattn.ops.sol_attn.api",
     "combine_splits": "jitattn.ops.combine.api",
     "compile": "jitattn.intercept.api",
     "paged_attention": "jitattn.ops.paged_attention.api",
@@ -56,8 +56,8 @@ if TYPE_CHECKING:
     from jitattn.ops.paged_attention.api import paged_attention as paged_attention
     from jitattn.ops.paged_attention.api import varlen_attention as varlen_attention
     from jitattn.ops.paged_attention.contiguous import attention as attention
+    from jitattn.ops.sol_attn.api import calibrate_sol_attn as calibrate_sol_attn
     from jitattn.ops.sol_attn.api import sol_attn as sol_attn
-    from jitattn.ops.sol_attn.calibrate import calibrate_sol_attn as calibrate_sol_attn
     from jitattn.ops.sol_attn.calibration import Calibration as Calibration
     from jitattn.ops.sol_attn_order.api import sol_attn_order as sol_attn_order
     from jitattn.ops.store_kv_cache.api import store_kv_cache as store_kv_cache

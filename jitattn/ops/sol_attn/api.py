@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from jitattn.ops._shared import arguments, lazy
-from jitattn.ops.sol_attn.calibration import Calibration
+from jitattn.ops.sol_attn.calibration import MARGIN, Calibration
 from jitattn.ops.sol_attn.call import Call
 from jitattn.ops.sol_attn_order.api import sol_attn_order
 
@@ -100,3 +100,45 @@ def _for_each_head(tau: Any, q: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(tau):
         return q.new_ones(1, dtype=torch.float32) * tau
     return None
+
+
+def calibrate_sol_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    error: float | None = None,
+    density: float | None = None,
+    margin: float = MARGIN,
+    scale: float | None = None,
+    thresh_type: str = "diag",
+    sink_tokens: int = 0,
+    sink_start: int | None = None,
+    dense_sink_queries: bool = False,
+    rows: int | None = None,
+) -> Calibration:
+    """Choose a threshold and an order of the tokens for each head, for `sol_attn(..., calibration=)`.
+
+    error: take the fewest exact blocks that keep within this. It is each head's relative L2 distance from
+        dense attention, as a root mean square over the heads.
+    density: in its place, take the least error that this share of exact blocks allows.
+    margin: the share of `error` to keep back, since choices that fit these inputs err more on others.
+    rows: how many queries of each head to try. By default 128, or more below 8,192 keys.
+    The rest are as `sol_attn` takes them. Give it the same ones.
+    """
+    from jitattn.ops.sol_attn.calibrate import measure
+    from jitattn.ops.sol_attn.curves import check_budget, choose
+
+    check_budget(error, density, margin=margin)
+    curves = measure(
+        q,
+        k,
+        v,
+        scale=scale,
+        thresh_type=thresh_type,
+        sink_tokens=sink_tokens,
+        sink_start=sink_start,
+        dense_sink_queries=dense_sink_queries,
+        rows=rows,
+    )
+    return choose([curves], error=error, density=density, margin=margin)[0]

@@ -1,4 +1,4 @@
-"""`calibrate_sol_attn`: Sol-Attn's definition on sampled queries, at every threshold at once."""
+"""A head's error and density: Sol-Attn's definition on sampled queries, at every threshold at once."""
 
 from __future__ import annotations
 
@@ -10,54 +10,15 @@ from torch import Tensor
 
 from jitattn.ops._shared import arguments
 from jitattn.ops.sol_attn import checks, reference
-from jitattn.ops.sol_attn.calibration import ORDERS, Calibration
+from jitattn.ops.sol_attn.calibration import ORDERS
 from jitattn.ops.sol_attn.call import Call, blocks
 from jitattn.ops.sol_attn.config import BLOCK
-from jitattn.ops.sol_attn.curves import MARGIN, TRIED_TAUS, Curves, check_budget, choose, refined
+from jitattn.ops.sol_attn.curves import TRIED_TAUS, Curves, refined
 from jitattn.ops.sol_attn_order.api import sol_attn_order
 
 _TINY = torch.finfo(torch.float32).tiny
 _LEAST_ROWS, _LEAST_SCORES = 128, 2**20  # of a head, by default: short inputs can afford more rows
 _SCORES_AT_ONCE = 2**25  # or as many as take about the memory of q, so that launches do not bind
-
-
-def calibrate_sol_attn(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    error: float | None = None,
-    density: float | None = None,
-    margin: float = MARGIN,
-    scale: float | None = None,
-    thresh_type: str = "diag",
-    sink_tokens: int = 0,
-    sink_start: int | None = None,
-    dense_sink_queries: bool = False,
-    rows: int | None = None,
-) -> Calibration:
-    """Choose a threshold and an order of the tokens for each head, for `sol_attn(..., calibration=)`.
-
-    error: take the fewest exact blocks that keep within this. It is each head's relative L2 distance from
-        dense attention, as a root mean square over the heads.
-    density: in its place, take the least error that this share of exact blocks allows.
-    margin: the share of `error` to keep back, since choices that fit these inputs err more on others.
-    rows: how many queries of each head to try. By default 128, or more below 8,192 keys.
-    The rest are as `sol_attn` takes them. Give it the same ones.
-    """
-    check_budget(error, density, margin=margin)
-    curves = measure(
-        q,
-        k,
-        v,
-        scale=scale,
-        thresh_type=thresh_type,
-        sink_tokens=sink_tokens,
-        sink_start=sink_start,
-        dense_sink_queries=dense_sink_queries,
-        rows=rows,
-    )
-    return choose([curves], error=error, density=density, margin=margin)[0]
 
 
 @torch.compiler.disable

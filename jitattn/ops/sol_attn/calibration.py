@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ORDERS = ("raster", "content")
+MARGIN = 0.2
 MAX_TAU = 1e30  # which fp32 holds
 
 

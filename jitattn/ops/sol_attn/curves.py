@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jitattn.ops._shared import arguments
-from jitattn.ops.sol_attn.calibration import ORDERS, Calibration
+from jitattn.ops.sol_attn.calibration import MARGIN, ORDERS, Calibration
 
 _ENDLESS = 1e4  # no score is this many deviations from its mean
 TRIED_TAUS = (-_ENDLESS, -8, -4, -3, -2, -1.5, -1, -0.5, *(x / 4 for x in range(13)))
@@ -24,7 +24,6 @@ def refined(tried: Tensor) -> Tensor:
 
 
 TAUS = tuple(refined(torch.tensor([[TRIED_TAUS]], dtype=torch.float64, device="cpu")).flatten().tolist())
-MARGIN = 0.2
 _CONTENT_HANDICAP = 1.02  # on its squared error: content order takes time, so raster order wins a tie
 _BISECTIONS = 16
 _LAST_MOVES = 32
