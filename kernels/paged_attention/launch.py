@@ -118,7 +118,7 @@ class PagedAttention:
         fewest_tokens: Int32,
         most_tokens: Int32,
         splits: Int32,
-        is_mixed: Int32,
+        is_mixed: Boolean,
         blocks: Int32,
         partial_rows: Int32,
         spare_rows: Int32,
@@ -188,7 +188,7 @@ class PagedAttention:
             vectors=columns // COLUMNS,
             splits=splits,
             more_passes=more_passes,
-            is_mixed=is_mixed,
+            is_mixed=Int32(is_mixed),
             partial_rows=partial_rows,
             spare_rows=spare_rows,
         )

@@ -13,7 +13,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
 from ..attention import paging
-from ..common import barriers, ptx, tma
+from ..common import barriers, memory, ptx, tma
 from ..common.hardware import (
     PANEL_COLUMNS,
     PANEL_ROW_BYTES,
@@ -122,13 +122,18 @@ class Producer:
 
     @cute.jit
     def _gather_tiles(self, work: Work, first: Int32, stop: Int32, page: Int32) -> Int32:
-        """Returns the page of the tile after them."""
-        policy = work.l2_policy()
-        for tile in cutlass.range(first, stop, unroll=1):
-            page = self._gather(work, tile, page, policy)
+        """Returns the page after them. A hint of the usual policy slows a long stream on an H200."""
+        evicts = work.evicts_first != 0
+        if self.attention.hints_always or evicts:
+            policy = memory.l2_policy(streams=evicts if self.attention.hints_always else True)
+            for tile in cutlass.range(first, stop, unroll=1):
+                page = self._gather(work, tile, page, policy)
+        else:
+            for tile in cutlass.range(first, stop, unroll=1):
+                page = self._gather(work, tile, page, None)
         return page
 
-    def _gather(self, work: Work, tile: Int32, page: Int32, policy: Int64) -> Int32:
+    def _gather(self, work: Work, tile: Int32, page: Int32, policy: Int64 | None) -> Int32:
         """A tile's keys and its values. Returns the next tile's page."""
         following, shape = self._page(work, tile + 1), (self.attention.tile_keys, WARPGROUP_WARPS)
         for values in (False, True):
@@ -148,8 +153,9 @@ class Producer:
             run = self.keys.run(self.batch, work, is_cached)
             box = ptx.select(is_cached | (self.box == 0), self.box, self.attention.tile_keys)
             whole = run.whole_tiles(start, self.attention.tile_keys)
+            whole = ptx.select(self._may_use_tma(work.tokens * self.batch.group.value), whole, 0)
             stop = tile + cutlass.max(whole, 1)
-            if (whole > 0) & (box >= _SMALLEST_BOX) & self._may_use_tma(work.tokens * self.batch.group.value):
+            if (whole > 0) & (box >= _SMALLEST_BOX):
                 sources = [ptx.select(is_cached, *pair) for pair in maps]
                 position += ptx.select(is_cached, 0, work.new_row)
                 self._load_tiles(sources, box, work, run, position, page, whole)
@@ -166,7 +172,7 @@ class Producer:
         count, table = self.attention.tile_keys, self.keys.table
         row = paging.lookup_row(count, WARPGROUP_WARPS)
         loads = ((row & (box - 1)) == 0) & (cute.arch.lane_idx() < count // WARPGROUP_WARPS)
-        policy = work.l2_policy()
+        policy = memory.l2_policy(streams=work.tokens * self.batch.group.value <= self.attention.tile_rows)
         column, head = work.first_column(self.batch), work.kv_head(self.batch)
         widths = self.batch.heads.width, self.batch.heads.columns
         for left in cutlass.range(tiles, 0, -1, unroll=1):

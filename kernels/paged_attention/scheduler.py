@@ -39,6 +39,12 @@ def _writes() -> Boolean:
     return cute.arch.block_idx()[0] == 0
 
 
+def _add_earlier(value: Int32, distance: int) -> Int32:
+    """Plus the value of the lane `distance` before, if any. A test of the lane would hold a predicate."""
+    shuffle = f"shfl.sync.up.b32 t|p, $0, {distance}, 0, -1;"
+    return ptx.emit(f"{{ .reg .pred p; .reg .b32 t; {shuffle} @p add.s32 $0, $0, t; }}", updates=[value])[0]
+
+
 def _zeros(kind: type[Record]) -> Record:
     return kind(*(field.type(0) for field in fields(kind)))  # type: ignore[operator]
 
@@ -68,7 +74,7 @@ class Sweep:
         lane, warp, reduce = cute.arch.lane_idx(), warp_index(), cute.arch.warp_redux_sync
         operations, scans = ("add", "add", "add", last), terms[:running]
         for distance in (1, 2, 4, 8, 16):
-            scans = [x + ptx.select(lane >= distance, ptx.shuffle(x, lane - distance), 0) for x in scans]
+            scans = [_add_earlier(x, distance) for x in scans]
         at = self.tickets.at + tickets.SHARED_BYTES + turn * VECTOR_BYTES
         of_warp = scans + list(map(reduce, terms[running:], operations[running:]))
         memory.store(at + 2 * VECTOR_BYTES * warp, of_warp, when=lane == WARP_THREADS - 1)
@@ -144,7 +150,6 @@ class Scheduler:
             if rTotals[3] != _MAY_SHARE:
                 totals = Totals(*map(Float32, ptx.read(rTotals)))
                 remaining = ptx.fmax(totals.work - earlier - Float32(before), Float32(terms[0]))
-                entry = replace(entry, evicts_first=Int32(self.cutter.evicts_first(load, totals)))
                 self._cut(sweep, number, entry, load, remaining, totals, rCounts)
             goes_on = _writes() | (rCounts[_ITEMS] <= tickets.first_ticket())
             first, earlier = (
@@ -213,7 +218,8 @@ class Scheduler:
                 ways_log2, counts = self._counts(entry, load, splits)
             before, sums = sweep.sums(1, counts, 3, "add")
             if (attempt == _ATTEMPTS) | (sums[_SPARE_ROWS] <= self.spare_rows - rCounts[_SPARE_ROWS]):
-                cut = replace(entry, splits=splits, ways_log2=ways_log2)
+                evicts_first = Int32(self.cutter.evicts_first(load, totals))
+                cut = replace(entry, splits=splits, ways_log2=ways_log2, evicts_first=evicts_first)
                 if sweep.has_entries(number):
                     self._place(sweep, number, cut, list(map(add, before, ptx.read(rCounts))), counts)
                 ptx.write(rCounts, list(map(add, sums, ptx.read(rCounts))))

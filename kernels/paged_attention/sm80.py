@@ -16,7 +16,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..attention import fp8, paging
 from ..attention.sm80 import Mainloop, Tiling
 from ..attention.softmax import RowSoftmax, Softmax
-from ..common import ptx
+from ..common import memory, ptx
 from ..common.hardware import MMA_ROWS, WARP_THREADS, thread_index, warp_index
 from ..common.parking import Parked, size_of
 from ..common.typing import Condition
@@ -154,7 +154,9 @@ class AttentionSm80:
         part = ((first_row, first_key), (tiling.warp_rows, tiling.warp_keys))
         mine = WarpScores.start(batch, keys, parked, scores, *part)
         state = [ptx.registers(3, Int32), *(ptx.registers(2, Int64, 0) for _ in range(2))]
-        policy = work.l2_policy() if cutlass.const_expr(self.tile_rows <= _STREAMING_ROWS) else None
+        policy = None
+        if cutlass.const_expr(self.tile_rows <= _STREAMING_ROWS):
+            policy = memory.l2_policy(streams=work.evicts_first != 0)
         tiles = Tiles(self.mainloop, batch, keys, policy, work.stop - work.first, mine, *state)
         tiles.start(work)
         rO, softmax = self.mainloop.run(tiles)

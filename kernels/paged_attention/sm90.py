@@ -66,6 +66,7 @@ class AttentionSm90(Specialised):
         spare = at_launch * self.threads // WARPGROUP_THREADS - tiling.warpgroups * tiling.registers
         self.widener_registers = spare // 2 * heads.fp8
         self.producer_registers = spare - self.widener_registers
+        self.hints_always = tiling.warpgroups == 3
         self.value_parts = 1 + (heads.columns // 2 >= at_launch)
         self.q_panel_bytes, self.panel_bytes = (x * PANEL_ROW_BYTES for x in (self.tile_rows, self.tile_keys))
         # With only two warpgroups, the tensor cores would wait for a long softmax. Half of it starts early.
@@ -116,8 +117,8 @@ class AttentionSm90(Specialised):
             work = self.receive(state)
 
     def _role(self, warp: Int32, state: PipelineState, rows: Int32) -> Int32:
-        """The first two warpgroups take small items in turn, so that one begins while the other ends."""
-        if self.heads.query_masks:  # which leave no register for it
+        """With FP8, the warpgroups take small items in turn: one converts Q while the other stores."""
+        if not self.heads.fp8 or self.heads.query_masks:  # which leave no register for it
             return warp
         swaps = (rows <= _GROUP_ROWS) & (state.registers[2] == 0)
         return ptx.uniform(warp ^ ptx.select(swaps, WARPGROUP_WARPS, 0))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32
 
 from ..common import memory, ptx
 from ..common.hardware import PANEL_ROW_BYTES, VECTOR_BYTES, thread_index
@@ -156,9 +156,6 @@ class Work:
 
     def descale(self, batch: Batch, descales: Matrix) -> Float32:
         return descales.get(self.request, self.kv_head(batch), Float32(1), self.live > 0)
-
-    def l2_policy(self) -> Int64:
-        return memory.l2_policy(streams=self.evicts_first != 0)
 
     def rows(self, batch: Batch) -> Int32:
         """From the tile's first to the entry's last."""

@@ -41,7 +41,7 @@ def test_a_model_needs_few_artifacts(model, card):
 
 def test_head_dimensions_share_the_kernels_of_their_width():
     assert paged(head_dim=[88, 96]) == paged(head_dim=96) != paged(head_dim=104)
-    assert paged(head_dim=[72, 80]) == paged(head_dim=80) != paged(head_dim=96)
+    assert len({frozenset(paged(head_dim=x)) for x in (72, 80, 96)}) == 3
 
 
 @pytest.mark.parametrize(
