@@ -59,6 +59,7 @@ LLAMA_8B |= {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 73728}
 DRAW = random.Random(0)
 LOADS = {
+    "1 of 500": [500],
     "64 of 1,000": [1000] * 64,
     "64 log-normal": [16 + round(900 * DRAW.lognormvariate(0, 1)) for _ in range(64)],
     "63 of 500 and one of 65,536": [500] * 63 + [65536],
