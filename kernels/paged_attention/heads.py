@@ -34,4 +34,4 @@ class Heads:
 
     def of_new_keys(self) -> "Heads":
         """The same without FP8."""
-        return Heads(self.dtype, self.width, self.value_width, self.softcap)
+        return Heads(self.dtype, self.width, self.value_width, self.softcap, query_masks=self.query_masks)

@@ -103,6 +103,12 @@ def test_only_keys_that_a_short_call_reads_once_are_evicted_first(kernels, lengt
     assert [items[0].evicts_first for _, items in schedule(kernels, lengths, blocks=132)] == expected
 
 
+def test_the_pass_over_new_keys_differs_only_in_their_format(kernels):
+    features = {"value_width": 128, "softcap": True, "query_masks": True}
+    coded = kernels.heads.Heads("bf16", 192, fp8_alignment=16, **features)
+    assert vars(coded.of_new_keys()) == vars(kernels.heads.Heads("bf16", 192, **features))
+
+
 CONTEXTS = st.one_of(st.integers(0, 600), st.integers(0, 2**17))
 REQUESTS = st.lists(
     st.tuples(st.sampled_from([0, 1, 1, 1, 3, 8, 70, 300]), CONTEXTS), min_size=1, max_size=12
