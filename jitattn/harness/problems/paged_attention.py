@@ -181,7 +181,8 @@ def selftest() -> dict[str, Cases]:
     features = [
         *product(("bf16", "fp16"), (64, 128, 256), [""]),
         *[("bf16", 64, "window sinks"), ("bf16", 40, ""), ("bf16", 96, "window"), ("fp16", 136, "sinks")],
-        *[("bf16", 72, ""), ("bf16", 512, ""), ("bf16", 128, "softcap"), ("bf16", 256, "softcap window")],
+        *[("bf16", 72, ""), ("bf16", 80, ""), ("bf16", 512, "")],
+        *[("bf16", 128, "softcap"), ("bf16", 256, "softcap window")],
         *[("fp16", 64, "softcap sinks"), ("bf16", 128, "fp8"), ("fp16", 64, "fp8 window sinks")],
         *[("bf16", 72, "fp8"), ("fp16", 160, "fp8"), ("bf16", 256, "fp8 window")],
         *[("bf16", 128, "fp8 softcap"), ("bf16", 256, "fp8 softcap"), ("fp16", 512, "fp8 softcap")],
