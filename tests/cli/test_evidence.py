@@ -126,7 +126,7 @@ def test_a_redo_clears_only_the_fault_that_it_saw(b200, cli, move_to, tmp_path):
 def test_a_fault_is_stored_even_if_its_class_is_not_finished(b200, write):
     b200.shapes = only(write, 500)
     b200({"novel": 10})
-    assert outcomes(b200({"novel": "wrong", "newer": "hangs"}, "--json", "--redo", "--budget", 2)) == {
+    assert outcomes(b200({"novel": "wrong", "newer": "hangs"}, "--json", "--redo", "--budget", 10)) == {
         "long": ("left", None)
     }
     assert serving() == "plain"
