@@ -226,13 +226,10 @@ class Fp8:
         mine = lane_in_token() * size
         for offset in cutlass.range_constexpr(0, self.token_bytes, 8 * size):
             if offset + 8 * size <= self.token_bytes or mine < self.token_bytes - offset:
-                memory.copy_async(
-                    to.address(offset, mine),
-                    token.data + mine + offset,
-                    when=token.valid,
-                    size=size,
-                    policy=token.policy,
-                )
+                at, source = to.address(offset, mine), token.data + mine + offset
+                if cutlass.const_expr(token.policy is not None):
+                    at &= 2**31 - 1  # the same address, but no sum: see `memory.copy_row`
+                memory.copy_async(at, source, when=token.valid, size=size, policy=token.policy)
         if cutlass.const_expr(self.trailer_bytes == 8):
             if mine == 0:
                 memory.copy_async(to.trailer, token.trailer, when=token.valid, size=8)

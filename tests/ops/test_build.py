@@ -117,7 +117,9 @@ def build_and_load(kernels, arch, cache):
         assert sum("GMMA" in sass for sass in listings.values()) > 5
         assert [variant for variant, sass in listings.items() if serialised(sass)] == []
         for variant, sass in listings.items():
-            assert not re.search(r"LDGSTS.*desc\[UR\d*[13579]\]", sass), f"an illegal copy in {variant}"
+            assert not re.search(r"LDGSTS.*desc\[UR\d*[13579]\]", sass), (
+                f"a copy with no descriptor in {variant}"
+            )
             if re.search(r"(mla|paged_attention)\.sm90:", variant):
                 offsets = re.findall(r"ARRIVES\.LDGSTSBAR\S* (\S+)", sass)
                 assert offsets and "-" not in "".join(offsets), f"racecheck would misread {variant}"
