@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -126,7 +127,8 @@ print(os.getpid())
 while True:
     time.sleep(60)"""
     process, _ = start(code)
-    with process:
+    with process, ExitStack() as cleanup:
+        cleanup.callback(process.kill)  # after a failure, the wait for it would never end
         for send in (os.killpg, os.kill, os.killpg):
             for number in (signal.SIGINT, signal.SIGTERM):
                 send(process.pid, number)
