@@ -31,6 +31,13 @@ from jitattn.integrations.diffusers import (  # noqa: E402
 STORED = support.ROOT / "tests/integrations/calibration-v1.json"  # of `small()`
 
 
+class LongWan(models.Wan):
+    """Of 26 blocks. With nine, the error rises in steps too large to interpolate between two thresholds."""
+
+    def more_inputs(self):
+        return {"hidden_states": torch.randn(2, 4, 15, 20, 22)}
+
+
 def small(heads=1):
     run = models.Wan(heads=heads)
     run.inputs = {name: x[:1] for name, x in run.inputs.items()}
@@ -57,7 +64,7 @@ def pipeline_of(run, **parts):
 @pytest.mark.parametrize("card", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("kind", "budget"),
-    [(models.Wan, {"error": 0.1}), (models.Hunyuan, {"density": 0.7}), (models.Cosmos3Sound, {"error": 0.2})],
+    [(LongWan, {"error": 0.1}), (models.Hunyuan, {"density": 0.7}), (models.Cosmos3Sound, {"error": 0.2})],
 )
 def test_each_layer_keeps_its_budget_and_the_run_stays_dense(kind, budget, card):
     run, outputs = kind(card, heads=1), []
@@ -71,9 +78,9 @@ def test_each_layer_keeps_its_budget_and_the_run_stays_dense(kind, budget, card)
     ((name, value),) = budget.items()
     for row, layer in zip(profile.calibrated, calibration.transformers[0].layers, strict=True):
         assert getattr(layer, name) <= value + 1e-6 and layer.density < 1
-        assert row.density == pytest.approx(layer.density, rel=0.2)
-        # Among nine blocks the error rises in steps, and an estimate between two thresholds may be high.
-        assert layer.error / 2 < row.error <= budget.get("error", 1.25 * layer.error)
+        assert (row.error, row.density) == pytest.approx((layer.error, layer.density), rel=0.2)
+        assert row.error <= budget.get("error", 1)
+        assert kind is not LongWan or 0.07 < layer.error <= 0.08  # a fifth is kept back, once
     calls = enable_sol_attn(run.model, dense_steps=0, calibration=calibration)
     assert 0 < error(run(), dense) < 0.5 and calls == {"dense_layers": 1, "sparse": LAYERS - 1}
 

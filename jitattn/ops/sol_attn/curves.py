@@ -74,7 +74,7 @@ def _integers(values: Sequence[int]) -> Tensor:
 
 
 def check_budget(error: float | None, density: float | None, *, margin: float = MARGIN) -> float:
-    """The density, or the error less its margin."""
+    """The one of the two that is given."""
     if not 0 <= (margin := arguments.real("margin", margin)) < 1:
         raise ValueError(f"margin must be at least 0 and below 1, got {margin}")
     if (error is None) == (density is None):
@@ -82,7 +82,7 @@ def check_budget(error: float | None, density: float | None, *, margin: float = 
     if error is not None:
         if not 0 <= (error := arguments.real("error", error)) < torch.inf:
             raise ValueError(f"error must be finite, and 0 or more, got {error}")
-        return error * (1 - margin)
+        return error
     if not 0 < (density := arguments.real("density", density)) <= 1:
         raise ValueError(f"density must be above 0 and at most 1, got {density}")
     return density
@@ -109,7 +109,7 @@ def choose(
     errors, densities = whole.squared_error.double(), whole.density.double()
     errors = errors * errors.new_tensor([[1], [_CONTENT_HANDICAP]])
     if error is not None:
-        orders, taus = _cheapest(densities, errors, budget * budget, group)
+        orders, taus = _cheapest(densities, errors, (budget * (1 - float(margin))) ** 2, group)
     elif budget >= (least := densities[..., -1].amax(1).mean().item()):
         orders, taus = _cheapest(errors, densities, budget, group)
     else:
