@@ -2,14 +2,12 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
 
-from jitattn.cli.common import CacheDir, note, table
+from jitattn.cli.common import CacheDir, note
 from jitattn.core.artifact import Artifact
 from jitattn.core.toolchain import DSL_VERSIONS
 from jitattn.intercept import identity, launch, recording
@@ -47,11 +45,12 @@ def describe_entry(inputs: dict[str, Any]) -> dict[str, str]:
     return {**identity.labels(inputs), "variant": identity.describe(inputs), **state}
 
 
-def _lines(summary: dict[str, Any]) -> list[str]:
-    rows: list[Sequence[str]] = [("jitattn: cute.compile in", *reports.OUTCOMES, "seconds")]
-    for library, counts in summary["libraries"].items():
-        rows.append((f"  {library}", *(str(counts[x]) for x in reports.OUTCOMES), f"{counts['seconds']:.1f}"))
-    return table(rows)
+def _start_report(path: str) -> str:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"--report must be a regular file, which {path} is not")
+    with open(path, "w") as file:
+        print(json.dumps(reports.EMPTY), file=file)
+    return os.path.realpath(path)
 
 
 def run(
@@ -60,7 +59,7 @@ def run(
         str | None, typer.Option(metavar="DIR", help="Record the compiles, for `warmup` and `check`.")
     ] = None,
     report: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the report there as JSON, and print none.")
+        str | None, typer.Option(metavar="FILE", help="Keep the report there as JSON, and print none.")
     ] = None,
     no_report: Annotated[
         bool, typer.Option("--no-report", help="Make no report, and leave no process but the program's.")
@@ -78,28 +77,16 @@ def run(
         for name, given in folders.items()
         if (path := given or settings.variable(name))
     }
-    with ExitStack() as stack:
+    try:
+        if record:
+            os.makedirs(variables[recording.VARIABLE], exist_ok=True)
+        if report:
+            variables[reports.VARIABLE] = _start_report(report)
+    except OSError as error:
+        raise ValueError(f"cannot write {error.filename or report}: {error.strerror}") from None
+    if not report and not no_report:
         try:
-            if record:
-                os.makedirs(variables[recording.VARIABLE], exist_ok=True)
-            output = stack.enter_context(open(report, "w")) if report else None
+            variables |= launch.report_at_the_end()
         except OSError as error:
-            raise ValueError(f"cannot write {error.filename}: {error.strerror}") from None
-        try:
-            log = None if no_report else stack.enter_context(tempfile.NamedTemporaryFile(prefix="jitattn-"))
-        except OSError as error:
-            log = None
-            note(f"warning: there will be no report, since no temporary file can be made: {error}")
-        if log is None:
-            launch.become(command, variables)
-        code = launch.supervise(command, {**variables, reports.VARIABLE: log.name})
-        summary = reports.summarise(log)
-        if output:
-            try:
-                with output:
-                    print(json.dumps(summary), file=output)
-            except OSError as error:
-                note(f"warning: cannot write {report}: {error.strerror}")
-        elif summary["libraries"]:
-            note("\n".join(_lines(summary)))
-    launch.end_as(code)
+            note(f"warning: there will be no report: {error}")
+    launch.become(command, variables)

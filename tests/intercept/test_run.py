@@ -89,7 +89,7 @@ def test_a_program_without_the_dsl_sees_no_change(write, tmp_path):
         plain = support.run(sys.executable, "-c", code, PYTHONPATH=path)
         ours = support.run(*RUN, sys.executable, "-c", code, PYTHONPATH=path)
         assert (ours.err, ours.json[0]) == ("", plain.json[0]) and (not own or own in ours.json[0])
-        assert set(ours.json[1]) ^ set(plain.json[1]) == {"_jitattn_watch"}
+        assert set(ours.json[1]) ^ set(plain.json[1]) <= {"_jitattn_watch", "atexit"}
     assert not (tmp_path / "cache").exists()
 
 
@@ -121,45 +121,88 @@ def test_streams_arguments_and_exit_codes(mode, tmp_path):
 
 def test_each_signal_arrives_once():
     code = """
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, lambda number, _: print(number))
+awaited = {signal.SIGINT, signal.SIGTERM, signal.SIGTSTP, signal.SIGRTMIN}
+signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 print(os.getpid())
-while True:
-    time.sleep(60)"""
-    process, _ = start(code)
+while info := signal.sigtimedwait(awaited, 30):
+    print(info.si_signo)"""
+    process, program = start(code)
     with process, ExitStack() as cleanup:
-        cleanup.callback(process.kill)  # after a failure, the wait for it would never end
+        cleanup.callback(process.kill)
+        assert program == process.pid  # so nothing stands between a sender and it
         for send in (os.killpg, os.kill, os.killpg):
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGRTMIN, signal.SIGINT, signal.SIGTERM, signal.SIGTSTP):
                 send(process.pid, number)
                 assert int(process.stdout.readline()) == number
-            # It is passed on after any copy of those would have been.
-            os.kill(process.pid, signal.SIGUSR1)
-            assert int(process.stdout.readline()) == signal.SIGUSR1
         process.send_signal(signal.SIGUSR2)
         assert (process.stdout.read(), process.wait()) == ("", -signal.SIGUSR2)
 
 
-def test_a_program_that_leaves_the_group_still_gets_its_signals():
-    process, _ = start("os.setpgid(0, 0); print(os.getpid()); time.sleep(60)")
+def test_the_program_has_no_other_child_and_its_pipes_close_with_it():
+    code = """
+try:
+    os.waitpid(-1, os.WNOHANG)
+    print(1)
+except ChildProcessError:
+    print(0)
+os.close(1)
+sys.stdin.read()"""
+    process, children = start(code)
     with process:
-        os.killpg(process.pid, signal.SIGTERM)
-        assert process.wait() == -signal.SIGTERM
+        assert (children, process.stdout.read(), process.poll()) == (0, "", None)
 
 
-def test_the_program_does_not_outlive_a_killed_launcher(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    process, program = start("print(os.getpid()); os.close(1); time.sleep(60)")
-    with process:
-        assert process.stdout.read() == "" and process.poll() is None
-        process.kill()
-    support.wait_until(lambda: not support.is_running(program))
+ADD = "import os, sys; from jitattn.intercept import report; report.add('some', 'hits', 0.25)"
+
+
+@pytest.mark.parametrize(
+    ("shell", "hits", "code"),
+    [
+        ('"$0" -c "$1" & "$0" -c "$1"; wait; exit 3', 2, 3),
+        ('exec "$0" -c "$1; os.killpg(0, 9)"', 1, -9),
+        ('exec "$0" -c "$1; os.fork() or sys.exit(); os.wait(); $1"', 2, 0),
+    ],
+    ids=["a shell", "killed", "forked"],
+)
+def test_one_report_comes_however_the_program_ends(shell, hits, code, tmp_path):
+    command, environment = (
+        [*RUN, "sh", "-c", shell, sys.executable, ADD],
+        support.environment(TMPDIR=tmp_path),
+    )
+    done = subprocess.run(command, env=environment, text=True, capture_output=True, start_new_session=True)
+    (_, row) = done.stderr.splitlines()
+    assert (done.returncode, row.split()[:4]) == (code, ["some", str(hits), "0", "0"])
+    assert not list(tmp_path.glob("jitattn-*"))
+
+
+def test_a_python_program_has_reported_when_it_ends():
+    code = f"{ADD}; os.dup2(1, 2)"  # which the detached process does not follow
+    result = support.run(*RUN, sys.executable, "-c", code)
+    assert (result.out.split()[-5:], result.err) == (["some", "1", "0", "0", "0.2"], "")
+
+
+def test_a_report_file_counts_every_process_even_of_a_killed_program(tmp_path):
+    code = f"""{ADD}
+os.chdir("/")
+os.fork(), os.fork()
+for _ in range(200):
+    report.add("other", "misses", 1)
+while True:
+    try:
+        os.wait()
+    except ChildProcessError:
+        os.kill(os.getpid(), 9)"""
+    result = support.run(*RUN, "--report", "report", sys.executable, "-c", code, cwd=tmp_path)
+    report = json.loads((tmp_path / "report").read_text())
+    assert (result.code, result.err, report["hits"], report["seconds"]) == (-9, "", 1, 800.25)
+    assert report["libraries"]["other"] == {"hits": 0, "misses": 800, "uncached": 0, "seconds": 800}
 
 
 def test_bad_input_starts_nothing(cli, tmp_path, monkeypatch):
     touch = ("touch", tmp_path / "started")
     blocked = Path(os.devnull) / "folder"
-    for options in (("--record", blocked), ("--report", blocked), ("--report", "x", "--no-report")):
+    reports = (("--report", blocked), ("--report", os.devnull), ("--report", "x", "--no-report"))
+    for options in (("--record", blocked), *reports):
         assert cli("run", *options, *touch).code == 2
     assert cli("run").code == 2
     monkeypatch.setenv("JITATTN_ON_MISS", "eror")

@@ -1,7 +1,7 @@
 """Waits for the DSL to be imported.
 
 Every Python process under `jitattn run` loads this file as it starts, whatever its version and packages.
-So it imports nothing that the interpreter has not already loaded.
+So it imports nothing that is not part of the interpreter.
 """
 
 import os
@@ -12,15 +12,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "JITATTN_INTERCEPT"
+REPORTER = "JITATTN_RUN_REPORTER"  # the id of the process that prints the report, a colon, and its file
 DSL = "cutlass"
 
 
 def _start() -> None:
     try:
-        import importlib.util
-
-        if "jitattn" not in sys.modules and not importlib.util.find_spec("jitattn"):
-            _import_the_launchers_copy()
+        _find_jitattn()
         from jitattn.intercept.api import intercept_all
 
         intercept_all()
@@ -28,10 +26,24 @@ def _start() -> None:
         print(f"jitattn does not cache cute.compile in {sys.executable}: {error!r}", file=sys.stderr)
 
 
-def _import_the_launchers_copy() -> None:
-    """For a program in another environment. The rest of the launcher's packages stay out of its sight."""
+def _report(process: str, path: str) -> None:
+    """If this fails, the launcher's detached process prints it."""
+    try:
+        if process == str(os.getpid()) and os.path.getsize(path):  # a fork inherits this call
+            _find_jitattn()
+            from jitattn.intercept.report import show
+
+            show(path)
+    except Exception:
+        return
+
+
+def _find_jitattn() -> None:
+    """An environment with none gets the launcher's, whose other packages stay out of its sight."""
     import importlib.util
 
+    if "jitattn" in sys.modules or importlib.util.find_spec("jitattn"):
+        return
     package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     spec = importlib.util.spec_from_file_location("jitattn", os.path.join(package, "__init__.py"))
     assert spec and spec.loader
@@ -78,6 +90,11 @@ def watch() -> None:
     """If the variable asks for it, cache every `cute.compile` from when the DSL is imported."""
     if os.environ.get(VARIABLE, "").strip().lower() in ("", "0", "false", "no", "off"):
         return
+    process, _, path = os.environ.get(REPORTER, "").partition(":")
+    if process == str(os.getpid()):
+        import atexit
+
+        atexit.register(_report, process, path)
     if sys.modules.get(DSL):
         _start()
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
