@@ -67,9 +67,9 @@ def save(kind, folder, **changes):
     return str(folder)
 
 
-def save_eagle(target, folder):
+def save_eagle(target, folder, **fields):
     """An untrained head for a Llama. Its drafts are mostly refused, and the answers must stay right."""
-    config, weights = AutoConfig.from_pretrained(target), load_file(f"{target}/model.safetensors")
+    config, weights = AutoConfig.from_pretrained(target, **fields), load_file(f"{target}/model.safetensors")
     config.num_hidden_layers, width = 1, config.hidden_size
     config.save_pretrained(folder)
     kept = ("model.embed", "model.layers.0.self_attn", "model.layers.0.mlp", "model.layers.0.post")

@@ -3,7 +3,6 @@
 An engine fixes its platform on import, so a run uses the GPU if there is one, and otherwise the CPU.
 """
 
-import importlib.abc
 import importlib.util
 import json
 import os
@@ -15,6 +14,7 @@ import engine_models
 import pytest
 import torch
 from ops.oracles import _heads_attention
+from stand_ins import StandIn
 
 import jitattn
 from jitattn.integrations._shared import preload as engine_preload
@@ -27,30 +27,6 @@ STEPS = [{0: 170, 1: 135}, {1: 1, 0: 1}, {0: 1, 1: 1, 2: 150}, {2: 3, 0: 3}, {1:
 STEPS += [{3: 1, 0: 200, 2: 130, 1: 129}, {0: 1, 3: 1, 2: 1}]
 REPLAYED = ((0, 1, 2, 3), (3, 1), (2, 0, 1))  # the requests of a graph's replays
 PROMPTS = engine_models.prompts(300)
-
-
-class StandIn(importlib.abc.Loader):
-    """For a compiled package that an engine imports. Any name can be taken from it, and a call fails."""
-
-    def __init__(self, package):
-        self.package = package
-
-    def find_spec(self, name, *where):
-        if f"{name}.".startswith(f"{self.package}."):
-            return importlib.util.spec_from_loader(name, self, is_package=True)
-
-    def exec_module(self, module):
-        module.__getattr__ = Absent(module.__name__, (), {}).__getattr__
-
-
-class Absent(type):
-    def __getattr__(cls, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return Absent(f"{cls.__name__}.{name}", (), {})
-
-    def __call__(cls, *args, **kwargs):
-        raise AssertionError(f"the stand-in {cls.__name__} was called")
 
 
 def require(engine, *compiled, **environment):

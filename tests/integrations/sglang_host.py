@@ -1,4 +1,4 @@
-"""SGLang without its compiled packages. As a program, it generates: on a GPU, with its CUDA graphs."""
+"""SGLang without its compiled packages. As a program, it generates with the engine for CPUs."""
 
 # ruff: noqa: E402
 import json
@@ -7,13 +7,7 @@ from unittest import mock
 
 import engine_support as engines
 
-CUDA = engines.DEVICE == "cuda" and __name__ != "sglang_host"
-COMPILED, ENVIRONMENT = ["sgl_kernel"], {"USE_CPU_ENGINE": str(int(not CUDA)), "OPT_USE_TOPK_V2": "0"}
-if CUDA:
-    COMPILED += ["flashinfer", "deep_gemm", "sgl_fa3"]
-    ENVIRONMENT |= {"FORCE_FUSED_OP_BACKEND": "torch", "SKIP_SGL_KERNEL_VERSION_CHECK": "1"}
-    ENVIRONMENT |= {"IS_FLASHINFER_AVAILABLE": "0", "ENABLE_JIT_DEEPGEMM": "0"}
-engines.require("sglang", *COMPILED, **{f"SGLANG_{name}": x for name, x in ENVIRONMENT.items()})
+engines.require("sglang", "sgl_kernel", SGLANG_USE_CPU_ENGINE="1", SGLANG_OPT_USE_TOPK_V2="0")
 
 import sglang
 from sglang.kernels.ops.kvcache import cache_move
@@ -50,15 +44,6 @@ if "dcp_size" in sys.argv[-1]:  # only CUDA's forms of these know of DCP
 OPTIONS = {"device": "cpu", "attention_backend": "jitattn", "dtype": "bfloat16", "skip_tokenizer_init": True}
 OPTIONS |= {"max_total_tokens": 4096, "max_running_requests": 4, "context_length": engines.LONGEST}
 OPTIONS |= {"mem_fraction_static": 0.5, "grammar_backend": "none", "moe_runner_backend": "triton"}
-if CUDA:
-    import sgl_kernel
-    from sglang.srt.layers.attention import merge_state
-    from sglang.srt.model_executor.model_runner_components import capture_state
-
-    sgl_kernel.weak_ref_tensor, merge_state._is_cuda = lambda x: x.detach(), False
-    capture_state._probe_flashinfer_norm_cluster_size = lambda: None
-    OPTIONS |= {"device": "cuda", "sampling_backend": "pytorch", "disable_flashinfer_autotune": True}
-    OPTIONS["mem_fraction_static"] = 0.9  # of which `max_total_tokens` takes little
 
 if __name__ == "__main__":
     engine = sglang.Engine(

@@ -492,6 +492,7 @@ def test_other_hooks_stop_the_resolution(resolve, monkeypatch):
         resolve("llama")
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="serve_sglang.py runs the CUDA engine")
 @pytest.mark.parametrize(
     ("kind", "drafts"),
     [("gemma2", {}), ("gpt_oss", {}), ("deepseek_v3", {}), ("llama", CHAIN), ("llama", TREE)],

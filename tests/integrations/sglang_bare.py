@@ -1,0 +1,40 @@
+"""The `sglang` command on a GPU without the packages that are compiled for SGLang's own release of torch.
+
+SGLang's PyTorch, Triton and JIT forms take their place. Each of its processes imports this module first.
+"""
+
+# ruff: noqa: E402
+import os
+import sys
+
+from stand_ins import StandIn
+
+sys.meta_path[:0] = map(StandIn, ["sgl_kernel", "sgl_fa3", "flashinfer", "deep_gemm"])
+os.environ.update(
+    SGLANG_ENABLE_JIT_DEEPGEMM="0",
+    SGLANG_FORCE_FUSED_OP_BACKEND="torch",
+    SGLANG_FP8_PAGED_MQA_LOGITS_TORCH="1",
+    SGLANG_IS_FLASHINFER_AVAILABLE="0",
+    SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1",
+)
+
+import sgl_kernel
+from sglang.kernels.ops.attention.merge_state import merge_state_triton
+from sglang.kernels.ops.moe.fused_moe_triton_kernels import moe_sum_reduce_triton
+from sglang.kernels.ops.moe.moe_align import moe_align_block_size
+
+sgl_kernel.merge_state_v2 = merge_state_triton
+sgl_kernel.moe_align_block_size = lambda *arguments: moe_align_block_size(*arguments[:8])
+sgl_kernel.moe_sum_reduce = moe_sum_reduce_triton
+sgl_kernel.weak_ref_tensor = lambda x: x.detach()
+
+from sglang.cli.main import main
+from sglang.srt.model_executor.model_runner_components import capture_state
+
+capture_state._probe_flashinfer_norm_cluster_size = lambda: None
+
+if __name__ == "__main__":
+    sys.argv += ["--sampling-backend", "pytorch", "--mm-attention-backend", "sdpa"]
+    sys.argv += ["--moe-runner-backend", "triton", "--grammar-backend", "none"]
+    sys.argv += ["--disable-flashinfer-autotune"]
+    main()
