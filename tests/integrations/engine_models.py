@@ -32,7 +32,7 @@ KINDS = {
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT | {"index_topk": 256},
     "deepseek_v4": _V4,
-    "bert": {},
+    "bert": {"position_embedding_type": "absolute"},
     "whisper": {},
 }
 
@@ -75,6 +75,17 @@ def save_eagle(target, folder, **fields):
     kept = ("model.embed", "model.layers.0.self_attn", "model.layers.0.mlp", "model.layers.0.post")
     head = {name.removeprefix("model."): x for name, x in weights.items() if name.startswith(kept)}
     save_file(head | {"fc.weight": torch.eye(width, 2 * width).bfloat16()}, folder / "model.safetensors")
+    return str(folder)
+
+
+def save_in_halves(llama4, folder):
+    """A copy whose RoPE pairs are half a head apart, as SGLang's Llama 4 without a tower takes them."""
+    config, weights = AutoConfig.from_pretrained(llama4), load_file(f"{llama4}/model.safetensors")
+    config.save_pretrained(folder)
+    for name, x in weights.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weights[name] = x.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    save_file(weights, folder / "model.safetensors")
     return str(folder)
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 _MARKS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 _TOWER = {"hidden_size": 144, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-_TOWER |= {"image_size": 32, "patch_size": 8}
+_TOWER |= {"image_size": 32, "patch_size": 8, "vision_use_head": False}
 # Each is a text and the number of images in it. The last starts as the second does, for the prefix cache.
 PROMPTS = [("ab" * 9, 0), ("c" * 50 + "<start_of_image>de", 1), ("<start_of_image>f<start_of_image>g", 2)]
 PROMPTS += [("c" * 50 + "<start_of_image>ha<start_of_image>b", 2)]

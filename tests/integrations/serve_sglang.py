@@ -14,6 +14,9 @@ from servers import FP8
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TREE = ["--speculative-eagle-topk", 3, "--speculative-num-steps", 3, "--speculative-num-draft-tokens", 8]
 INVARIANT = ["--enable-deterministic-inference"]
+# SGLang counts this window without the query, and has each fourth layer of Llama 4 without RoPE.
+MIMO = '{"sliding_window_size": 23, "rope_parameters": {"rope_type": "default"}}'
+LLAMA4 = {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "interleave_moe_layer_step": 5}
 CASES = {  # the model's kind, the largest error, and more flags
     "llama": ("llama", 0.1, []),
     "llama-fp8": ("llama", 0.3, FP8),
@@ -24,7 +27,7 @@ CASES = {  # the model's kind, the largest error, and more flags
     "gpt-oss": ("gpt_oss", 0.2, []),
     "llama4": ("llama4_text", 0.1, []),
     "gemma3": ("gemma3", 0.04, ["--enable-multimodal"]),
-    "mimo": ("mimo_v2_flash", 0.1, ["--json-model-override-args", '{"sliding_window_size": 24}']),
+    "mimo": ("mimo_v2_flash", 0.1, ["--json-model-override-args", MIMO]),
     "whisper": ("whisper", 0.1, []),
     "bert": ("bert", 0.03, ["--is-embedding", "--chunked-prefill-size", -1]),
     "mla": ("deepseek_v3", 0.1, []),
@@ -68,7 +71,9 @@ def check(name, program, work, logs, running):
     with servers.TRANSFORMERS:
         import engine_models
 
-        model = drafter = servers.save(kind, work / name)
+        model = served = drafter = servers.save(kind, work / name, **LLAMA4 if name == "llama4" else {})
+        if name == "llama4":
+            served = engine_models.save_in_halves(model, work / "halves")
         if name.endswith("-eagle"):
             drafter = engine_models.save_eagle(model, work / "head", architectures=["LlamaForCausalLMEagle"])
     if "--speculative-algorithm" in flags:
@@ -76,7 +81,7 @@ def check(name, program, work, logs, running):
     if kind not in servers.CLIENTS:
         flags = [*flags, "--chunked-prefill-size", 1024, "--skip-tokenizer-init"]
     flags = [*flags, "--max-running-requests", 8, "--max-total-tokens", 16384, "--mem-fraction-static", 0.9]
-    command = [*program, "serve", "--model-path", model, "--attention-backend", "jitattn", *flags]
+    command = [*program, "serve", "--model-path", served, "--attention-backend", "jitattn", *flags]
     server = running.enter_context(Server(logs / f"{name}.log", command, os.environ))
     server.least_accepted = name.endswith("-tree")
     return servers.check(name, kind, limit, model, server)

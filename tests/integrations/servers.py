@@ -63,12 +63,12 @@ class Server(contextlib.AbstractContextManager):
         return json.loads(text) if content else text
 
 
-def save(kind, folder):
+def save(kind, folder, **changes):
     import engine_models
 
     # vLLM takes any DeepSeek config with this key for a sparse one.
     indexer = {"index_topk": 2048} if kind == "deepseek_v32" else {}
-    return engine_models.save(kind, folder, **SIZES, **indexer)
+    return engine_models.save(kind, folder, **SIZES, **indexer, **changes)
 
 
 def continue_texts(server):

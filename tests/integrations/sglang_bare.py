@@ -29,8 +29,17 @@ sgl_kernel.moe_sum_reduce = moe_sum_reduce_triton
 sgl_kernel.weak_ref_tensor = lambda x: x.detach()
 
 from sglang.cli.main import main
+from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.model_executor.model_runner_components import capture_state
+from torch import Tensor
 
+
+def rotate_in_place(self, positions, q, k, *more, rotate=RotaryEmbedding.forward_native, **options):
+    """Llama 4 counts on this, which only the CUDA form does."""
+    return tuple(map(Tensor.copy_, (q, k), rotate(self, positions, q, k, *more, **options)))
+
+
+RotaryEmbedding.forward_native = rotate_in_place
 capture_state._probe_flashinfer_norm_cluster_size = lambda: None
 
 if __name__ == "__main__":
