@@ -467,6 +467,15 @@ def test_options(resolve, models, gemma3):
         )
 
 
+@pytest.mark.parametrize("name", ["BertModel", "XLMRobertaForSequenceClassification", "LlamaForCausalLM"])
+def test_an_encoder_gets_its_prompts_whole(resolve, tmp_path, name):
+    kind = "llama" if "Llama" in name else "bert"
+    AutoConfig.for_model(kind, architectures=[name]).save_pretrained(tmp_path)
+    ours = resolved_view(resolve(str(tmp_path), is_embedding=True, **dict.fromkeys(CHAIN)))
+    assert ours.attention_backend == "jitattn"
+    assert ours.disable_radix_cache == (ours.chunked_prefill_size == -1) == (kind == "bert")
+
+
 @pytest.mark.parametrize(("kind", "graphs"), [("deepseek_v3", "disabled"), ("llama", "breakable")])
 def test_prefill_graphs_are_off_for_dense_mla(resolve, kind, graphs):
     """SGLang's CPU engine has none, so the default of a GPU is declared just before our step."""

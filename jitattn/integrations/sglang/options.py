@@ -203,11 +203,23 @@ def _expand_prompts(server_args: Any) -> None:
         _LOG.warning("jitattn turns prefill graphs off, because they keep MLA's prompts from being expanded")
 
 
+def _keep_prompts_whole(server_args: Any) -> None:
+    """An encoder's tokens see those after them, so a cached prefix or a chunk would give wrong states."""
+    given, config = resolved_view(server_args), model_config_of(server_args)
+    encoder = config.embedding_model_spec.bidirectional_attention or any(
+        family in config.hf_config.architectures[0] for family in ("Bert", "Roberta")
+    )
+    if encoder and not (given.disable_radix_cache and given.chunked_prefill_size == -1):
+        declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
+        _LOG.warning("jitattn turns the radix cache and chunked prefill off, because this is an encoder")
+
+
 def validate(server_args: Any, previous: Callable[[Any], None]) -> None:
     """After SGLang has resolved the options, and before it loads any weights."""
     previous(server_args)
     options = resolved_view(server_args)
     if _chosen(options):
+        _keep_prompts_whole(server_args)
         unserved = _unserved_flags(options)
         if (graphs := options.cuda_graph_config.prefill.backend) not in (
             ("disabled",) if options.dcp_size > 1 else ("breakable", "disabled")
