@@ -152,7 +152,8 @@ def shapes(
         raise ValueError(f"--{next(iter(options)).replace('_', '-')} needs --model")
     else:
         result = from_logs.summarise(logs)
-    lines = [*(f"{name}: {flow(result[name])}" for name in ("version", "arch") if name in result), "kernels:"]
+    lines = [f"{name}: {flow(result[name])}" for name in ("version", "arch") if name in result]
+    lines.append("kernels:" if result["kernels"] else "kernels: []")
     for entry in result["kernels"]:
         lines += [f"  {'-' if name == 'op' else ' '} {name}: {flow(value)}" for name, value in entry.items()]
     finish(result, lines, as_json)

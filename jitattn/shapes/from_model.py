@@ -1,6 +1,7 @@
 """The shapes that serving a model needs, from its config.
 
-The batch and the lengths are left out, which means all of them. What the operators cannot serve is an error.
+The batch and the lengths are left out, which means all of them. Latent and block-sparse layers that no kernel
+serves are left out with a warning. Anything else that the operators cannot serve is an error.
 """
 
 from __future__ import annotations
@@ -192,6 +193,11 @@ def _language(layer: Config, serving: _Serving, masks: bool) -> Iterator[Entry]:
     if layer.fields.get("model_type") == "minicpm3":  # vLLM caches its expanded keys, and pads the values
         width = layer.integer("qk_nope_head_dim") + layer.integer("qk_rope_head_dim")
         yield from _paged(Config({}, layer.source), serving, heads, width, masks)
+    elif cause := unserved_latents(layer):
+        message = (
+            "%s: %s, so engines give these layers to their own backends, and they are left out"
+        )
+        logging.getLogger("jitattn").warning(message, layer.source, cause)
     elif layer.first("kv_lora_rank"):
         yield from _latent(layer, serving, heads)
     elif layer.first("compress_ratios", "compress_rates"):  # DeepSeek V4, whose cache is always quantised
@@ -227,14 +233,19 @@ def _paged(layer: Config, serving: _Serving, heads: int, head_dim: int, masks: b
     yield _entry(layer, "store_kv_cache", **common, layout="unified", kv_dtype=serving.kv_dtypes)
 
 
-def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
+def unserved_latents(layer: Config) -> str | None:
+    """Why no kernel reads this layer's latents, as with Mistral 4."""
+    if not layer.first("kv_lora_rank"):
+        return None
     rank, rope = layer.integer("kv_lora_rank"), layer.integer("qk_rope_head_dim", least=0)
-    sparse = bool(layer.first("index_topk"))
-    if rank != _LATENT_RANK or not (rope == _ROPE_DIM or (rope == 0 and sparse)):
-        raise layer.error(
-            f"MLA needs kv_lora_rank {_LATENT_RANK} and qk_rope_head_dim {_ROPE_DIM}, got {rank} and {rope}"
-        )
-    if sparse:
+    if rank == _LATENT_RANK and (rope == _ROPE_DIM or (rope == 0 and layer.first("index_topk"))):
+        return None
+    return f"MLA needs kv_lora_rank {_LATENT_RANK} and qk_rope_head_dim {_ROPE_DIM}, got {rank} and {rope}"
+
+
+def _latent(layer: Config, serving: _Serving, heads: int) -> Iterator[Entry]:
+    rank, rope = _LATENT_RANK, layer.integer("qk_rope_head_dim", least=0)
+    if sparse := bool(layer.first("index_topk")):
         names = {"fp8": "auto" if rope else "V32_NO_ROPE", "nvfp4": "NVFP4"}
         yield from _sparse(
             layer, serving, heads, rank + rope, tuple(names[x] for x in serving.caches if x in names)

@@ -92,7 +92,7 @@ def _work(shapes: Shapes, override: list[str]) -> list[tuple[Request, str]]:
         if total > MAX_COMBINATIONS:
             cause = f"the lists multiply to {total} combinations, over the limit of {MAX_COMBINATIONS}"
             raise request.node.error(f"{cause}; write sizes as ranges, such as {{min: 1, max: 64}}")
-    if not work:
+    if shapes.requests and not work:
         raise shapes.node.error(f"no entry applies to {' or '.join(general)}: each names another `arch`")
     return work
 

@@ -200,4 +200,5 @@ def read(source: Source) -> Shapes:
     fields = _known_keys(root, "a shapes file", ["version", "arch", "kernels"], _ANCHOR_PREFIXES)
     if "kernels" not in fields:
         raise root.error("a shapes file needs a `kernels:` list")
-    return Shapes(root, _archs(fields), [_request(node) for node in fields["kernels"].items("kernels")])
+    nodes = [] if fields["kernels"].value == [] else fields["kernels"].items("kernels")
+    return Shapes(root, _archs(fields), [_request(node) for node in nodes])

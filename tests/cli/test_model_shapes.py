@@ -215,7 +215,6 @@ MLA = {**LLAMA, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim":
         (LLAMA, ("calls.jsonl",), "either the logs"),
         ({**MLA, "v_head_dim": None}, (), "the field v_head_dim is missing"),
         ({**MLA, "v_head_dim": 64}, (), "keys of 192 with a v_head_dim of 64"),
-        ({**MLA, "kv_lora_rank": 256}, (), "needs kv_lora_rank 512"),
         (MLA, ("--page-size", 1), "mla_decode cannot serve this model: page_size cannot be 1"),
         ({**MLA, "index_topk": 2048}, ("--dtype", "fp16"), "only in bf16"),
         (MLA, ("--kv-dtype", "nvfp4"), "nvfp4 needs the sparse MLA"),
@@ -280,6 +279,15 @@ def test_batch_invariant_kernels_replace_the_usual_ones(kernels):
 def test_sparse_layers_that_no_kernel_serves_are_named(run, caplog):
     assert run({**LLAMA, "sparse_attention_config": {}}).out == run(LLAMA).out
     assert caplog.text.count("only dense ones are covered") == 1
+
+
+def test_a_model_that_stays_on_the_engines_backends_needs_nothing(run, cli, write, caplog):
+    result = run({"model_type": "mistral3", "text_config": saved("mistral4")})
+    assert (result.code, yaml.safe_load(result.out)) == (0, {"version": 1, "kernels": []})
+    assert caplog.text.count("got 256 and 64, so engines give these layers to their own backends") == 1
+    file = write("shapes.yaml", result.out)
+    for command in ("warmup", "check"):
+        assert cli(command, "--shapes", file, "--arch", "sm90").code == 0
 
 
 FP8_SCHEME = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "dynamic": False}}

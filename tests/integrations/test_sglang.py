@@ -434,6 +434,7 @@ def test_what_is_not_served_goes_to_sglang_with_one_line(resolve, models, gemma3
         ("deepseek_v3", TREE | {"page_size": 1}, "--speculative-eagle-topk 3 with MLA"),
         ("llama", TREE | {"speculative_num_draft_tokens": 65, "speculative_eagle_topk": 8}, "tokens 65"),
         (models("llama", head_dim=20), {}, "head_dim"),
+        (models("deepseek_v3", kv_lora_rank=256), {}, "MLA needs kv_lora_rank 512"),
         ("gemma2", DCP, "--dcp-size 2 with a window"),
         (gemma3, {"enable_multimodal": True} | TREE, "triton backend: it lacks --speculative-eagle-topk"),
     ]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jitattn.core import arch
-from jitattn.shapes.from_model import shapes_of, shapes_of_tower
+from jitattn.shapes.from_model import shapes_of, shapes_of_tower, unserved_latents
 from jitattn.shapes.model_config import Config
 from jitattn.shapes.prebuild import preload
 
@@ -50,6 +50,8 @@ def shapes_of_kind(
         "nvfp4" if name.startswith("nvfp4") else "fp8" if name.startswith(("fp8", "float8")) else "auto"
     )
     config = Config(kind._asdict(), "jitattn's attention backend")
+    if cause := unserved_latents(config):
+        raise config.error(cause)
     return shapes_of(config, dtype=str(dtype), kv_dtype=kv_dtype, batch_invariant=invariant)
 
 
