@@ -194,9 +194,7 @@ def _language(layer: Config, serving: _Serving, masks: bool) -> Iterator[Entry]:
         width = layer.integer("qk_nope_head_dim") + layer.integer("qk_rope_head_dim")
         yield from _paged(Config({}, layer.source), serving, heads, width, masks)
     elif cause := unserved_latents(layer):
-        message = (
-            "%s: %s, so engines give these layers to their own backends, and they are left out"
-        )
+        message = "%s: %s, so engines give these layers to their own backends, and they are left out"
         logging.getLogger("jitattn").warning(message, layer.source, cause)
     elif layer.first("kv_lora_rank"):
         yield from _latent(layer, serving, heads)

@@ -6,6 +6,9 @@ SGLang's PyTorch, Triton and JIT forms take their place. Each of its processes i
 # ruff: noqa: E402
 import os
 import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))  # PYTHONSAFEPATH leaves it out
 
 from stand_ins import StandIn
 
@@ -16,6 +19,7 @@ os.environ.update(
     SGLANG_FP8_PAGED_MQA_LOGITS_TORCH="1",
     SGLANG_IS_FLASHINFER_AVAILABLE="0",
     SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1",
+    SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND="python",
 )
 
 import sgl_kernel
@@ -45,5 +49,5 @@ capture_state._probe_flashinfer_norm_cluster_size = lambda: None
 if __name__ == "__main__":
     sys.argv += ["--sampling-backend", "pytorch", "--mm-attention-backend", "sdpa"]
     sys.argv += ["--moe-runner-backend", "triton", "--grammar-backend", "none"]
-    sys.argv += ["--disable-flashinfer-autotune"]
+    sys.argv += ["--disable-flashinfer-autotune", "--model-type", "llm"]
     main()
