@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 import time
 from dataclasses import replace
@@ -24,6 +25,7 @@ from jitattn.integrations._shared.video import orders, pieces, survey  # noqa: E
 from jitattn.integrations.diffusers import (  # noqa: E402
     ModelCalibration,
     calibrate_sol_attn,
+    disable_sol_attn,
     enable_sol_attn,
     profile_sol_attn,
 )
@@ -108,6 +110,20 @@ def test_the_manuals_example_calibrates_both_transformers_from_a_few_calls(tmp_p
     enable_sol_attn(pipeline, calibration=blind)
     with pytest.raises(ValueError, match="do not tell which"):
         enable_sol_attn(second, calibration=blind)
+
+
+def test_a_model_that_a_pipeline_has_run_can_be_saved_and_keeps_nothing_of_an_earlier_switch():
+    run = small()
+    pipeline, request = pipeline_of(run)
+    calibration = calibrate_sol_attn(pipeline, lambda: pipeline(**request), error=0.2)
+    assert b"jitattn" not in pickle.dumps(run.model)
+    enable_sol_attn(pipeline, calibration=calibration, dense_share=0, keep_order=2)
+    pipeline(**request)
+    saved, sparse = pickle.dumps(run.model), run()
+    disable_sol_attn(pipeline)
+    assert b"jitattn" not in pickle.dumps(run.model)
+    run.model = pickle.loads(saved)
+    assert torch.equal(run(), sparse)
 
 
 def test_a_layer_that_was_not_measured_stays_dense():

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from diffusers.hooks import HookRegistry, ModelHook
+from diffusers.hooks import HookRegistry
 from torch import Tensor, nn
 
 from jitattn.integrations._shared.video.orders import KeptOrders
@@ -74,14 +74,18 @@ class Clock:
         self.tally.end_run()
 
 
-class _Restart(ModelHook):
-    """A pipeline that finishes a video resets the stateful hooks of all its transformer's modules."""
+class _Restart(HookRegistry):
+    """A pipeline that finishes a video resets the registries of all its transformer's modules.
 
-    _is_stateful = True
+    It holds no hook, since those cannot be pickled.
+    """
 
-    def reset_state(self, module: _Watch) -> nn.Module:
-        module.clock.end_run()
-        return module
+    def __init__(self, watch: _Watch) -> None:
+        super().__init__(watch)
+        self.clock = watch.clock
+
+    def reset_stateful_hooks(self, recurse: bool = True) -> None:
+        self.clock.end_run()
 
 
 def _inputs(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> models.Inputs:
@@ -121,18 +125,7 @@ class _Watch(nn.Module):
             entry.register_forward_pre_hook(self.begin_pass, with_kwargs=True),
             exit.register_forward_hook(self.end_pass),
         ]
-        self._hook_restart()
-
-    def _hook_restart(self) -> None:
-        HookRegistry.check_if_exists_or_initialize(self).register_hook(_Restart(), _WATCH)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without diffusers' hook, whose closures cannot be pickled."""
-        return {name: x for name, x in vars(self).items() if name not in ("forward", "_diffusers_hook")}
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        super().__setstate__(fields)
-        self._hook_restart()
+        self._diffusers_hook = _Restart(self)
 
     @torch.compiler.disable
     def note_inputs(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -197,6 +190,8 @@ def detach(model: nn.Module) -> None:
         for handle in watch.handles:
             handle.remove()
         delattr(model, _WATCH)
+        if (hooks := getattr(model, "_diffusers_hook", None)) is not None:
+            hooks.invalidate_child_registries_cache()  # which would keep the watch, even in a saved model
         if vars(model).get(_RESET) == watch.clock.end_run:
             delattr(model, _RESET)
         watch.clock.end_run()
