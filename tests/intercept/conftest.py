@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="session")
 def _zygote():
-    environment = support.environment(CUTE_DSL_ARCH="sm_90a", CUDA_VISIBLE_DEVICES="")
+    environment = support.environment(CUTE_DSL_ARCH="sm_90a", CUDA_VISIBLE_DEVICES="", PYTHONSAFEPATH=None)
     environment = {name: value for name, value in environment.items() if not name.startswith("JITATTN_")}
     command = [sys.executable, str(HERE / "zygote.py")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -54,7 +54,8 @@ def test_an_unmodified_program_and_its_children(write, tmp_path):
         """,
     )
     options = ("--cache-dir", "relative", "--record", "recording")
-    result = support.run(*RUN, *options, sys.executable, program, cwd=tmp_path, CUTE_DSL_ARCH="sm_90a")
+    variables = {"CUTE_DSL_ARCH": "sm_90a", "PYTHONSAFEPATH": None}
+    result = support.run(*RUN, *options, sys.executable, program, cwd=tmp_path, **variables)
     assert (result.code, result.out) == (0, ""), result.err
     heading, row = (line.split() for line in result.err.splitlines()[-2:])
     assert (heading[-4:], row[:4]) == (["hits", "misses", "uncached", "seconds"], ["library", "2", "2", "0"])
