@@ -14,6 +14,7 @@ import engine_models
 import pytest
 import torch
 from ops.oracles import _heads_attention
+from servers import LOOPBACK
 from stand_ins import StandIn
 
 import jitattn
@@ -33,7 +34,7 @@ def require(engine, *compiled, **environment):
     if not importlib.util.find_spec(engine):
         pytest.skip(f"no {engine}", allow_module_level=True)
     sys.meta_path[:0] = map(StandIn, compiled)
-    os.environ.update(environment, TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(environment, TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1", **LOOPBACK)
     if DEVICE == "cpu":
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 

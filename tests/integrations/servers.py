@@ -19,6 +19,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 PATIENCE = 600  # seconds
+# Otherwise each engine looks for the host's outer address, and its processes listen there.
+LOOPBACK = dict.fromkeys(["VLLM_HOST_IP", "SGLANG_HOST_IP"], "127.0.0.1")
+LOOPBACK |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
 FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
 # A sparse indexer selects 2,048 tokens, so a prompt is longer than that.
 LONG, SIZES = 2300, {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 16}
@@ -38,7 +41,7 @@ class Server(contextlib.AbstractContextManager):
         command = [sys.executable, *map(str, command), "--host", "127.0.0.1", "--port", str(self.port)]
         with log.open("w") as file:
             self.process = subprocess.Popen(
-                command, env=environment, stdout=file, stderr=file, process_group=0
+                command, env=LOOPBACK | environment, stdout=file, stderr=file, process_group=0
             )
 
     def __exit__(self, *error):
