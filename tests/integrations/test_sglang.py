@@ -477,6 +477,15 @@ def test_an_encoder_gets_its_prompts_whole(resolve, tmp_path, name):
     assert ours.disable_radix_cache == (ours.chunked_prefill_size == -1) == (kind == "bert")
 
 
+def test_an_encoder_of_an_unknown_name_must_get_its_prompts_whole(resolve):
+    layer = RadixAttention(HEADS, 64, SCALE, 2, 0, attn_type=AttentionType.ENCODER_ONLY)
+    whole = {"disable_radix_cache": True, "chunked_prefill_size": -1}
+    plain_runner(resolve("llama", **dict.fromkeys(CHAIN), **whole), 16, layer, None)
+    for flag, value in whole.items():
+        with pytest.raises(ValueError, match="an encoder without --disable-radix-cache"):
+            plain_runner(resolve("llama", **dict.fromkeys(CHAIN), **{flag: value}), 16, layer, None)
+
+
 @pytest.mark.parametrize(("kind", "graphs"), [("deepseek_v3", "disabled"), ("llama", "breakable")])
 def test_prefill_graphs_are_off_for_dense_mla(resolve, kind, graphs):
     """SGLang's CPU engine has none, so the default of a GPU is declared just before our step."""

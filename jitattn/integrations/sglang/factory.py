@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from sglang.srt.configs.model_config import is_deepseek_dsa
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import attention_backends, get_exec
+from sglang.srt.runtime_context import attention_backends, get_exec, get_memory, get_schedule
 
 from jitattn.integrations._shared.preload import preload_kinds
 from jitattn.integrations.sglang import dcp
@@ -54,12 +54,15 @@ def _backend(runner: Any, **drafting: Any) -> Any:
 def _check(runner: Any, layers: list[Any]) -> None:
     config, cache = runner.model_config, runner.kv_cache_dtype
     latent, pages = layers * runner.use_mla_backend, (64,) if _is_sparse(runner) else PAGE_SIZES
+    in_parts = not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or 0) > 0
+    encoder = not config.is_encoder_decoder and any(x.attn_type != AttentionType.DECODER for x in layers)
     unserved = {
         f"a KV cache of {cache} for {config.dtype}": cache not in (config.dtype, torch.float8_e4m3fn),
         f"this MLA with a --page-size outside {sorted(pages)}": latent and runner.page_size not in pages,
         "cross attention with a --page-size above 1": config.is_encoder_decoder and runner.page_size > 1,
         "a --page-size that does not divide the local chunks": any(x.use_irope for x in layers)
         and (config.attention_chunk_size or 0) % runner.page_size,
+        "an encoder without --disable-radix-cache and --chunked-prefill-size -1": encoder and in_parts,
         "a window from the prompt's start": any(x.window_anchor_at_start for x in layers),
         "a window that spares the prompt": getattr(runner, "prefill_aware_swa", False),
         "a temperature that depends on the position": any(x.xai_temperature_len > 0 for x in layers),

@@ -207,7 +207,7 @@ def _keep_prompts_whole(server_args: Any) -> None:
     """An encoder's tokens see those after them, so a cached prefix or a chunk would give wrong states."""
     given, config = resolved_view(server_args), model_config_of(server_args)
     encoder = config.embedding_model_spec.bidirectional_attention or any(
-        family in config.hf_config.architectures[0] for family in ("Bert", "Roberta")
+        family in config.hf_config.architectures[0] for family in ("Bert", "Roberta", "Bidirectional")
     )
     if encoder and not (given.disable_radix_cache and given.chunked_prefill_size == -1):
         declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
