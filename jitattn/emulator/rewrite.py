@@ -16,6 +16,19 @@ _LANE_BYTES = 512 * 4  # of tcgen05.cu's tensor memory
 _SCRATCH = ".reg .b32 %e<6>; .reg .b64 %ew; .reg .pred %ep;"
 _STATEMENT = re.compile(r"(?:(?<=[\s{;:])@(!?)(%?\w+)\s+)?(?<![\w.$%])([a-z]\w*\.[\w.:]+)\s*([^;]*);")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
+_ENTRY = re.compile(r"\.entry\s[^{]*\{")
+# A block starts by filling its shared memory, past the system's kilobyte, or it would find an earlier
+# launch's values there. The word is NaN in each type of float, and a large integer.
+_POISON = """
+mov.u32 %e0, %tid.z; mov.u32 %e1, %ntid.z;
+mov.u32 %e2, %tid.y; mov.u32 %e3, %ntid.y; mad.lo.u32 %e0, %e0, %e3, %e2; mul.lo.u32 %e1, %e1, %e3;
+mov.u32 %e2, %tid.x; mov.u32 %e3, %ntid.x; mad.lo.u32 %e0, %e0, %e3, %e2; mul.lo.u32 %e1, %e1, %e3;
+mov.u32 %e2, %cluster_ctarank; mad.lo.u32 %e2, %e2, 0x1000000, 1024;
+mov.u32 %e3, %dynamic_smem_size; shr.u32 %e3, %e3, 2;
+emu_fill: setp.lt.u32 %ep, %e0, %e3; mad.lo.u32 %e4, %e0, 4, %e2; add.u32 %e0, %e0, %e1;
+@%ep st.shared.b32 [%e4], 0x7fff7fff; @%ep bra emu_fill;
+fence.proxy.async; barrier.sync 0;
+"""
 
 Match = re.Match[str]
 
@@ -205,4 +218,5 @@ def rewrite(ptx: str, runtime: str) -> str:
     _, header_end, body = re.sub(r"//.*", "", waits.number(ptx.rstrip("\0"))[0]).partition(".address_size 64")
     if not header_end:
         raise ValueError("ptx is not a module with 64-bit addresses")
-    return runtime + _STATEMENT.sub(_replace, body)
+    body = _STATEMENT.sub(_replace, body)
+    return runtime + _ENTRY.sub(lambda entry: f"{entry[0]} {{ {_SCRATCH} {_POISON} }}", body)

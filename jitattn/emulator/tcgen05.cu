@@ -11,7 +11,7 @@ typedef unsigned long long u64;
   if (!(condition)) emu_state.logs ? say("fault: %s\n", (u64)fault) : fail(fault, __LINE__)
 
 // A group holds a slot while it has tensor memory. Two blocks on each of 132 SMs never wait for each other's.
-enum { LANES = 128, COLUMNS = 512, SLOTS = 288 / GROUP, QUEUE = 256, LINES = 1024 };
+enum { LANES = 128, COLUMNS = 512, SLOTS = 288 / GROUP, QUEUE = 256, LINES = 1024, LAGS = 8 };
 enum { AT_ISSUE, AT_COMMIT, AT_WAIT };  // the mode: when an MMA runs, from the earliest legal moment to the last
 enum { F16, F8, COPY, COMMIT };
 enum { LOADS, STORES };
@@ -32,6 +32,7 @@ struct __align__(16) Memory {
   volatile u32 poisoners[2];  // a bit for each warp that has any
   volatile u32 owned;         // a bit for each 32 columns
   volatile u32 users;         // a bit for each warp that has allocated, accessed or multiplied
+  u32 lags;                   // the waits that its laggard has passed
 };
 struct __align__(16) Slot {
   Memory of[GROUP];
@@ -245,7 +246,7 @@ API void emu_alloc(u32 result, u32 count) {
   for (u32 e = lane(); e < LANES * count; e += 32) m.cells[e / count][column + e % count] = ~0u;  // NaN
   __syncwarp();
   if (lane() == 0) {
-    m.owned = m.owned | span(column, count), m.users = 1u << warp();
+    m.owned = m.owned | span(column, count), m.users = 1u << warp(), m.lags = 0;
     meet(s, [&] { s.idle = 0; });
     *(u32*)__cvta_shared_to_generic(result) = column;
   }
@@ -483,6 +484,17 @@ LOCAL __noinline__ void dawdle() {
     pause(QUIET_NS / 2);
 }
 
+// With late MMAs, one warp of each group lags: after its first waits, all others go as far as they can without it.
+// The groups take the warps in turn, from the last one of the last block.
+LOCAL __noinline__ void lag() {
+  Slot& s = slot();
+  const u32 warps = blockDim.x * blockDim.y * blockDim.z / 32, turn = block() / GROUP;
+  if (warp() != warps - 1 - turn / GROUP % warps || rank() % GROUP != GROUP - 1 - turn % GROUP) return;
+  if (!__any_sync(~0u, lane() == 0 && s.owner == identity() && own(s).lags++ < LAGS)) return;
+  for (const u64 start = now(); since(start) < 2 * LATE_NS || (s.owner == identity() && since(s.busy) < 2 * LATE_NS);)
+    pause(QUIET_NS / 2);
+}
+
 // After a try_wait on `barrier`: whether the wait is over. If not, help with the queue. Late MMAs run only while the
 // group is quiet, so that each warp that can go on without them has done so.
 API u64 emu_poll(u32 number, u32 barrier, u32 done) {
@@ -494,6 +506,7 @@ API u64 emu_poll(u32 number, u32 barrier, u32 done) {
   if (whole_warp ? __any_sync(~0u, done) : done) {
     // A warp that keeps out of tensor memory has waited in order to bring data.
     if (emu_state.mode == AT_ISSUE && !(own(s).users >> warp() & 1)) dawdle();
+    if (emu_state.mode == AT_WAIT && whole_warp) lag();
     sync(whole_warp);
     return done;
   }

@@ -106,6 +106,18 @@ def test_what_blackwell_adds_beside_tcgen05_assembles_or_says_why():
         assemble(KERNEL.format("redux.sync.max.f32 %r0, %r1, -1;"), "sm_90a")
 
 
+def test_each_kernel_starts_by_poisoning_shared_memory():
+    text = rewrite(
+        ".address_size 64 .func f() { ret; } .entry a() .maxntid 32 { ret; } .entry b() { ret; }", ""
+    )
+    bodies = [body for body, _ in re.findall(r"\(\)(.*?)(ret;)", text, re.DOTALL)]
+    assert [bool(re.search(r"st\.shared.*barrier\.sync", x, re.DOTALL)) for x in bodies] == [
+        False,
+        True,
+        True,
+    ]
+
+
 def test_no_parameter_of_a_call_is_named_like_a_global_which_the_assembler_would_read_instead():
     from jitattn.emulator.image import runtime
 

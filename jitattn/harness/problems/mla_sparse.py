@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import cycle, islice, product
 from typing import Any
 
 import torch
@@ -33,6 +33,10 @@ _STRICT_PREFILL = Limits(8e-4, 3.01 / 128, 7e-6), Limits(1e-6, 2.01 / 65536, 1e-
 def _strays(count: int, *shape: int, device: str) -> Tensor:
     """Indices of which a few are out of range on either side."""
     return torch.randint(-count // 20, count + count // 20, shape, dtype=torch.int32, device=device)
+
+
+def _at_rows(lengths: Tensor | None, rows: Any) -> Tensor | None:
+    return None if lengths is None else lengths[rows]
 
 
 def _quantised(keys: Tensor, kv_format: str) -> Tensor:
@@ -107,18 +111,20 @@ class Decode(Sparse):
         pages = (x.unflatten(0, (-1, _PAGE_SIZE)) for x in self.keys(device))
         return torch.cat([_quantised(x, kv_format) for x in pages]), self.indices(device)
 
+    def _in_turn(self, lengths: list[int], device: str) -> Tensor:
+        return ints(list(islice(cycle(lengths), self.batch)), device)
+
     def make(self, device: str) -> Problem:
         q = torch.randn(self.batch, self.tokens, self.heads, self.head_dim, device=device)
         q, scale, rows = q.clamp(-1, 1).bfloat16(), self.head_dim**-0.55, spread(self.batch, SAMPLED)
         extra_format = DEFAULTS[self.head_dim] if self.kv_format == "auto" else self.kv_format
         main_format = extra_format.removesuffix("_FP4")
-        lengths = ints([self.topk, 0, 70], device) if self.lengths else None
+        lengths = self._in_turn([self.topk, 0, min(70, self.topk)], device) if self.lengths else None
         pools, sink = [(*self._pool(main_format, device), lengths)], self.sink(device)
         if self.lengths:
             extra = _quantised(0.1 * torch.randn(50, 6, 1, self.head_dim, device=device), extra_format)
-            pools.append(
-                (extra, _strays(300, 3, self.tokens, 100, device=device), ints([37, 0, 100], device))
-            )
+            strays = _strays(300, self.batch, self.tokens, 100, device=device)
+            pools.append((extra, strays, self._in_turn([37, 0, 100], device)))
         elif self.extra_topk:
             pools.append((*replace(self, topk=self.extra_topk)._pool(extra_format, device), None))
         names = ("indices", "topk_length", "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
@@ -132,7 +138,7 @@ class Decode(Sparse):
             return partial(module.flash_mla_with_kvcache, *call, attn_sink=sink, **options)
 
         def answer() -> tuple[Tensor, Tensor]:
-            sampled = [(keys, indices[rows], counts) for keys, indices, counts in pools]
+            sampled = [(keys, indices[rows], _at_rows(counts, rows)) for keys, indices, counts in pools]
             return reference.sparse_decode(q[rows], sampled, scale, sink, main_format, interleaved=True)
 
         out, lse = _STRICT_DECODE if self.strict else _LOOSE
@@ -159,7 +165,8 @@ class Prefill(Sparse):
             return partial(module.flash_mla_sparse_fwd, q, kv, indices, scale, VALUE_DIM, sink, lengths)
 
         def answer() -> list[Tensor]:
-            out, *logs = reference.sparse_prefill(q[rows], kv, indices[rows], scale, sink, lengths)
+            sample = (q[rows], kv, indices[rows], scale, sink, _at_rows(lengths, rows))
+            out, *logs = reference.sparse_prefill(*sample)
             return [out, *(x * math.log2(math.e) for x in logs)]
 
         def as_pages_of_one(fa3: Any) -> Call:

@@ -14,6 +14,7 @@ from jitattn.harness import problems
 from jitattn.harness.problem import Cases
 from jitattn.harness.problems.attention import evenly
 from jitattn.harness.problems.paged_attention import Step
+from jitattn.ops.mla.config import PAGE_SIZES
 from jitattn.ops.sol_attn.config import BLOCK
 from jitattn.runtime import registry
 
@@ -21,11 +22,13 @@ _LONG = 6001  # keys, which are cut into splits when there is little else to do
 _CONTEXTS = (701, 0, 64, 17, 333)
 _WINDOW = (200, 2)
 _SMALL_PAGE, _LARGE_PAGE = 4, 128  # the one is gathered, and the other loaded by TMA
+_MLA_TILE_KEYS = 64
 _IMAGE = 29
 _FEW_VALID = 150
 _SECOND_POOL = 70
 _SHORT_CONTEXT = 1024
 _SINK_END = 230
+_EARLIER = 77
 _DEAD_ROWS = 5
 
 Kinds = Iterator[tuple[str, Any]]
@@ -39,6 +42,12 @@ def _contexts(requests: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield f"contexts from {drawn[0]}", drawn
 
 
+def _other_pages(usual: Any, small: int, tile_keys: int) -> tuple[Any, str]:
+    """A class of shape has every size of page, and a kernel loads small and large ones differently."""
+    size = _LARGE_PAGE if usual.page_size < tile_keys else small
+    return replace(usual, page_size=size), f", pages of {size}"
+
+
 def _attention(usual: Any) -> Kinds:
     """One request has half of the tokens, and the last of three or more has none."""
     count, tokens = len(usual.queries), sum(usual.queries)
@@ -48,24 +57,24 @@ def _attention(usual: Any) -> Kinds:
     for name, contexts in _contexts(count):
         yield name, replace(usual, lengths=tuple(map(sum, zip(contexts, usual.queries, strict=True))))
     few = replace(usual, lengths=tuple(islice(cycle(_CONTEXTS), count)))
+    other, pages = _other_pages(few, _SMALL_PAGE, _LARGE_PAGE) if isinstance(usual, Step) else (few, "")
     if usual.image:  # which needs a key for each query
-        whole = replace(few, lengths=tuple(map(max, few.lengths, usual.queries)))
-        yield "window, sinks", replace(whole, window=(_WINDOW[0], -1), sinks=True)
-        yield "trees", replace(whole, image=0, trees=True)
+        whole = tuple(map(max, few.lengths, usual.queries))
+        yield "window, sinks", replace(few, lengths=whole, window=(_WINDOW[0], -1), sinks=True)
+        yield f"trees{pages}", replace(other, lengths=whole, image=0, trees=True)
         return
     yield "fewer keys than queries, window, sinks", replace(few, window=_WINDOW, sinks=True)
-    if not isinstance(usual, Step):
-        yield "not causal", replace(few, causal=False)
-        return
-    other_size = _LARGE_PAGE if usual.page_size < _LARGE_PAGE else _SMALL_PAGE
-    yield f"not causal, pages of {other_size}", replace(few, causal=False, page_size=other_size)
-    if count == 1 or queries[1] >= _DEAD_ROWS:
+    yield f"not causal{pages}", replace(other, causal=False)
+    if isinstance(usual, Step) and (count == 1 or queries[1] >= _DEAD_ROWS):
         yield "new keys, blocks, dead rows", replace(few, blocks=True)
 
 
 def _dense_mla(usual: Any) -> Kinds:
     for name, contexts in _contexts(usual.batch):
-        yield name, replace(usual, lengths=tuple(n and max(n, usual.tokens) for n in contexts), late=True)
+        usual = replace(usual, lengths=tuple(n and max(n, usual.tokens) for n in contexts), late=True)
+        yield name, usual
+    other, pages = _other_pages(usual, min(PAGE_SIZES), _MLA_TILE_KEYS)
+    yield name + pages, other
 
 
 def _sparse_mla(usual: Any) -> Kinds:
@@ -74,12 +83,14 @@ def _sparse_mla(usual: Any) -> Kinds:
     few = replace(usual, valid=min(_FEW_VALID, usual.topk), sinks=False)
     yield "few valid, no sinks, in decode two pools", replace(few, extra_topk=min(_SECOND_POOL, usual.topk))
     yield "hardly any valid", replace(usual, fresh=True)
+    yield "lengths, in decode indices out of range", replace(usual, lengths=True)
 
 
 def _sol_attn(usual: Any) -> Kinds:
     usual = replace(usual, tokens=usual.tokens - 3 * (usual.tokens % BLOCK == 0), late=True)
     yield "smooth", usual
     yield "scattered, sink", replace(usual, smooth=0, sink=usual.tokens >= _SINK_END)
+    yield "an order, more keys than queries", replace(usual, calibrated=True, earlier=_EARLIER)
 
 
 _KINDS: dict[str, Callable[[Any], Kinds]] = {
