@@ -249,7 +249,7 @@ class SoftmaxWarp:
 
     def _clear(self, tile: int, column: Any, columns: int) -> None:
         for first in range(0, columns, 32):
-            tcgen05.store(self.base + self.plan.output(tile, column) + first, [Float32(0)] * 16)
+            tcgen05.store_a(self.base + self.plan.output(tile, column) + first, [Int32(0)] * 16)
 
     def _store(self, probabilities: list[Int32]) -> None:
         tcgen05.store_a(self.base + self.plan.buffer(self.count[0]), probabilities)
@@ -258,9 +258,9 @@ class SoftmaxWarp:
     def _rescale(self, tile: int, factors: list[Float32]) -> None:
         if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
             _wait(self.at, _ADDED, self.count[0] - 1)
-            for column in cutlass.range(0, self.plan.columns, 64, unroll=1):
+            for column in cutlass.range(0, self.plan.columns, 32, unroll=1):
                 at = self.base + self.plan.output(tile, column)
-                tcgen05.store(at, fragments.scaled(tcgen05.load(at, 64), factors))
+                tcgen05.store(at, fragments.scaled(tcgen05.load(at, 32), factors))
 
     def _end(self) -> None:
         tcgen05.signal(_barrier(self.at, _WEIGHED, self.count[0]))

@@ -20,8 +20,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..common import barriers, memory, ptx
+from ..common.hardware import thread_index
 from ..common.ptx import emit, guarded, operand_list
-from ..common.typing import Condition, Index, Register, SharedAddress, Word
+from ..common.typing import Condition, Index, Register, SharedAddress
 from .panels import DESCRIPTOR_HIGH, Shared
 
 TensorAddress: TypeAlias = Int32
@@ -100,17 +101,29 @@ def load(at: TensorAddress, columns: int) -> list[Float32]:
 
 
 def store(at: TensorAddress, values: Sequence[Float32]) -> None:
-    """The inverse of `load`."""
-    _store(f"16x256b.x{len(values) // 4}", at, values)
+    """The inverse of `load`, for rare paths.
+
+    No kernel known to be right stores that layout to the upper 16 lanes, so it goes by way of `store_a`'s:
+    of eight columns, lane t of four trades 2t and 2t + 1 for t and t + 4.
+    """
+    lane = thread_index()
+    source, is_low, is_even = (lane & 1) * 2 + (lane >> 1 & 1), (lane & 2) == 0, (lane & 1) == 0
+
+    def traded(x: Float32, y: Float32) -> tuple[Register, Register]:
+        first = ptx.shuffle(ptx.select(is_low, x, y), source, width=4)
+        second = ptx.shuffle(ptx.select(is_low, y, x), source ^ 2, width=4)
+        return ptx.select(is_even, first, second), ptx.select(is_even, second, first)
+
+    words: list[Register] = []
+    for i in range(0, len(values), 4):
+        upper, lower = traded(*values[i : i + 2]), traded(*values[i + 2 : i + 4])
+        words += [upper[0], lower[0], upper[1], lower[1]]
+    store_a(at, words)
 
 
-def store_a(at: TensorAddress, words: Sequence[Word]) -> None:
+def store_a(at: TensorAddress, words: Sequence[Register]) -> None:
     """16 rows of a left operand, from mma.sync's A fragments. Each step of a product takes 8 columns."""
-    _store(f"16x128b.x{len(words) // 2}", at, words)
-
-
-def _store(shape: str, at: TensorAddress, words: Sequence[Register]) -> None:
-    text = f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {operand_list(1, len(words))};"
+    text = f"tcgen05.st.sync.aligned.16x128b.x{len(words) // 2}.b32 [$0], {operand_list(1, len(words))};"
     emit(f"{text} tcgen05.wait::st.sync.aligned;", at, *words)
 
 

@@ -1,11 +1,12 @@
 """Drops each wait of the tcgen05 kernels in turn, and tells whether the inputs of admission catch that.
 
-    python tests/emulator/drop_waits.py [OPERATOR[:CONFIG]]...
+    python tests/emulator/drop_waits.py [--only PATTERN] [OPERATOR[:CONFIG]]...
 
 It needs a Hopper GPU. A wait is named by the lines that emit it. The forms of tcgen05 that ran are printed
 too. A dropped wait may take a CUDA context along, so kernels run in forks of this process, which has none.
 """
 
+import argparse
 import ctypes
 import functools
 import linecache
@@ -108,16 +109,16 @@ class Fork:
         self.process.join()
 
 
-def source(name):
-    """The kind of a wait, and its nearest callers in a kernel."""
+def source(name, callers=None):
+    """The kind of a wait, and its callers in a kernel, the nearest first."""
     places = [x.split(":") for x in dict.fromkeys(name.split()) if not x.startswith(("common/", "mma/"))]
     lines = (
-        f"{x}:{n} {linecache.getline(str(KERNELS / x), int(n)).strip()[:60]}" for x, n in places[:CALLERS]
+        f"{x}:{n} {linecache.getline(str(KERNELS / x), int(n)).strip()[:60]}" for x, n in places[:callers]
     )
     return f"{'mbarrier' if 'common/barriers' in name else 'tcgen05.wait'} at {' < '.join(lines)}"
 
 
-def lines_of(op, config):
+def lines_of(op, config, only):
     fork = Fork(op, config)
     logs = fork.ask("survey")
     fork.settled = set(logs)
@@ -144,16 +145,21 @@ def lines_of(op, config):
 
     for wait, name in sorted(set(re.findall(r"wait (\d+): (.*)", text)), key=lambda pair: pair[1]):
         cases = [case for case, log in logs.items() if f"reached: {wait}" in log.splitlines()]
-        yield f"{verdict(wait, cases)}: {source(name)}"
+        if re.search(only, source(name)):
+            yield f"{verdict(wait, cases)}: {source(name, CALLERS)}"
     fork.end()
 
 
-def main(*targets):
-    for op, _, chosen in (each.partition(":") for each in targets or registry.built_in()):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("targets", nargs="*", metavar="OPERATOR[:CONFIG]")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="drop the waits whose lines match it")
+    options = parser.parse_args()
+    for op, _, chosen in (each.partition(":") for each in options.targets or registry.built_in()):
         for config in [chosen] if chosen else registry.find(op).emulated_names(PAIRING):
-            for line in lines_of(op, config):
+            for line in lines_of(op, config, options.only):
                 print(f"{op}:{config}: {line}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
