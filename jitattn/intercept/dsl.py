@@ -37,6 +37,9 @@ Binaries = dict[str, tuple[Any, Any]]  # the type and the value of each global t
 CUDA_MAJORS = (12, 13)
 _EXPORT = {"format": "o", "opt_level": 3, "enable_pic": True}  # how the DSL asks for an object to run
 _DIAGNOSTICS = ("collect_compiler_diagnostics", "remark_output", "warnings_as_errors")
+# CPython keeps frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses a chunk's end, as
+# a deep trace does thousands of times. A frame this large gets a chunk of 1 MiB, with room for all below it.
+_FRAME_SLOTS = 2**16
 
 
 class Listener(Protocol):
@@ -167,6 +170,7 @@ def install(scope: Callable[[object], AbstractContextManager[Listener | None]]) 
             return _NoEngine()
         return make_engine(self, module, *args, **kwargs)
 
+    _compile.__code__ = _compile.__code__.replace(co_stacksize=_FRAME_SLOTS)
     CompileCallable._compile = functools.update_wrapper(_compile, compile_function)
     Compiler.compile = functools.update_wrapper(compile, compile_module)
     _aot_support.export_module_to_bytes = functools.update_wrapper(export_module_to_bytes, export)

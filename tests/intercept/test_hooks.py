@@ -87,6 +87,24 @@ def test_the_garbage_collector_runs_seldom_in_a_trace_and_keeps_its_settings(sho
     assert shown(code)[0] == [100_000, [700, 7], 0, [0, 7], 100_000, [5, 7], 100_000, [700, 7]]
 
 
+def test_calls_at_any_depth_of_a_trace_map_no_memory(shown):
+    code = """
+        import resource
+        def descend(depth):
+            for _ in range(1000):
+                (lambda: None)()
+            return depth and descend(depth - 1)
+        faults = []
+        @cute.jit
+        def store(x: cute.Tensor):
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+            descend(500)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        result_of(store)
+        show(faults[1] - faults[0])"""
+    assert shown(code)[0] < 500
+
+
 def test_a_target_that_links_files_is_not_cached(shown):
     code = """
         from jitattn.intercept import dsl
