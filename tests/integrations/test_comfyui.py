@@ -155,7 +155,7 @@ def test_a_mask_is_served_if_it_only_hides_padding(kind, seen):
 
 @pytest.fixture(scope="module")
 def comfy(tmp_path_factory):
-    """ComfyUI on the CPU, with its models and custom nodes in a new folder, and the node installed there."""
+    """ComfyUI, on the GPU if there is one, with its models and custom nodes in a new folder."""
     if not (checkout := os.environ.get("COMFYUI")):
         pytest.skip("COMFYUI names no checkout")
     base = tmp_path_factory.mktemp("comfyui")
@@ -164,9 +164,8 @@ def comfy(tmp_path_factory):
         main(["comfyui", str(base)])
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(checkout)
-        patch.setattr(
-            sys, "argv", ["main.py", "--cpu", "--use-pytorch-cross-attention", "--base-directory", str(base)]
-        )
+        options = ["--use-pytorch-cross-attention", "--base-directory", str(base)]
+        patch.setattr(sys, "argv", ["main.py", *options] + ["--cpu"] * (not torch.cuda.is_available()))
         import comfy.options
 
         comfy.options.enable_args_parsing()
@@ -204,7 +203,9 @@ def small(comfy, name, dtype=torch.bfloat16, **config):
             weight.data.fill_(0 if key.endswith("bias") else 1.5)
         else:
             weight.data.normal_(std=weight[0].numel() ** -0.5)
-    return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+    return comfy.model_patcher.ModelPatcher(
+        model, comfy.model_management.get_torch_device(), torch.device("cpu")
+    )
 
 
 def wan(comfy, **config):
@@ -425,7 +426,7 @@ def test_int8_changes_a_sample_a_little_unless_heads_are_of_64(comfy, seen, head
 @pytest.mark.parametrize("skip_reshape", [False, True])
 def test_each_layout_of_comfyuis_attention(comfy, skip_reshape, skip_output_reshape):
     torch.manual_seed(0)
-    q, k, v = torch.randn(3, 2, VIDEO, 3, 128, dtype=torch.bfloat16)
+    q, k, v = torch.randn(3, 2, VIDEO, 3, 128).to(comfy.model_management.get_torch_device(), torch.bfloat16)
     model = patched(wan(comfy, num_layers=1), sink_start=64, sink_tokens=70)
     attention, results = comfy.ldm.modules.attention.optimized_attention, []
 

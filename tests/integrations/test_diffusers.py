@@ -195,6 +195,24 @@ def test_blocks_compile_whole_and_share_their_graphs():
     assert backend.frame_count == 1
 
 
+@pytest.mark.gpu
+def test_cuda_graphs_replay_neither_a_dense_step_nor_a_setting():
+    run = Wan("cuda")
+    torch.compiler.reset()
+    run.model.compile_repeated_blocks(fullgraph=True, mode="reduce-overhead")
+    for tau in (None, 0.5, 2.0, None):
+        if tau is None:
+            disable_sol_attn(run.model)
+        else:
+            enable_sol_attn(run.model, dense_steps=2, tau=tau)
+        steps = (900, 800, 700, 600, 500)  # enough to warm up, record and replay
+        with torch.compiler.set_stance("force_eager"):
+            expected = [run(timestep) for timestep in steps]
+        for timestep, each in zip(steps, expected, strict=True):
+            torch.compiler.cudagraph_mark_step_begin()
+            assert error(run(timestep), each) < 3 * ROUNDING
+
+
 def test_compiled_dense_steps_run_on_the_chosen_backend(monkeypatch):
     run, chosen, dispatch = Wan(), [], integration.dispatch_attention_fn
     monkeypatch.setattr(
