@@ -5,6 +5,7 @@
   tile.
 - Warps 8 to 11 (96 registers) load: see `producer`. Warp 12 (64 registers) issues the products, and
   warps 14 and 15 widen an FP8 cache: see `Specialised.widen`.
+- With one tile, the softmax has 160 registers and the producer keeps its 128, or it would spill.
 - Shared memory: Q, and a ring that K and V tiles take in turn, in up to 224 KiB.
 - Tensor memory: the outputs and two tiles of scores; see `attention.sm100`.
 
@@ -78,10 +79,11 @@ class AttentionSm100(Specialised):
                 if warp >= _WIDENER:
                     self.widen()
         elif warp >= self.producer_warp:
-            cute.arch.setmaxregister_decrease(96)
+            if cutlass.const_expr(self.plan.row_tiles > 1):
+                cute.arch.setmaxregister_decrease(96)
             Producer(self, batch, keys, box, PipelineState.start()).run(maps)
         else:
-            cute.arch.setmaxregister_increase(176)
+            cute.arch.setmaxregister_increase(176 if self.plan.row_tiles > 1 else 160)
             mine = SoftmaxWarp.start(self.plan, self.smem["steps"], base, warp)
             self.attend(mine, fragments.tensor_memory_row(warp), batch, keys, scores, results)
 
