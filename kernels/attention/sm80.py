@@ -142,20 +142,18 @@ class Mainloop:
         )
         return (warp & (tiling.row_warps - 1)) * tiling.warp_rows, Int32(first_key)
 
-    def run(self, source: Source) -> tuple[cute.Tensor, Softmax]:
-        """Attend to all of the source's keys."""
-        rO, softmax = self.start()
-        self.add_keys(source, rO, softmax)
-        self.finish(rO, softmax)
-        return rO, softmax
-
     def start(self) -> tuple[cute.Tensor, Softmax]:
         return ptx.registers(self.rows * self.columns // 4, Float32, 0.0), self.softmax.start(self.rows)
 
     @cute.jit
-    def add_keys(self, source: Source, rO: cute.Tensor, softmax: Softmax) -> None:
+    def add_keys(
+        self, source: Source, rO: cute.Tensor, softmax: Softmax, loading: cutlass.Constexpr = False
+    ) -> None:
+        """Attend to all of the source's keys. They are `loading` if the caller has called `start_loads`."""
         first_row, first_key = self.warp_origin()
         sQ = self.ring.tile(0) + self.q_offset + first_row * 128
+        if cutlass.const_expr(not loading):
+            self.start_loads(source)
         rQ = self._prologue(source, sQ)
         rS = ptx.registers(self.rows * self.tiling.warp_keys // 4, Float32)
         state = PipelineState.start()
@@ -197,8 +195,8 @@ class Mainloop:
         if not self.tma:
             cute.arch.cp_async_commit_group()
 
-    def _prologue(self, source: Source, sQ: Int32) -> list[Int32]:
-        """Fill the ring, and return the part of Q that stays in registers."""
+    def start_loads(self, source: Source) -> None:
+        """Of Q, and of the tiles that fit beside it."""
         q_full = self.ring.barrier("full", self.tiling.stages)
         if self.tma:
             thread = cute.arch.thread_idx()[0]
@@ -207,8 +205,11 @@ class Mainloop:
         source.load_queries(self.ring.tile(0) + self.q_offset, q_full)
         self._commit()
         self._fill(source, range(self.tiles_beside_q))
+
+    def _prologue(self, source: Source, sQ: Int32) -> list[Int32]:
+        """Fill the rest of the ring, and return the part of Q that stays in registers."""
         if self.tma:
-            barriers.wait(q_full, 0)
+            barriers.wait(self.ring.barrier("full", self.tiling.stages), 0)
         else:
             cute.arch.cp_async_wait_group(self.tiles_beside_q)
             cute.arch.sync_threads()

@@ -85,12 +85,15 @@ def load_half(at: GlobalAddress, *, when: Condition) -> Int32:
 
 
 def l2_policy(*, streams: Condition) -> Int64:
-    """A cache hint. Data that `streams` by once is evicted first, and leaves the rest of L2 alone."""
-    first, normal = (
+    """A cache hint. Data that `streams` by once is evicted first, and leaves the rest of L2 alone.
+
+    Other data is treated as with no hint. `evict_normal` is not that: it slows a long stream by up to 18%.
+    """
+    first, usual = (
         pure(f"createpolicy.fractional.L2::{priority}.b64 $0;", Int64)
-        for priority in ("evict_first", "evict_normal")
+        for priority in ("evict_first", "evict_unchanged")
     )
-    return select(streams, first, normal)
+    return select(streams, first, usual)
 
 
 def load_once(at: GlobalAddress, *, when: Condition) -> list[Word]:
@@ -183,6 +186,11 @@ def copy_row(
                 size=alignment,
                 policy=policy,
             )
+
+
+def lower(at: GlobalAddress, value: Int32, *, when: Condition) -> None:
+    """Atomically make the word at `at` no greater than `value`."""
+    emit(guarded(2, "red.global.min.s32 [$0], $1;"), at, value, when)
 
 
 def take_ticket(counter: GlobalAddress) -> Int32:

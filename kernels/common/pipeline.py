@@ -78,10 +78,10 @@ class Ring:
     def barrier(self, name: str, stage: Index) -> SharedAddress:
         return self.storage[name] + stage * BARRIER_BYTES
 
-    def acquire(self, state: PipelineState) -> Stage:
-        """The producer waits until the next stage is free. Returns its tile and its "full" mbarrier."""
+    def acquire(self, state: PipelineState, name: str = "full") -> Stage:
+        """The producer waits until the next stage is free. Returns its tile and the mbarrier to complete."""
         state.wait(self.storage["empty"], previous_lap=True)
-        return self.take(state, "full")
+        return self.take(state, name)
 
     def wait(self, state: PipelineState) -> Stage:
         """A consumer waits until the next stage is full. Returns its tile and its "empty" mbarrier."""

@@ -29,7 +29,7 @@ _PARTIAL_ROW = 1  # writing a partial result, as its own block sees it
 _PARTIAL_TRAFFIC = 3  # and as memory does
 _MERGED_ROW = 8  # the combine's time, as if one block took it
 
-_EVICTING_BYTES = 200e6  # of a call; memory is 5% slower for lines that are evicted first
+_EVICTING_BYTES = 350e6  # of a call; memory is 5% slower for lines that are evicted first
 _SLACK = 1.3  # of a wave: while some blocks idle, memory and the power limit let the others run faster
 _TAIL = 2  # a shortest piece is the geometric mean of a block's work and this many times an item's cost
 

@@ -205,7 +205,7 @@ class PagedAttention:
             of_new_keys=False,
             gQ=q,
             scheduler=scheduler,
-            kv_heads=kv_heads,
+            streams=Divisor.of(cutter.streams),
             group=Divisor.of(group),
             rules=rules,
         )

@@ -11,7 +11,6 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from ..attention import paging
 from ..attention.paging import PageTable
 from ..common import memory, ptx
 from ..common.hardware import WARP_THREADS, thread_index, warp_index
@@ -20,7 +19,7 @@ from .schedule import Entry, Schedule, Sink
 
 _ALIGNMENT = 128  # of a prefix's length: whole tiles of any kernel
 _PREFETCHED_LINES, _LINE_ENTRIES = 16, 32
-_LOADS = 16  # of each lane from each of two rows, in one round of their comparison
+_ROUNDS_AHEAD = 2  # of a comparison, that its rows are brought into L2
 _ENDLESS = 2**30
 
 
@@ -93,38 +92,48 @@ class Prefixes:
 
     @cute.jit
     def compare(self, requests: Requests, schedule: Schedule, threads: cutlass.Constexpr) -> None:
-        """Lower each note to the keys that are in fact shared. The whole block calls this."""
-        for request in cutlass.range(warp_index(), requests.count, threads // WARP_THREADS, unroll=1):
-            keys = self._common_keys(request, memory.load(schedule.scratch(request))[0])
-            cute.arch.sync_warp()
-            memory.store(schedule.scratch(request), [keys], when=cute.arch.lane_idx() == 0)
+        """Lower each note to the keys that are in fact shared. The whole block calls this.
 
-    @cute.jit
-    def _common_keys(self, request: Int32, limit: Int32) -> Int32:
-        """Of a request and the one before it, up to `limit`. A whole warp calls this."""
-        table = self.table
-        first, stop = Int32(0), table.page_size.divide(limit + table.page_size.value - 1)[0]
-        while first < stop:
-            stop = cute.arch.warp_redux_sync(self._first_difference(request, first, stop), "min")
-            first += _LOADS * WARP_THREADS
-        keys = cutlass.min(stop * table.page_size.value, limit)
-        return ptx.select(keys >= self.least, keys & -_ALIGNMENT, 0)
+        A warp takes some entries of 32 rows at a time. Each lane reads one entry, and keeps one row's note.
+        """
+        lane, size = cute.arch.lane_idx(), self.table.page_size
+        for first in cutlass.range(0, requests.count, WARP_THREADS, unroll=1):
+            note, is_real = schedule.scratch(first + lane), first + lane < requests.count
+            stop = size.divide(memory.load(note, when=is_real)[0] + size.value - 1)[0]
+            entry = warp_index() * WARP_THREADS
+            while cute.arch.vote_any_sync(entry < stop):
+                ahead = entry + _ROUNDS_AHEAD * threads
+                memory.prefetch(self._address(first + lane, ahead), when=ahead < stop)
+                rows = self._differing(first, entry + lane, stop)
+                if cute.arch.vote_any_sync(rows != 0):
+                    for row in cutlass.range(1, WARP_THREADS, unroll=4):
+                        entries = ptx.ballot((rows >> row & 1) != 0)
+                        found = cutlass.min(stop, entry + ptx.lowest_bit(entries))
+                        stop = ptx.select((lane == row) & (entries != 0), found, stop)
+                entry += threads
+            memory.lower(note, Int32(cutlass.min(Int64(stop) * size.value, _ENDLESS)), when=is_real)
 
-    def _first_difference(self, request: Int32, first: Int32, stop: Int32) -> Int32:
-        numbers = [first + i * WARP_THREADS + cute.arch.lane_idx() for i in range(_LOADS)]
-        mine, before = (
-            [paging.read_index(self.table.row(x), self.table.entry_step, i, i < stop) for i in numbers]
-            for x in (request, request - 1)
-        )
-        for number, page, other in reversed(list(zip(numbers, mine, before, strict=True))):
-            stop = ptx.select(page != other, number, stop)
-        return stop
+    def _address(self, request: Int32, entry: Int32) -> Int64:
+        return self.table.row(request) + Int64(entry) * self.table.entry_step
 
-    @staticmethod
-    def run_of(entry: Entry, requests: Requests, schedule: Schedule) -> Shared:
+    def _differing(self, first: Int32, entry: Int32, stop: Int32) -> Int32:
+        """A bit for each row that differs from the one before in this lane's entry, up to its `stop`."""
+        asking = ptx.ballot(entry - cute.arch.lane_idx() < stop)
+        asking = ptx.select(entry < cute.arch.warp_redux_sync(stop, "max"), asking, 0)
+        needed, at, pages = asking | asking >> 1, self._address(first, entry), []
+        for row in range(WARP_THREADS):
+            pages += memory.load(at, when=needed << 31 - row < 0)
+            at = memory.advance(at, self.table.request_step)
+        rows = Int32(0)
+        for row in reversed(range(1, WARP_THREADS)):
+            rows = (rows | Int32(pages[row] != pages[row - 1])) << 1
+        return rows & asking
+
+    def run_of(self, entry: Entry, requests: Requests, schedule: Schedule) -> Shared:
         """After `compare`. A whole warp calls this, with consecutive requests."""
         lane = cute.arch.lane_idx()
         (common,) = memory.load(schedule.scratch(entry.request), when=entry.request < requests.count)
+        common = ptx.select(common >= self.least, common & -_ALIGNMENT, 0)
         leaders = ptx.ballot(common == 0)
         leader = ptx.pure("bfind.u32 $0, $1;", Int32, leaders & ptx.bits_below(lane + 1))
         last = ptx.lowest_bit(leaders & ~ptx.bits_below(lane + 1)) - 1

@@ -109,9 +109,7 @@ class Producer:
 
     def _acquire(self) -> Stage:
         """The next stage, once it is free, and the mbarrier that its loads complete."""
-        ring = self.attention.ring
-        self.state.wait(ring.storage["empty"], previous_lap=True)
-        return ring.take(self.state, "landed" if self.batch.heads.fp8 else "full")
+        return self.attention.ring.acquire(self.state, "landed" if self.batch.heads.fp8 else "full")
 
     def _panel_columns(self) -> int:
         """Of the cache. They take the room of as many 16-bit ones."""
@@ -122,18 +120,13 @@ class Producer:
 
     @cute.jit
     def _gather_tiles(self, work: Work, first: Int32, stop: Int32, page: Int32) -> Int32:
-        """Returns the page after them. A hint of the usual policy slows a long stream on an H200."""
-        evicts = work.evicts_first != 0
-        if self.attention.hints_always or evicts:
-            policy = memory.l2_policy(streams=evicts if self.attention.hints_always else True)
-            for tile in cutlass.range(first, stop, unroll=1):
-                page = self._gather(work, tile, page, policy)
-        else:
-            for tile in cutlass.range(first, stop, unroll=1):
-                page = self._gather(work, tile, page, None)
+        """Returns the page after them."""
+        policy = memory.l2_policy(streams=work.evicts_first != 0)
+        for tile in cutlass.range(first, stop, unroll=1):
+            page = self._gather(work, tile, page, policy)
         return page
 
-    def _gather(self, work: Work, tile: Int32, page: Int32, policy: Int64 | None) -> Int32:
+    def _gather(self, work: Work, tile: Int32, page: Int32, policy: Int64) -> Int32:
         """A tile's keys and its values. Returns the next tile's page."""
         following, shape = self._page(work, tile + 1), (self.attention.tile_keys, WARPGROUP_WARPS)
         for values in (False, True):

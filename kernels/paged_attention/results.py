@@ -13,6 +13,7 @@ from ..attention.softmax import Softmax
 from ..common import memory, ptx
 from ..common.hardware import WORD_BYTES
 from ..common.memory import Matrix, Vector
+from ..common.typing import Index
 from ..mma import fragments
 from .schedule import Sink
 from .work import Batch, Work
@@ -57,6 +58,7 @@ class Results:
         batch: Batch,
         work: Work,
         first_row: Int32,
+        first_column: Index = 0,
         gain: float = 1.0,
         store_row: StoreRow = epilogue.store_row,
     ) -> None:
@@ -68,7 +70,8 @@ class Results:
             live = token < work.live
             values = fragments.row_values(rO, i, len(rows))
             values += [Float32(0)] * (-len(values) % 8)  # stores take 32 columns at a time
-            self._store_row(store_row, values, ptx.select(live, lses[i], -ptx.INF), token, head, batch, work)
+            lse, column = ptx.select(live, lses[i], -ptx.INF), work.first_column(batch) + first_column
+            self._store_row(store_row, values, lse, token, head, column, batch, work)
 
     @cute.jit
     def _store_row(
@@ -78,16 +81,17 @@ class Results:
         lse: Float32,
         token: Int32,
         head: Int32,
+        column: Int32,
         batch: Batch,
         work: Work,
     ) -> None:
         outputs, inside = self.outputs, token < work.tokens
-        column, columns = work.first_column(batch), outputs.gOut.shape[2]
+        columns = outputs.gOut.shape[2] - column
         leads = inside & (fragments.lane_column() + column == 0)
         if work.partial_row < 0:
             at = memory.address(outputs.gOut, work.start + token, head, column)
             store_row(values, at, batch.heads.dtype, when=token < work.live, columns=columns)
-            zeros = ptx.select(inside & (token >= work.live), cutlass.min(columns, batch.heads.columns), 0)
+            zeros = ptx.select(inside & (token >= work.live), cutlass.min(columns, 4 * len(values)), 0)
             for pair in cutlass.range(fragments.lane_column(), zeros, 8, unroll=1):
                 memory.store(at + Int64(2 * pair), [0])
             memory.store(memory.address(outputs.gLse, head, work.start + token), [lse], when=leads)

@@ -13,7 +13,7 @@ from enum import IntEnum
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from ..common import memory, ptx
 from ..common.hardware import WARP_THREADS, WORD_BYTES
@@ -104,9 +104,13 @@ class Schedule:
         ptx.emit(f"{{ .reg .pred p; .reg .b64 m; again: {poll} @p bra again; }}", self.at)
         cute.arch.sync_warp()
 
+    def has_mark(self) -> Boolean:
+        """`await_mark` with no wait."""
+        (mark,) = ptx.emit(f"ld.acquire.gpu.global.b64 $0, [$1+{_MARK_AT}];", self.at, returns=[Int64])
+        return cute.arch.vote_all_sync(mark == _MARK)
+
     def check_in(self) -> list[Int32]:
-        """One whole warp of each block calls this once. Returns the `totals`."""
-        self.await_mark()
+        """One whole warp of each block calls this once, after it has seen the mark. Returns the `totals`."""
         totals = memory.load(self.at, 4)
         is_last = memory.take_ticket(self.at + _CHECKED_IN) == cute.arch.grid_dim()[0] - 1
         memory.store(self.at + _MARK_AT, [0, 0], when=is_last)

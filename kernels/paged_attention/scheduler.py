@@ -195,7 +195,7 @@ class Scheduler:
     def _shared(self, sweep: Sweep, entry: Entry) -> Shared:
         shared = Shared(Int32(0), Int32(0), Int32(0))
         if sweep.compared:
-            shared = Prefixes.run_of(entry, self.requests, self.schedule)
+            shared = self.prefixes.run_of(entry, self.requests, self.schedule)
         return shared
 
     @cute.jit

@@ -1,11 +1,13 @@
 """Paged attention on mma.sync and cp.async, for every GPU from SM80 on. `attention.sm80` is the main loop.
 
 Blocks are persistent. For prefill, its warps each own rows and share the keys; for decode, they share 16
-or 32 rows and each takes some of the keys. All threads gather; pages are looked up two tiles ahead of that.
+or 32 rows and each takes some of the keys. A kernel that `folds` has both loops, and takes the decode's for
+a tile of up to 16 rows. All threads gather; pages are looked up two tiles ahead of that.
 The output fills the registers, so what is known of the item waits in shared memory.
 """
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -20,11 +22,12 @@ from ..common import memory, ptx
 from ..common.hardware import MMA_ROWS, WARP_THREADS, thread_index, warp_index
 from ..common.parking import Parked, size_of
 from ..common.typing import Condition
-from . import launch, scheduler
+from . import folding, launch, scheduler
 from .heads import Heads
 from .keys import Keys, Run
 from .results import Results
 from .scores import Scores, WarpScores
+from .tickets import Tickets
 from .work import Batch, Work, copy_queries
 
 _STEP, _AHEAD, _PAGE = range(3)
@@ -45,10 +48,11 @@ class Tiles:
     keys: Keys
     policy: Int64 | None  # of L2
     tiles: Int32
-    scores: WarpScores
+    work: Parked
     state: cute.Tensor  # the step's tile, this lane's position in the tile to locate next, and its page
     at: cute.Tensor  # this lane's addresses in the tile of the loads: of its key, and of its values
     next_at: cute.Tensor
+    scores: WarpScores | None = None  # which the first loads do not wait for
 
     def start(self, work: Work) -> None:
         position = work.tile_start(self.batch, work.first) + paging.lookup_row(*self._tile_shape())
@@ -66,11 +70,12 @@ class Tiles:
         return _parked_run(self.mainloop, is_cached).get()
 
     def load_queries(self, sQ: Int32, full: Int32) -> None:
-        copy_queries(sQ, self.batch, self.scores.work.get(), self.mainloop.threads)
+        copy_queries(sQ, self.batch, self.work.get(), self.mainloop.threads)
 
     def prepare_queries(self, sQ: Int32) -> None:
         heads, mainloop = self.batch.heads, self.mainloop
         if heads.fp8:
+            assert self.scores is not None
             writes = mainloop.warp_origin()[1] == 0 if mainloop.tiling.key_warps > 1 else None
             queries = (sQ, mainloop.q_panel_bytes, heads.width, heads.dtype)
             self.scores.descale(
@@ -96,26 +101,35 @@ class Tiles:
         return self.tiles
 
     def mask(self, rS: cute.Tensor, first_key: Int32, rows: int) -> Float32:
+        assert self.scores is not None
         return self.scores.finish(rS, self.state[_STEP], rows)
 
     def advance_step(self) -> None:
         self.state[_STEP] += 1
 
 
+def _folded(tiling: Tiling) -> Tiling:
+    """The same threads and tiles of keys, for one warp's rows."""
+    warps, warp_keys = tiling.row_warps * tiling.key_warps, tiling.warp_keys // tiling.row_warps
+    return replace(tiling, warp_rows=MMA_ROWS, row_warps=1, warp_keys=warp_keys, key_warps=warps)
+
+
 class AttentionSm80:
-    def __init__(self, heads: Heads, tiling: Tiling, pdl: bool) -> None:
+    def __init__(self, heads: Heads, tiling: Tiling, pdl: bool, folds: bool = False) -> None:
         assert tiling.warp_rows == 16 or not heads.fp8
         tiles = fp8.Fp8Tiles(heads.native_fp8) if heads.fp8 else None
-        self.mainloop = Mainloop(
+        threads = WARP_THREADS * tiling.row_warps * tiling.key_warps
+        mainloop = partial(
+            Mainloop,
             heads.product_dtype,
             heads.width,
-            tiling,
             columns=heads.columns,
             tiles=tiles,
-            state_bytes=_STATE_BYTES
-            + scheduler.shared_bytes(WARP_THREADS * tiling.row_warps * tiling.key_warps),
+            state_bytes=_STATE_BYTES + scheduler.shared_bytes(threads),
             softmax=RowSoftmax if heads.invariant else Softmax,
         )
+        self.mainloop, self.folded = mainloop(tiling), mainloop(_folded(tiling)) if folds else None
+        assert not self.folded or self.folded.ring.storage.offsets == self.mainloop.ring.storage.offsets
         self.output_format = (tiles.gain, tiles.store_row) if tiles else ()
         self.heads, self.pdl, self.shared_bytes = heads, pdl, self.mainloop.ring.storage.bytes
         self.tile_rows, self.tile_keys = self.mainloop.tile_rows, self.mainloop.tile_keys
@@ -130,7 +144,7 @@ class AttentionSm80:
 
     @cute.kernel
     def kernel(self, batch: Batch, keys: Keys, scores: Scores, results: Results) -> None:
-        tickets = batch.tickets(self.mainloop.ring.storage["state"] + _STATE_BYTES)
+        tickets = self._tickets(batch)
         batch.scheduler.start(tickets, self.mainloop.threads, self.pdl)
         cute.arch.sync_threads()
         number = tickets.number()
@@ -143,25 +157,50 @@ class AttentionSm80:
         if self._takes_tickets():
             tickets.check_in()
 
+    def _tickets(self, batch: Batch) -> Tickets:
+        return batch.tickets(self.mainloop.ring.storage["state"] + _STATE_BYTES)
+
     def _takes_tickets(self) -> Boolean:
-        """The last warp does: in decode, it has no results to store meanwhile."""
+        """The last warp does, which is the likeliest to have no results to store."""
         return ptx.uniform(warp_index()) == self.mainloop.threads // WARP_THREADS - 1
 
     @cute.jit
     def _attend(self, batch: Batch, keys: Keys, scores: Scores, results: Results, work: Work) -> None:
-        first_row, first_key = self.mainloop.warp_origin()
-        parked, tiling = self._park(batch, keys, work), self.mainloop.tiling
+        parked = self._park(batch, keys, work)
+        if cutlass.const_expr(not self.folded):
+            self._run(self.mainloop, batch, keys, scores, results, work, parked)
+        elif work.rows(batch) <= MMA_ROWS:
+            self._run(self.folded, replace(batch, tile_rows=MMA_ROWS), keys, scores, results, work, parked)
+        else:
+            self._run(self.mainloop, batch, keys, scores, results, work, parked)
+
+    @cute.jit
+    def _run(
+        self,
+        mainloop: cutlass.Constexpr,
+        batch: Batch,
+        keys: Keys,
+        scores: Scores,
+        results: Results,
+        work: Work,
+        parked: Parked,
+    ) -> None:
+        (first_row, first_key), tiling = mainloop.warp_origin(), mainloop.tiling
         part = ((first_row, first_key), (tiling.warp_rows, tiling.warp_keys))
-        mine = WarpScores.start(batch, keys, parked, scores, *part)
         state = [ptx.registers(3, Int32), *(ptx.registers(2, Int64, 0) for _ in range(2))]
         policy = None
-        if cutlass.const_expr(self.tile_rows <= _STREAMING_ROWS):
+        if cutlass.const_expr(mainloop.tile_rows <= _STREAMING_ROWS):
             policy = memory.l2_policy(streams=work.evicts_first != 0)
-        tiles = Tiles(self.mainloop, batch, keys, policy, work.stop - work.first, mine, *state)
+        tiles = Tiles(mainloop, batch, keys, policy, work.stop - work.first, parked, *state)
         tiles.start(work)
-        rO, softmax = self.mainloop.run(tiles)
-        if first_key == 0:
-            results.store(rO, softmax, batch, parked.get(), first_row, *self.output_format)
+        mainloop.start_loads(tiles)
+        if self._takes_tickets():
+            self._tickets(batch).check_in_early()
+        tiles = replace(tiles, scores=WarpScores.start(batch, keys, parked, scores, *part))
+        rO, softmax = mainloop.start()
+        mainloop.add_keys(tiles, rO, softmax, loading=True)
+        rMine, first_column = folding.share_columns(mainloop, rO, softmax)
+        results.store(rMine, softmax, batch, parked.get(), first_row, first_column, *self.output_format)
 
     def _park(self, batch: Batch, keys: Keys, work: Work) -> Parked:
         leads = thread_index() == 0
@@ -174,7 +213,7 @@ class AttentionSm80:
         return parked
 
 
-def build(pdl: bool, **params: Any) -> tuple[Any, tuple[Any, ...]]:
+def build(pdl: bool, folds: bool = False, **params: Any) -> tuple[Any, tuple[Any, ...]]:
     """`params` are those of `Tiling` and of `Heads`."""
     tiling = Tiling(*(params.pop(field.name) for field in fields(Tiling)))
     heads, of_new_keys = Heads(**params), None
@@ -182,4 +221,4 @@ def build(pdl: bool, **params: Any) -> tuple[Any, tuple[Any, ...]]:
         halved = "warp_keys" if tiling.warp_keys > MMA_ROWS else "key_warps"  # for tiles of the same bytes
         same_bytes = replace(tiling, **{halved: getattr(tiling, halved) // 2})
         of_new_keys = AttentionSm80(heads.of_new_keys(), same_bytes, pdl)
-    return launch.build(AttentionSm80(heads, tiling, pdl), of_new_keys, pdl)
+    return launch.build(AttentionSm80(heads, tiling, pdl, folds), of_new_keys, pdl)

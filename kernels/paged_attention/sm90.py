@@ -66,14 +66,17 @@ class AttentionSm90(Specialised):
         spare = at_launch * self.threads // WARPGROUP_THREADS - tiling.warpgroups * tiling.registers
         self.widener_registers = spare // 2 * heads.fp8
         self.producer_registers = spare - self.widener_registers
-        self.hints_always = tiling.warpgroups == 3
         self.value_parts = 1 + (heads.columns // 2 >= at_launch)
         self.q_panel_bytes, self.panel_bytes = (x * PANEL_ROW_BYTES for x in (self.tile_rows, self.tile_keys))
         # With only two warpgroups, the tensor cores would wait for a long softmax. Half of it starts early.
         self.groups = 2 if (tiling.warpgroups, tiling.tile_keys) == (2, 128) and not heads.invariant else 1
-        # Q is an operand in registers, where O, S and P leave room for it.
-        operands = heads.columns // 2 + 3 * self.tile_keys // 4 + heads.width // 4
-        self.shares_queries = operands > tiling.registers - _SCALAR_REGISTERS
+        # Q is an operand in registers, where O, S and P leave room for it. Else two warpgroups of a plain
+        # kernel hold what fits, since reading all of Q in each step would fill shared memory's bandwidth.
+        room = tiling.registers - _SCALAR_REGISTERS - heads.columns // 2 - 3 * self.tile_keys // 4
+        self.shares_queries = room < heads.width // 4
+        is_plain = not (heads.fp8 or heads.softcap or heads.invariant or heads.query_masks)
+        part = max(room, 0) // 4 if is_plain and tiling.warpgroups == 2 else 0
+        self.held_steps = part if self.shares_queries else heads.width // 16
 
     @cute.jit
     def run(
@@ -130,15 +133,15 @@ class AttentionSm90(Specialised):
         if heads.fp8:
             factors = fp8.convert_queries(sQ, self.q_panel_bytes, heads.width, heads.dtype, permute=False)
             scores.descale(factors, 1.0)
-        if self.shares_queries:
-            if heads.fp8:
-                barriers.fence_async()
-                barriers.sync_named(Barrier.QUERIES_0 + group, WARPGROUP_THREADS)
-            sGroup = self.smem["queries"] + group * (_GROUP_ROWS * PANEL_ROW_BYTES)
-            return along_rows(sGroup, self.q_panel_bytes, steps)
-        words = mma.load_a(sQ, self.q_panel_bytes, range(steps))
-        barriers.arrive(self.smem["queries_empty"])
-        return wgmma.in_registers(words)
+        held = wgmma.in_registers(mma.load_a(sQ, self.q_panel_bytes, range(self.held_steps)))
+        if not self.shares_queries:
+            barriers.arrive(self.smem["queries_empty"])
+            return held
+        if heads.fp8:
+            barriers.fence_async()
+            barriers.sync_named(Barrier.QUERIES_0 + group, WARPGROUP_THREADS)
+        sGroup = self.smem["queries"] + group * (_GROUP_ROWS * PANEL_ROW_BYTES)
+        return [*held, *along_rows(sGroup, self.q_panel_bytes, steps)[len(held) :]]
 
     def _release_keys(self, barrier: Int32, last: Condition) -> None:
         barriers.arrive(barrier)

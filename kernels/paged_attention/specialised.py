@@ -30,7 +30,6 @@ class Specialised:
 
     threads: int
     producer_warp: int
-    hints_always = False  # where the producer has the registers for only one form of the gather
     widener_warps: int  # for an FP8 cache
     run: Callable[..., None]  # the kernel's body
 

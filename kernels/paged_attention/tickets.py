@@ -75,11 +75,24 @@ class Tickets:
     @cute.jit
     def check_in(self) -> tuple[Int32, Int32]:
         """Every block must, at the latest before it ends. Returns the totals of items and of entries."""
-        items, entries = (ptx.uniform(memory.load(self.at + offset)[0]) for offset in (_ITEMS, _ENTRIES))
+        if self._known(_ENTRIES) == 0:
+            self.schedule.await_mark()
+            self._learn_totals()
+        return self._known(_ITEMS), self._known(_ENTRIES)
+
+    @cute.jit
+    def check_in_early(self) -> None:
+        """If that takes no wait for block 0, as a warp may while its keys are on their way."""
+        if self._known(_ENTRIES) == 0:
+            if self.schedule.has_mark():
+                self._learn_totals()
+
+    def _known(self, offset: int) -> Int32:
+        return ptx.uniform(memory.load(self.at + offset)[0])
+
+    def _learn_totals(self) -> None:
+        items, _, entries = self.schedule.check_in()
         cute.arch.sync_warp()
-        if entries == 0:
-            items, _, entries = self.schedule.check_in()
-            memory.store(self.at + _ITEMS, [items], when=cute.arch.lane_idx() == 0)
-            memory.store(self.at + _ENTRIES, [entries], when=cute.arch.lane_idx() == 0)
+        memory.store(self.at + _ITEMS, [items], when=cute.arch.lane_idx() == 0)
+        memory.store(self.at + _ENTRIES, [entries], when=cute.arch.lane_idx() == 0)
         cute.arch.sync_warp()
-        return items, entries

@@ -35,7 +35,7 @@ class Batch:
     of_new_keys: cutlass.Constexpr  # this is the second pass over an FP8 cache's requests
     gQ: cute.Tensor
     scheduler: Scheduler
-    kv_heads: Int32
+    streams: Divisor  # KV heads, times the parts of their values
     group: Divisor  # query heads for each KV head
     rules: Rules
 
@@ -48,18 +48,24 @@ class Batch:
         """The block's current item."""
         return Work(*map(ptx.uniform, vars(self.work_of(tickets.entry(), number, aligns)).values()))
 
+    @cute.jit
     def _order(self, entry: Entry, number: Int32) -> tuple[Int32, Int32]:
-        """An item's tile of rows, and its split and stream as one number.
+        """An item's tile of rows, and its split and stream as one number."""
+        tile, rows = Int32(0), entry.tokens * self.group.value
+        if rows > self.tile_rows:
+            tile, number = self._in_bands(entry, number, cute.ceil_div(rows, self.tile_rows))
+        return tile, number
 
-        Those go in bands whose keys fit in L2 together, and each band takes its last, longest tiles first.
+    def _in_bands(self, entry: Entry, number: Int32, tiles: Int32) -> tuple[Int32, Int32]:
+        """Streams go in bands whose keys fit in L2 together, and a band takes its last, longest tiles first.
+
         The odd band leads, so that the call ends with a full one, in which short tiles fill the gaps.
         """
-        tiles = cutlass.max(cute.ceil_div(entry.tokens * self.group.value, self.tile_rows), 1)
         fitting = Float32(entry.splits) * cute.arch.rcp_approx(
             Float32(entry.keys | 1) * (self.heads.key_bytes / _L2_BYTES)
         )
         shift = ptx.pure("bfind.u32 $0, $1;", Int32, cutlass.min(Int32(fitting), 2**30) | 1)
-        odd = self.kv_heads * self.heads.parts * entry.splits & (1 << shift) - 1
+        odd = self.streams.value * entry.splits & (1 << shift) - 1
         is_odd = number < odd * tiles
         later = number - odd * tiles
         turn, member = ptx.divide(ptx.select(is_odd, number, later), ptx.select(is_odd, odd, 1 << shift))
@@ -73,7 +79,7 @@ class Batch:
 
         tile, other = self._order(entry, number)
         first_row = tile * self.tile_rows
-        split, stream = ptx.divide(other, self.kv_heads * heads.parts)
+        split, stream = self.streams.divide(other)
 
         # The keys that some row sees, of those that this entry and this pass attend to.
         rule, first_token = self.rules.mask(entry), self.group.divide(first_row)[0]

@@ -22,7 +22,7 @@ def paged(**fields):
 @pytest.mark.parametrize("op", ["paged_attention", "varlen_attention"])
 def test_omitted_fields_build_no_feature(op):
     assert variants({"op": op}) == paged(head_dim=[64, 128, 256], kv_dtype="auto", softcap=False)
-    assert len(variants({"op": op})) == 5  # heads of 64 and of 128 have two kernels each
+    assert len(variants({"op": op})) == 6  # heads of 64 have two kernels, and those of 128 three
 
 
 @pytest.mark.parametrize("card", arch.TARGETS)

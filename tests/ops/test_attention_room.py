@@ -88,10 +88,10 @@ def test_prefixes_are_shared_only_where_every_request_sees_them_alike(launches, 
 @pytest.mark.parametrize(
     ("kernel", "tokens", "expected"),
     [
-        (PLAIN, [1, 4], [(16, 0, 2**30)]),
+        (PLAIN, [1, 4], [(64, 0, 2**30)]),
         (PLAIN, [1, 16], [(64, 0, 2**30)]),
         (PLAIN, [40, 40], [(128, 0, 2**30)]),
-        (PLAIN, [40, 1], [(16, 0, 4), (128, 5, 2**30)]),
+        (PLAIN, [40, 1], [(64, 0, 16), (128, 17, 2**30)]),
         (CODED, [1, 8], [(32, 0, 2**30)]),
         (CODED, [1, 9], [(64, 0, 2**30)]),
     ],

@@ -44,6 +44,7 @@ def kernels():
     with pytest.MonkeyPatch.context() as patch, np.errstate(divide="ignore", invalid="ignore"):
         for module, (name, value) in itertools.product(modules.values(), STAND_INS.items()):
             patch.setattr(module, name, value, raising=False)
+        patch.setattr(modules["work"].Batch, "_order", modules["work"].Batch._order.__wrapped__)
         yield SimpleNamespace(**modules)
 
 
@@ -70,7 +71,7 @@ def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), 
     )
     q = SimpleNamespace(shape=(tokens, group * kv_heads, 128))
     batch = kernels.work.Batch(
-        kernels.heads.Heads("bf16", 128), *tile, False, q, None, kv_heads, divisor(group), rules
+        kernels.heads.Heads("bf16", 128), *tile, False, q, None, divisor(kv_heads), divisor(group), rules
     )
     cutter = kernels.cutting.Cutter(
         *tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks), 512
@@ -96,8 +97,8 @@ def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), 
 
 @pytest.mark.parametrize(
     ("lengths", "expected"),
-    [([(1, 4000)] * 8, [1] * 8), ([(1, 4000)] * 64, [0] * 64), ([(1, 4000), (33, 4000)], [1, 0])],
-    ids=["33 MB", "262 MB", "two tiles of rows"],
+    [([(1, 4000)] * 64, [1] * 64), ([(1, 8000)] * 64, [0] * 64), ([(1, 4000), (33, 4000)], [1, 0])],
+    ids=["262 MB", "524 MB", "two tiles of rows"],
 )
 def test_only_keys_that_a_short_call_reads_once_are_evicted_first(kernels, lengths, expected):
     assert [items[0].evicts_first for _, items in schedule(kernels, lengths, blocks=132)] == expected

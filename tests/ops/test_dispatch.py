@@ -10,7 +10,7 @@ import calls
 import pytest
 import support
 import torch
-from features import PLAIN, SIZES, packed, paged
+from features import CODED, PLAIN, SIZES, Kernel, packed, paged
 from test_launches import launches as launches
 from test_launches import signature
 
@@ -146,17 +146,30 @@ def test_one_plan_serves_every_scale_of_a_store(launches, monkeypatch):
     ("function", "make"), [(jitattn.paged_attention, paged), (jitattn.varlen_attention, packed)]
 )
 def test_few_rows_take_the_decode_kernel_and_many_the_prefill_kernel(launches, kernels_of, function, make):
-    """Four query heads share a KV head, so four tokens fill the 16 rows of a decode tile."""
+    """Only a decode's kernel folds its tile to 16 rows."""
 
-    def tile_rows(tokens):
+    def folds(tokens):
         function(**make(PLAIN, [(tokens, 700), (1, 90)]))
         *_, params = [variant.params for variant, _ in launches if "warp_rows" in variant.params]
         launches.clear()
-        return params["warp_rows"] * params["row_warps"]
+        return params.get("folds", False)
 
     with arch.use_kernels_of(kernels_of):
-        assert tile_rows(1) == tile_rows(4) == 16
-        assert tile_rows(300) >= 64
+        assert [folds(tokens) for tokens in (1, 4, 300)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "decodes_on"),
+    [(PLAIN, "sm80"), (CODED, "sm80"), (Kernel("bf16", 256), "sm90"), (CODED._replace(head_dim=256), "sm80")],
+    ids=str,
+)
+def test_hopper_decodes_on_mma_sync_unless_heads_are_wide_and_of_16_bits(launches, kernel, decodes_on):
+    """Four query heads share a KV head, so four tokens fill a decode's 16 rows."""
+    with arch.use_kernels_of("sm90"):
+        for tokens in (1, 4, 5):
+            jitattn.paged_attention(**paged(kernel, [(tokens, 700), (1, 90)]))
+    families = [variant.builder.removesuffix(":build").rpartition(".")[2] for variant, _ in launches]
+    assert families == [decodes_on, decodes_on, "sm90"]
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (-1, 3), (3, -1), (0, 0), [2, 5]], ids=str)

@@ -25,21 +25,22 @@ def width_of(head_dim: int) -> int:
 class Config(NamedConfig):
     """A call takes the first of `decode` and `drafts` whose tile holds each request's rows, or `prefill`.
 
-    A request's rows are its query tokens times the heads that share a KV head. Where `apart`, a call that
-    takes `prefill` first launches `decode` for the requests that fit it. `prompts` takes the place of
-    `prefill` in a large batch of short causal prompts.
+    A request's rows are its query tokens times the heads that share a KV head. Beside another family's
+    `prefill`, `decode` takes only requests that fit its folded tile. Where `apart`, a call that takes
+    `prefill` first launches `decode` for the requests that fit it. `prompts` takes the place of `prefill`
+    in a large batch of short causal prompts.
     """
 
     prefill: AnyTiling
     decode: Tiling | None = None
-    drafts: tuple[Tiling, ...] = ()
+    drafts: Tiling | None = None
     prompts: WgmmaTiling | None = None
     apart: bool = True
     width: int = 0  # that its wgmma kernel is compiled for, where that is narrower than `width_of` says
 
     def tilings(self) -> list[AnyTiling]:
         """One for each of its kernels, in the order of its variants."""
-        return [x for x in dict.fromkeys((self.decode, *self.drafts, self.prompts, self.prefill)) if x]
+        return [x for x in dict.fromkeys((self.decode, self.drafts, self.prompts, self.prefill)) if x]
 
 
 def _features(key: KernelKey) -> dict[str, Any]:
@@ -80,20 +81,18 @@ def candidates(key: KernelKey) -> list[Config]:
         wgmma = tilings.wgmma(widths, fp8, crowded)
         prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
         alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
-        configs = [alone, replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)]
-        if wgmma.warpgroups == 3:  # which leave the producer too few registers for a short decode's pace
-            configs.reverse()
+        both = replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)
+        configs = [both, alone] if width <= 128 else [alone, both]  # as they compare between a model's layers
+        if fp8:  # widening through shared memory is slower than memory delivers FP8
+            configs = [both]
         for own in reversed(own_widths(key)):
             tiling = tilings.HEADS_OF_72 if own == 72 else wgmma
             configs.insert(0, replace(configs[0], name=f"wgmma-{own}", width=own, prefill=tiling))
     else:
-        drafts = (tilings.FP8_DRAFTS, prefill[-1]) if fp8 and width <= 128 else (prefill[-1],)
-        configs = [Config(f"mma-{x.tile_rows}rows", MMA_SYNC, x, decode, drafts) for x in prefill]
+        configs = [Config(f"mma-{x.tile_rows}rows", MMA_SYNC, x, decode, prefill[-1]) for x in prefill]
 
     if "invariant" in features:  # one kernel for all sizes, which no tuning can replace
         return [Config("invariant", configs[0].family, configs[0].prefill)]
-    if WGMMA in facts.families and fp8:  # widening through shared memory is slower than memory delivers FP8
-        return configs[1:]
     spills = fp8 and (features["fp8_alignment"] == 8 or features.keys() & {"value_width", "query_masks"})
     if TCGEN05 in facts.families and not spills:
         # Decode stays on mma.sync, which multiplies 16 rows four times as fast as memory delivers their keys.
@@ -115,6 +114,8 @@ def variants(key: KernelKey, config: Config) -> list[Variant]:
             params |= {"value_width": config.width} if config.width < _SCORED_WIDTH else {}
         if family == TCGEN05:
             params["polynomial"] = facts.slow_exp
+        if tiling == config.decode and tiling.tile_rows > tilings.FOLDED_ROWS:
+            params["folds"] = True
         if family == MMA_SYNC:
             params |= {"pdl": facts.pdl} | ({"native_fp8": facts.fp8} if "fp8_alignment" in params else {})
         return Variant(f"jitattn.kernels.paged_attention.{family}:build", **params)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from jitattn.core.arch import MMA_SYNC
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.plans import Plan
 from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
@@ -12,7 +13,7 @@ from jitattn.ops.paged_attention.candidates import Config
 from jitattn.ops.paged_attention.checks import has_fp8_cache, value_dim
 from jitattn.ops.paged_attention.config import PAGED_ATTENTION, VARLEN_ATTENTION
 from jitattn.ops.paged_attention.room import capacity, room, workspace_words
-from jitattn.ops.paged_attention.tilings import AnyTiling
+from jitattn.ops.paged_attention.tilings import FOLDED_ROWS, AnyTiling
 from jitattn.runtime.operator import Operator
 
 _LAUNCHER = "jitattn.kernels.paged_attention.launch:PagedAttention"
@@ -44,19 +45,19 @@ def _launches(call: Call, config: Config, group: int) -> list[tuple[AnyTiling, i
     """The tilings to launch, each with the fewest and the most query tokens of the requests that it takes."""
     tokens, requests = len(call.q), len(call.cu_seqlens_q) - 1
     longest = min(call.max_seqlen_q, tokens)
-    drafts = next((x for x in config.drafts if longest * group <= x.tile_rows), None)
-    others = drafts or config.prefill
+    is_drafts = config.drafts is not None and longest * group <= config.drafts.tile_rows
+    others = (is_drafts and config.drafts) or config.prefill
     if config.prompts and _are_short_prompts(call, group):
         others = config.prompts
-    if not config.decode:
+    if not config.decode or config.decode == others:
         return [(others, 0, UNBOUNDED)]
-    most = config.decode.tile_rows // group
-    if config.drafts and has_fp8_cache(call) and config.drafts[0].key_warps == 1:
-        most = 2 * config.decode.tile_rows // group  # two tiles of FP8 still beat one of a prefill's
-    if 0 < most >= longest:
+    rows = FOLDED_ROWS
+    if config.family == MMA_SYNC:  # two tiles of FP8 still beat one of a prefill's
+        rows = max(config.decode.tile_rows, rows * (1 + has_fp8_cache(call)))
+    if 0 < (most := rows // group) >= longest:
         return [(config.decode, 0, UNBOUNDED)]
     shortest = tokens - (requests - 1) * longest  # at least
-    if config.apart and not drafts and 0 < most >= shortest:
+    if config.apart and not is_drafts and 0 < most >= shortest:
         return [(config.decode, 0, most), (others, most + 1, UNBOUNDED)]
     return [(others, 0, UNBOUNDED)]
 

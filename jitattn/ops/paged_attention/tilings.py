@@ -49,13 +49,13 @@ TCGEN05_TILINGS = {
     (192, 128): [TensorTiling(row_tiles=2, tile_keys=64), TensorTiling(row_tiles=1, tile_keys=128)],
 }
 
-# The warps of a decode share 16 rows, and those of a prefill share the keys.
+# The warps of a decode share 16 rows, and those of a prefill share the keys. Up to a width of 128, a decode's
+# kernel has a taller tile for drafts and shared prefixes, which it folds to 16 rows where those are enough.
+FOLDED_ROWS = 16
 _decode = partial(
     Tiling, warp_rows=16, row_warps=1, warp_keys=16, key_warps=4, shared_q_panels=0, blocks_per_sm=2
 )
 _prefill = partial(Tiling, warp_rows=16, row_warps=4, key_warps=1, shared_q_panels=0, blocks_per_sm=2)
-# Up to a width of 128. In a tile of 64 rows, the warps that have none would widen for nothing.
-FP8_DRAFTS = _decode(row_warps=2, warp_keys=64, key_warps=2, stages=3)
 
 
 def wgmma(widths: tuple[int, int], fp8: bool, crowded: bool) -> WgmmaTiling:
@@ -75,11 +75,8 @@ def mma_sync(facts: Architecture, width: int, fp8: bool) -> list[Tiling]:
 
 def _for_halves(facts: Architecture, width: int, roomy: bool) -> list[Tiling]:
     if width == 64:
-        return [
-            _decode(stages=6),
-            _prefill(warp_rows=32, warp_keys=32, stages=6),
-            _prefill(warp_keys=64, stages=6),
-        ]
+        short = _prefill(warp_keys=64, stages=6)
+        return [short, _prefill(warp_rows=32, warp_keys=32, stages=6), short]
     if width == 192:
         return [
             _decode(stages=3, blocks_per_sm=2 if roomy else 1),
@@ -105,13 +102,14 @@ def _for_halves(facts: Architecture, width: int, roomy: bool) -> list[Tiling]:
         more = [tall(stages=4, shared_q_panels=1)]
     else:
         more = [tall(row_warps=8, stages=4, shared_q_panels=2, blocks_per_sm=1)]
-    return [_decode(stages=3), *more, _prefill(warp_keys=64, stages=3)]
+    short = _prefill(warp_keys=64, stages=3)
+    return [short, *more, short]
 
 
 def _for_fp8(facts: Architecture, width: int, roomy: bool) -> list[Tiling]:
     """A tile holds twice the keys in the same bytes."""
     if width <= 128:
-        return [_decode(warp_keys=32, stages=3), _prefill(warp_keys=64, stages=4)]
+        return [_decode(row_warps=2, warp_keys=64, key_warps=2, stages=3), _prefill(warp_keys=64, stages=4)]
     decode, panels = partial(_decode, warp_keys=32, stages=2, blocks_per_sm=2 if roomy else 1), width // 64
     if width <= 256:
         # On SM100, a soft cap spills unless all of Q is in shared memory.
