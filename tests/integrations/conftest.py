@@ -1,6 +1,12 @@
+import os
+
 import pytest
 import torch
 from quick_linear import forward
+
+# The engines' Triton kernels need this before Triton's first import, which transformers may bring about.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -36,7 +36,7 @@ def require(engine, *compiled, **environment):
     sys.meta_path[:0] = map(StandIn, compiled)
     os.environ.update(environment, TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1", **LOOPBACK)
     if DEVICE == "cpu":
-        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def loads():
