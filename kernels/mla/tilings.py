@@ -58,5 +58,5 @@ WGMMA_SPARSE_DECODE = WgmmaTiling(
 WGMMA_SPARSE_PREFILL = replace(WGMMA_DENSE, register_steps=20, scorer_registers=152, producer_registers=40)
 
 # On SM100 with 64 rows, the issuer's warpgroup gives registers to the producer's.
-TCGEN05_ISSUER_REGISTERS = 104
-TCGEN05_PRODUCER_REGISTERS = 232
+TCGEN05_ISSUER_REGISTERS = 88
+TCGEN05_PRODUCER_REGISTERS = 248
