@@ -533,4 +533,5 @@ def test_decode_context_parallelism(models, monkeypatch, kind):
     """Two scheduler processes, each with every other token's keys, talk over gloo."""
     monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "256")
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|1")
+    monkeypatch.setenv("SGLANG_NCCL_SO_PATH", "absent")  # SGLang takes torch's NCCL for a sign of GPUs
     engines.check_generation("sglang_host", models(kind, num_key_value_heads=1), 0, page_size=16, **DCP)
