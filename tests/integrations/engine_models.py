@@ -22,12 +22,18 @@ _MIMO_VLLM |= {"rope_theta": 5e6, "swa_rope_theta": 1e4}
 _V4 = {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]}
 _V4 |= {"num_hidden_layers": 3, "n_routed_experts": 8, "moe_intermediate_size": 128, "o_groups": 2}
 _V4_NAMES = {"model.": "", "embed_tokens": "embed", "hc_head.hc": "hc_head", "attn.norm": "attn.kv_norm"}
+_TWO = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = {"global_head_dim": 512, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 512}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_experts": 2, "num_experts_per_tok": 2}
 KINDS = {
-    "gemma3": _GROUPED | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3": _GROUPED | _TWO,
+    "gemma4_text": _GROUPED | _TWO | _GEMMA4,
+    "qwen3_next": _GROUPED | _DELTA,
     "mimo_v2_flash": _MIMO | _MIMO_VLLM,
     "llama": _GROUPED,
     "gemma2": _GROUPED | _GEMMA | {"sliding_window": 24},
-    "gpt_oss": _GROUPED | {"sliding_window": 24, "num_local_experts": 4},
+    "gpt_oss": _GROUPED | {"sliding_window": 24, "num_local_experts": 4, "swiglu_limit": 7.0},
     "llama4_text": _GROUPED | _LOCAL | {"intermediate_size_mlp": 128},
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT | {"index_topk": 256},

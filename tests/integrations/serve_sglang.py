@@ -15,10 +15,14 @@ from servers import FP8
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TREE = ["--speculative-eagle-topk", 3, "--speculative-num-steps", 3, "--speculative-num-draft-tokens", 8]
+NEXTN = ["--speculative-algorithm", "NEXTN", "--speculative-draft-load-format", "dummy"]
 INVARIANT = ["--enable-deterministic-inference"]
 # SGLang counts this window without the query, and has each fourth layer of Llama 4 without RoPE.
 MIMO = '{"sliding_window_size": 23, "rope_parameters": {"rope_type": "default"}}'
 LLAMA4 = {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "interleave_moe_layer_step": 5}
+HEAD = {"num_nextn_predict_layers": 1, "n_routed_experts": 32, "moe_intermediate_size": 128}
+HEAD |= {"topk_method": "greedy", "scoring_func": "sigmoid"}
+FIELDS = {"llama4": LLAMA4, "mla-nextn": HEAD}
 CASES = {  # the model's kind, the largest error, and more flags
     "llama": ("llama", 0.1, []),
     "llama-fp8": ("llama", 0.3, FP8),
@@ -30,10 +34,13 @@ CASES = {  # the model's kind, the largest error, and more flags
     "llama4": ("llama4_text", 0.1, []),
     "gemma3": ("gemma3", 0.04, ["--enable-multimodal", "--skip-server-warmup"]),
     "mimo": ("mimo_v2_flash", 0.1, ["--json-model-override-args", MIMO]),
+    "gemma4": ("gemma4_text", 0.1, []),
+    "qwen3-next": ("qwen3_next", 0.1, ["--max-mamba-cache-size", 64]),
     "whisper": ("whisper", 0.1, []),
     "bert": ("bert", 0.03, []),
     "mla": ("deepseek_v3", 0.1, []),
     "mla-fp8": ("deepseek_v3", 0.4, FP8),
+    "mla-nextn": ("deepseek_v3", 0.1, NEXTN),
     "mla-invariant": ("deepseek_v3", 0.1, INVARIANT),
     "sparse": ("deepseek_v32", 0.3, []),
     "sparse-fp8": ("deepseek_v32", 0.4, FP8),
@@ -41,7 +48,7 @@ CASES = {  # the model's kind, the largest error, and more flags
 
 
 class Server(servers.Server):
-    least_accepted = 0  # drafts
+    drafts_for_itself = False  # so that some drafts must be accepted
 
     def generate(self, tokens, **request):
         sampling = GREEDY | {"max_new_tokens": tokens}
@@ -50,7 +57,7 @@ class Server(servers.Server):
     def continuations(self, prompts):
         replies = self.generate(12, input_ids=prompts)
         accepted = sum(x["meta_info"].get("spec_accept_rate", 0) for x in replies)
-        if self.least_accepted and not accepted:
+        if self.drafts_for_itself and not accepted:
             raise RuntimeError("no draft was accepted")
         return [(x, *_told(y)) for x, y in zip(prompts, replies, strict=True)]
 
@@ -73,7 +80,7 @@ def check(name, program, work, logs, running):
     with servers.TRANSFORMERS:
         import engine_models
 
-        model = served = drafter = servers.save(kind, work / name, **LLAMA4 if name == "llama4" else {})
+        model = served = drafter = servers.save(kind, work / name, **FIELDS.get(name, {}))
         if name == "llama4":
             served = engine_models.save_in_halves(model, work / "halves")
         if name.endswith("-eagle"):
@@ -85,7 +92,7 @@ def check(name, program, work, logs, running):
     flags = [*flags, "--max-running-requests", 8, "--max-total-tokens", 16384, "--mem-fraction-static", 0.9]
     command = [*program, "serve", "--model-path", served, "--attention-backend", "jitattn", *flags]
     server = running.enter_context(Server(logs / f"{name}.log", command, os.environ))
-    server.least_accepted = name.endswith("-tree")
+    server.drafts_for_itself = "STANDALONE" in flags
     return servers.check(name, kind, limit, model, server)
 
 

@@ -31,6 +31,8 @@ CASES = {  # the model's kind, the largest error, and more flags
     "gemma3": ("gemma3", 0.04, TOWER),
     # In config.json, this field would widen transformers' window by one.
     "mimo": ("mimo_v2_flash", 0.1, ["--hf-overrides", '{"sliding_window_size": 24}']),
+    "gemma4": ("gemma4_text", 0.1, []),
+    "qwen3-next": ("qwen3_next", 0.1, ["--gdn-prefill-backend", "triton"]),
     "whisper": ("whisper", 0.1, TOWER),
     "bert": ("bert", 0.03, ["--runner", "pooling"]),
     "mla": ("deepseek_v3", 0.1, []),
