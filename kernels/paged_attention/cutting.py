@@ -22,6 +22,7 @@ _MOST = 2**21  # that one thread adds to a sum, which then fits a word. So much 
 
 # Costs, in elements of the keys that a block would get through meanwhile.
 _ITEM = 2**14  # starting and ending an item
+_WIDENED_ITEM = 3 * _ITEM  # where Q and the first FP8 tile are converted in shared memory before any product
 _MERGE = 2**13  # the call's delay, if anything is merged
 _ANOTHER_WAVE = 2**16  # what finer pieces would have to save
 # And in keys, for one row.
@@ -79,9 +80,13 @@ class Cutter:
     left: Int32  # of the window
     blocks: Float32
     key_bytes: cutlass.Constexpr  # with its value
+    widens_tiles: cutlass.Constexpr
 
     def _steps(self, elements: int) -> float:
         return float(elements / (self.width * self.tile_keys))
+
+    def _item(self) -> float:
+        return self._steps(_WIDENED_ITEM if self.widens_tiles else _ITEM)
 
     def load(self, entry: Entry) -> Load:
         rows, keys = entry.tokens * self.group, entry.high - entry.low
@@ -99,7 +104,7 @@ class Cutter:
     def terms(self, load: Load) -> list[Int32]:
         """What an entry adds to the fields of `Totals`."""
         items = Float32(load.items)
-        sums = (items * (load.mean + self._steps(_ITEM)) + 0.5, items, items * Float32(load.longest))
+        sums = (items * (load.mean + self._item()) + 0.5, items, items * Float32(load.longest))
         return [
             *(Int32(_least(x, Float32(_MOST))) for x in sums),
             ptx.select(load.items > 0, load.longest, 0),
@@ -128,7 +133,7 @@ class Cutter:
 
     def guided_splits(self, load: Load, remaining: Float32, total: Float32, coarseness: Float32) -> Int32:
         """`remaining` is the work of this entry and of all that start later; `total` is the call's."""
-        share, item = cute.arch.rcp_approx(self.blocks), self._steps(_ITEM)
+        share, item = cute.arch.rcp_approx(self.blocks), self._item()
         items, longest = Float32(cutlass.max(load.items, 1)), Float32(cutlass.max(load.longest, 1))
         shortest = ptx.sqrt(total * share * _TAIL * (item + load.rows * (_PARTIAL_ROW / self.tile_keys)))
         horizon = ptx.fmax(remaining * share, shortest) * coarseness

@@ -41,6 +41,7 @@ class Attention(Protocol):
     heads: Heads
     tile_rows: int
     tile_keys: int
+    widens_tiles: bool  # of FP8, in shared memory
 
     def launch(
         self,
@@ -178,6 +179,7 @@ class PagedAttention:
             left=rules.left,
             blocks=Float32(blocks),
             key_bytes=attention.heads.key_bytes,
+            widens_tiles=attention.widens_tiles,
         )
         scheduler = Scheduler(
             requests=requests,

@@ -115,6 +115,8 @@ def _folded(tiling: Tiling) -> Tiling:
 
 
 class AttentionSm80:
+    widens_tiles = False
+
     def __init__(self, heads: Heads, tiling: Tiling, pdl: bool, folds: bool = False) -> None:
         assert tiling.warp_rows == 16 or not heads.fp8
         tiles = fp8.Fp8Tiles(heads.native_fp8) if heads.fp8 else None

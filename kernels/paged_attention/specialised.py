@@ -35,6 +35,7 @@ class Specialised:
 
     def __init__(self, heads: Heads, tile_rows: int, tile_keys: int, stages: int, **regions: int) -> None:
         self.heads, self.tile_rows, self.tile_keys = heads, tile_rows, tile_keys
+        self.widens_tiles = heads.fp8
         key_bytes, value_bytes = self.row_bytes(heads)
         self.smem = memory.SharedStorage(
             ring=stages * tile_keys * (key_bytes + value_bytes) // 2,

@@ -74,7 +74,7 @@ def schedule(kernels, lengths, *, blocks, group=4, kv_heads=2, tile=(128, 128), 
         kernels.heads.Heads("bf16", 128), *tile, False, q, None, divisor(kv_heads), divisor(group), rules
     )
     cutter = kernels.cutting.Cutter(
-        *tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks), 512
+        *tile, 128, group, kv_heads, -(-tile[0] // group), True, left, F32(blocks), 512, False
     )
 
     entries = [requests.entry(I32(r)) for r in range(len(lengths))]
