@@ -152,9 +152,7 @@ class Mainloop:
         """Attend to all of the source's keys. They are `loading` if the caller has called `start_loads`."""
         first_row, first_key = self.warp_origin()
         sQ = self.ring.tile(0) + self.q_offset + first_row * 128
-        if cutlass.const_expr(not loading):
-            self.start_loads(source)
-        rQ = self._prologue(source, sQ)
+        rQ = self._prologue(source, sQ, loading)
         rS = ptx.registers(self.rows * self.tiling.warp_keys // 4, Float32)
         state = PipelineState.start()
 
@@ -206,8 +204,10 @@ class Mainloop:
         self._commit()
         self._fill(source, range(self.tiles_beside_q))
 
-    def _prologue(self, source: Source, sQ: Int32) -> list[Int32]:
-        """Fill the rest of the ring, and return the part of Q that stays in registers."""
+    def _prologue(self, source: Source, sQ: Int32, loading: bool = False) -> list[Int32]:
+        """Fill the ring, and return the part of Q that stays in registers."""
+        if not loading:
+            self.start_loads(source)
         if self.tma:
             barriers.wait(self.ring.barrier("full", self.tiling.stages), 0)
         else:
