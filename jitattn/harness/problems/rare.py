@@ -120,7 +120,7 @@ _SELFTEST_KEYS: dict[str, list[dict[str, Any]]] = {
 
 
 def cases(key: KernelKey) -> Cases:
-    """None for an operator with no kinds here, such as a user's."""
+    """None for an operator with no kinds here."""
     if key.op not in _KINDS:
         return {}
     usual, *_ = problems.module_of(key.op).TUNE[key.op].cases(key, ()).values()

@@ -72,12 +72,14 @@ def _sound(key: KernelKey, made: Problem, out: set[str], stopwatch: Any, emit: c
 
 def _try_rare_paths(key: KernelKey, out: set[str], watch: Any, emit: child.Emit) -> None:
     """Add to `out` the unproven configs that fail on rare inputs. The default is only their yardstick."""
-    from jitattn.harness.problems import rare
-
     operator = registry.find(key.op)
     default, *others = operator.candidates(key)
     unproven = [config.name for config in others if not config.proven]
-    for case, sizes in rare.cases(key).items() if set(unproven) - out else ():
+    if key.op not in problems.OPERATORS or set(unproven) <= out:
+        return
+    from jitattn.harness.problems import rare  # with every operator's problems, which takes seconds
+
+    for case, sizes in rare.cases(key).items():
         emit(at=None, case=case)
         made, expected = sizes.make((stopwatch := watch()).device), None
         if default.name not in out:

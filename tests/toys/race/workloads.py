@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 import time
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ class Stopwatch:
         measure.TRIAL_SECONDS = 0
 
     def take(self, conduct):
+        assert "torch" not in sys.modules, "it would add seconds to each child"
         return conduct
 
     def gap(self, conduct, expected):
