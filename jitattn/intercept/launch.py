@@ -6,7 +6,9 @@ the program has had, from one to itself alone, and two that come while it waits 
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 import signal
 import tempfile
 import time
@@ -33,11 +35,21 @@ def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), environment(variables))
+        _execute(command, environment(variables))
     except (OSError, ValueError) as error:
         with suppress(OSError):
             os.write(2, f"error: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}\n".encode())
         os._exit(NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN)
+
+
+def _execute(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    """As C's execvp, which unlike Python's takes a file with no `#!` for a shell script."""
+    try:
+        os.execvpe(command[0], list(command), variables)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or not (script := shutil.which(command[0])):
+            raise
+        os.execve("/bin/sh", ["sh", "--", script, *command[1:]], variables)
 
 
 def report_at_the_end() -> dict[str, str]:

@@ -120,6 +120,15 @@ def test_streams_arguments_and_exit_codes(mode, tmp_path):
     assert (absent.code, folder.code) == (127, 126) and "no-such-program" in absent.err
 
 
+def test_a_script_with_no_first_line_runs_as_from_a_shell(tmp_path):
+    script = tmp_path / "train"
+    script.write_text('printf "%s|" "$@"; exit 3\n')
+    script.chmod(0o755)
+    for name, variables in ((script, {}), ("train", {"PATH": f"{tmp_path}:{os.environ['PATH']}"})):
+        done = support.run(*RUN, name, "a b", "$HOME", **variables)
+        assert (done.code, done.out) == (3, "a b|$HOME|")
+
+
 def test_each_signal_arrives_once():
     code = """
 awaited = {signal.SIGINT, signal.SIGTERM, signal.SIGTSTP, signal.SIGRTMIN}
