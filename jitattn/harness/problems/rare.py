@@ -14,7 +14,7 @@ from jitattn.harness import problems
 from jitattn.harness.problem import Cases
 from jitattn.harness.problems.attention import evenly
 from jitattn.harness.problems.paged_attention import Step
-from jitattn.ops.mla.config import PAGE_SIZES
+from jitattn.ops.mla.config import BLOCK_KEYS, PAGE_SIZES
 from jitattn.ops.sol_attn.config import BLOCK
 from jitattn.runtime import registry
 
@@ -22,7 +22,6 @@ _LONG = 6001  # keys, which are cut into splits when there is little else to do
 _CONTEXTS = (701, 0, 64, 17, 333)
 _WINDOW = (200, 2)
 _SMALL_PAGE, _LARGE_PAGE = 4, 128  # the one is gathered, and the other loaded by TMA
-_MLA_TILE_KEYS = 64
 _IMAGE = 29
 _FEW_VALID = 150
 _SECOND_POOL = 70
@@ -73,7 +72,7 @@ def _dense_mla(usual: Any) -> Kinds:
     for name, contexts in _contexts(usual.batch):
         usual = replace(usual, lengths=tuple(n and max(n, usual.tokens) for n in contexts), late=True)
         yield name, usual
-    other, pages = _other_pages(usual, min(PAGE_SIZES), _MLA_TILE_KEYS)
+    other, pages = _other_pages(usual, min(PAGE_SIZES), BLOCK_KEYS)
     yield name + pages, other
 
 

@@ -16,6 +16,7 @@ VALUE_DIM = 512
 HEAD_DIMS = (576, 512)
 DENSE_DTYPES = (*HALVES, "fp8")
 PAGE_SIZES = (64, 16, 32, 128)
+BLOCK_KEYS = 64  # that the scheduler divides a request's keys into
 _WARP_ROWS, _WARPGROUP_ROWS = 16, 64
 _LARGE_SHARED_KIB = 200
 _BATCH_EDGES = (9,)

@@ -7,12 +7,18 @@ from jitattn.ops._shared.arguments import short_name
 from jitattn.ops._shared.plans import Plan, Value
 from jitattn.ops.mla import checks, formats
 from jitattn.ops.mla.call import Decode, SparseDecode, SparsePrefill
-from jitattn.ops.mla.config import MLA_DECODE, MLA_SPARSE_DECODE, MLA_SPARSE_PREFILL, VALUE_DIM, Config
+from jitattn.ops.mla.config import (
+    BLOCK_KEYS,
+    MLA_DECODE,
+    MLA_SPARSE_DECODE,
+    MLA_SPARSE_PREFILL,
+    VALUE_DIM,
+    Config,
+)
 
 _LAUNCHERS = "jitattn.kernels.mla.launch"
 _PARTIAL_WORDS = VALUE_DIM // 2 + 6  # a row in fp16, four gains, the LSE and the largest logit
 _CUT_WORDS = 4
-_BLOCK_KEYS = 64
 _FIXED_SPLITS = 16  # the most that the kernels give a token of a batch-invariant dense call
 _INVARIANT_WORDS = 2**25  # of its workspace; tokens beyond that take further launches
 _SPLITTING_KEYS = 128  # that a part gets through in the time that splits and their merge add
@@ -110,7 +116,7 @@ def _parts(plan: Plan, config: Config, rows: int, kv_heads: int) -> int:
 
 def _sparse_parts(plan: Plan, config: Config, heads: int, requests: int, topks: list[int]) -> int:
     """No more than there are blocks of keys. With idle parts between them, busy ones would share SMs."""
-    return min(_parts(plan, config, heads, 1), requests * sum(-(-topk // _BLOCK_KEYS) for topk in topks))
+    return min(_parts(plan, config, heads, 1), requests * sum(-(-topk // BLOCK_KEYS) for topk in topks))
 
 
 def _fill_parts(requests: int, keys: int, parts: int) -> bool:
