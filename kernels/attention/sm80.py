@@ -1,8 +1,8 @@
 """The mma.sync main loop of Sol-Attn and paged attention, which differ only in their `Source` of keys.
 
-A warp owns 16 or 32 query rows and `warp_keys` of each tile's keys. Warps that share rows fold their
-results together at the end. With 32 rows, each fragment of K and V feeds twice the products, which takes
-shared memory off the critical path, and the output alone fills half of the registers.
+A warp owns 16 or 32 query rows and `warp_keys` of each tile's keys. Warps that share rows add up
+their results at the end: see `folding`. With 32 rows, each fragment of K and V feeds twice the products,
+which takes shared memory off the critical path, and the output alone fills half of the registers.
 
 There is no producer warp, which would take registers from the others: all threads load, by cp.async, or
 one does by TMA. K and V tiles take the stages of one ring in turn. A sync of the block shows that the stages
@@ -17,7 +17,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Float32, Int32
 
 from ..common import barriers, memory, ptx
 from ..common.pipeline import PipelineState, Ring
@@ -123,8 +123,6 @@ class Mainloop:
         )
         self.ring = Ring(storage, tiling.stages, stage_bytes)
         assert self.q_offset >= 0
-        folded = 4 * (self.threads - 32 * tiling.row_warps) * (self.rows * self.columns // 4 + 4)
-        assert 16 * self.threads + folded <= storage.bytes // 1024 * 1024
 
     def launch_options(self) -> dict[str, Any]:
         return {
@@ -135,7 +133,7 @@ class Mainloop:
         }
 
     def warp_origin(self) -> tuple[Int32, Int32]:
-        """This warp's first row and first key in a tile. Those whose first key is 0 end with the result."""
+        """This warp's first row and first key in a tile."""
         warp, tiling = ptx.uniform(cute.arch.thread_idx()[0] >> 5), self.tiling
         first_key = (
             (warp >> tiling.row_warps.bit_length() - 1) * tiling.warp_keys if tiling.key_warps > 1 else 0
@@ -146,13 +144,11 @@ class Mainloop:
         return ptx.registers(self.rows * self.columns // 4, Float32, 0.0), self.softmax.start(self.rows)
 
     @cute.jit
-    def add_keys(
-        self, source: Source, rO: cute.Tensor, softmax: Softmax, loading: cutlass.Constexpr = False
-    ) -> None:
-        """Attend to all of the source's keys. They are `loading` if the caller has called `start_loads`."""
+    def add_keys(self, source: Source, rO: cute.Tensor, softmax: Softmax) -> None:
+        """Attend to all of the source's keys, after `start_loads`."""
         first_row, first_key = self.warp_origin()
         sQ = self.ring.tile(0) + self.q_offset + first_row * 128
-        rQ = self._prologue(source, sQ, loading)
+        rQ = self._prologue(source, sQ)
         rS = ptx.registers(self.rows * self.tiling.warp_keys // 4, Float32)
         state = PipelineState.start()
 
@@ -171,10 +167,6 @@ class Mainloop:
             )
             source.advance_step()
         cute.arch.cp_async_wait_group(0)
-
-    def finish(self, rO: cute.Tensor, softmax: Softmax) -> None:
-        if self.tiling.key_warps > 1:
-            self._fold_key_warps(rO, softmax, self.warp_origin()[1] == 0)
 
     def _load(self, source: Source, number: int, stage: Any) -> None:
         """Start loading a tile: keys if its `number` is even, or else their values."""
@@ -204,10 +196,8 @@ class Mainloop:
         self._commit()
         self._fill(source, range(self.tiles_beside_q))
 
-    def _prologue(self, source: Source, sQ: Int32, loading: bool = False) -> list[Int32]:
+    def _prologue(self, source: Source, sQ: Int32) -> list[Int32]:
         """Fill the ring, and return the part of Q that stays in registers."""
-        if not loading:
-            self.start_loads(source)
         if self.tma:
             barriers.wait(self.ring.barrier("full", self.tiling.stages), 0)
         else:
@@ -262,28 +252,3 @@ class Mainloop:
             rS,
             mma.product([Float32(0)] * cute.size(rS), queries, keys, self.head_dim // 16, self.dtype, refill),
         )
-
-    def _fold_key_warps(self, rO: cute.Tensor, softmax: Softmax, first: Boolean) -> None:
-        """Through the ring, add the results of the warps that share rows into the `first` of them.
-
-        It has no branch: around one, the assembler copies the whole output in every step of the main loop.
-        """
-        warp, row_warps, rows = cute.arch.thread_idx()[0] >> 5, self.tiling.row_warps, self.rows
-        mine = self.ring.tile(0) + cute.arch.thread_idx()[0] * 16
-        partners = [mine + ((warp ^ i * row_warps) - warp) * 512 for i in range(1, self.tiling.key_warps)]
-        cute.arch.sync_threads()
-        memory.store(mine, ptx.read(softmax.row_max))
-        cute.arch.sync_threads()
-        tops = [memory.load(at, rows, Float32) for at in partners]
-        softmax.raise_max([ptx.fmax(*row) for row in zip(*tops, strict=True)], rO)
-
-        words, step = ptx.read(rO) + ptx.read(softmax.row_sum), 16 * (self.threads - 32 * row_warps)
-        pieces = [(i, 16 * self.threads - 512 * row_warps + i // 4 * step) for i in range(0, len(words), 4)]
-        for i, offset in pieces:
-            memory.store(mine + offset, words[i : i + 4], when=first == 0)
-        cute.arch.sync_threads()
-        for i, offset in pieces:
-            terms = [memory.load(at + offset, len(words[i : i + 4]), Float32, when=first) for at in partners]
-            words[i : i + 4] = [ptx.fsum(*column) for column in zip(words[i : i + 4], *terms, strict=True)]
-        ptx.write(rO, words[:-rows])
-        ptx.write(softmax.row_sum, words[-rows:])

@@ -15,14 +15,14 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..attention import fp8, paging
+from ..attention import folding, fp8, paging
 from ..attention.sm80 import Mainloop, Tiling
 from ..attention.softmax import RowSoftmax, Softmax
 from ..common import memory, ptx
 from ..common.hardware import MMA_ROWS, WARP_THREADS, thread_index, warp_index
 from ..common.parking import Parked, size_of
 from ..common.typing import Condition
-from . import folding, launch, scheduler
+from . import launch, scheduler
 from .heads import Heads
 from .keys import Keys, Run
 from .results import Results
@@ -200,7 +200,7 @@ class AttentionSm80:
             self._tickets(batch).check_in_early()
         tiles = replace(tiles, scores=WarpScores.start(batch, keys, parked, scores, *part))
         rO, softmax = mainloop.start()
-        mainloop.add_keys(tiles, rO, softmax, loading=True)
+        mainloop.add_keys(tiles, rO, softmax)
         rMine, first_column = folding.share_columns(mainloop, rO, softmax)
         results.store(rMine, softmax, batch, parked.get(), first_row, first_column, *self.output_format)
 

@@ -14,6 +14,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
+from ..attention import folding
 from ..attention.sm80 import Mainloop, Tiling
 from ..attention.softmax import Softmax
 from ..common import memory, ptx, signature
@@ -240,7 +241,9 @@ class AttentionSm80:
         softmax: Softmax,
     ) -> None:
         (gRoute,), loop = routing, self.mainloop
-        loop.add_keys(self.route.of(inputs, problem, gRoute, gRoute, head_dim=loop.head_dim), rO, softmax)
+        route = self.route.of(inputs, problem, gRoute, gRoute, head_dim=loop.head_dim)
+        loop.start_loads(route)
+        loop.add_keys(route, rO, softmax)
 
     @cute.jit
     def attend(
@@ -253,7 +256,7 @@ class AttentionSm80:
     ) -> None:
         rO, softmax = self.mainloop.start()
         self.add_keys(inputs, routing, problem, rO, softmax)
-        self.mainloop.finish(rO, softmax)
+        folding.into_first(self.mainloop, rO, softmax)
         first_row, first_key = self.mainloop.warp_origin()
         if first_key == 0:
             batch, head, split, block = problem.locate(self.index_of_result())

@@ -137,7 +137,9 @@ class Attention(sm80.AttentionSm80):
         softmax: Softmax,
     ) -> None:
         gRoute, gRecords, gUnrounded, gRounded = routing
-        self.mainloop.add_keys(self.route.of(inputs, problem, gRoute, gUnrounded), rO, softmax)
+        unrounded = self.route.of(inputs, problem, gRoute, gUnrounded)
+        self.mainloop.start_loads(unrounded)
+        self.mainloop.add_keys(unrounded, rO, softmax)
         cute.arch.sync_threads()  # the ring is free
 
         batch, head, _, block = problem.locate(cute.arch.block_idx()[0])
@@ -150,6 +152,7 @@ class Attention(sm80.AttentionSm80):
             # Pinned, or the kernel spills at 32 rows a warp.
             key_records=records.locate(gRecords, batch, ptx.uniform(head), records.KEYS),
         )
+        self.rounded_loop.start_loads(route)
         self.rounded_loop.add_keys(route, rO, softmax)
 
 
