@@ -5,8 +5,8 @@ fragments in registers, straight from the cache's bytes. For wgmma, other warps 
 """
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, reduce
+from itertools import product
 
 import cutlass
 import cutlass.cute as cute
@@ -21,6 +21,7 @@ from ..common.hardware import (
     WARP_THREADS,
     thread_index,
 )
+from ..common.typing import Index
 from ..mma import fragments
 from ..mma import sm80 as mma
 from .formats import to_fp16
@@ -29,61 +30,82 @@ from .formats import to_fp16
 _FITTING, _SCALED_TO = (121, 142), 135
 
 
-def _query_address(sQ: Int32, panel_bytes: int, row: Int32, column: Int32) -> Int32:
-    return sQ + (column >> 6) * panel_bytes + memory.swizzled(row, (column >> 3) & 7) + (column & 7) * 2
-
-
 def _power_of_two(exponent: Int32) -> Float32:
     return ((exponent + 127) << 23).bitcast(Float32)
 
 
-@cute.jit
-def _query_shift(sQ: Int32, panel_bytes: int, row: Int32, width: int, dtype: str) -> Int32:
-    """The power of two to take out of one of this thread's rows. It is 0 for any usual query."""
-    shift = Int32(0)
-    if cutlass.const_expr(dtype == "bf16"):
-        top = Float32(0)
-        for column in cutlass.range(2 * fragments.lane_column(), width, 16, unroll=4):
-            words = memory.load(_query_address(sQ, panel_bytes, row, column), 2)
-            top = ptx.magnitude(top, *ptx.unpack(words, dtype))
-        exponent = fragments.row_max(top).bitcast(Int32) >> 23
-        fits = (exponent == 0) | ((exponent >= _FITTING[0]) & (exponent <= _FITTING[1]))
-        shift = ptx.select(fits, 0, cutlass.max(exponent - _SCALED_TO, -126))
-    return shift
+def _query_address(sQ: Int32, panel_bytes: int, row: Int32, first: Index, column: Int32) -> Int32:
+    """Of a `column` among the 16 of a row from `first` on."""
+    in_first_step = sQ + memory.swizzled(row, column >> 3) + (column & 7) * 2
+    return (in_first_step ^ (first & PANEL_COLUMNS - 1) * 2) + (first >> 6) * panel_bytes
+
+
+def _words_at(sQ: Int32, panel_bytes: int, row: Int32, first: Index) -> Int32:
+    """Of this thread's four adjacent columns of those 16."""
+    return _query_address(sQ, panel_bytes, row, first, 2 * fragments.lane_column())
+
+
+def _larger(a: Int32, b: Int32) -> Int32:
+    """Magnitudes of bf16, in pairs."""
+    text = "{ .reg .b32 a, b; abs.bf16x2 a, $1; abs.bf16x2 b, $2; max.bf16x2 $0, a, b; }"
+    return ptx.pure(text, Int32, a, b)
+
+
+def _shift(tops: Int32) -> Int32:
+    """The power of two to take out of a row, from this thread's `_larger`. It is 0 for any usual query."""
+    exponent = fragments.row_max(ptx.magnitude(*ptx.unpack([tops], "bf16"))).bitcast(Int32) >> 23
+    fits = (exponent == 0) | ((exponent >= _FITTING[0]) & (exponent <= _FITTING[1]))
+    return ptx.select(fits, 0, cutlass.max(exponent - _SCALED_TO, -126))
+
+
+def _shifted(words: list[Int32], shift: Int32) -> list[Int32]:
+    return ptx.pack([x * _power_of_two(-shift) for x in ptx.unpack(words, "bf16")], "fp16")
 
 
 @cute.jit
-def _rewrite_query(
-    sQ: Int32, panel_bytes: int, row: Int32, width: int, dtype: str, shift: Int32, permute: bool, when: Any
-) -> None:
-    mine, factor = fragments.lane_column(), _power_of_two(-shift)
-    for first in cutlass.range(0, ptx.select(when, width, 0), 16, unroll=2):
-        at = _query_address(sQ, panel_bytes, row, first + 2 * mine)
-        words = ptx.pack([x * factor for x in ptx.unpack(memory.load(at, 2), dtype)], "fp16")
-        if cutlass.const_expr(permute):
-            cute.arch.sync_warp()
-            memory.store(_query_address(sQ, panel_bytes, row, first + mine), words[:1])
-            memory.store(_query_address(sQ, panel_bytes, row, first + mine + 8), words[1:])
-        else:
-            memory.store(at, words)
+def _convert_row(sQ: Int32, panel_bytes: int, row: Int32, width: int) -> Float32:
+    tops = Int32(0)
+    for first in cutlass.range(0, width, 16, unroll=4):
+        tops = reduce(_larger, memory.load(_words_at(sQ, panel_bytes, row, first), 2), tops)
+    shift = _shift(tops)
+    for first in cutlass.range(0, width, 16, unroll=4):
+        at = _words_at(sQ, panel_bytes, row, first)
+        memory.store(at, _shifted(memory.load(at, 2), shift))
+    return _power_of_two(shift)
 
 
-def convert_queries(
-    sQ: Int32, panel_bytes: int, width: int, dtype: str, *, permute: bool, writes: Any = None
-) -> list[Float32]:
-    """Turn a warp's 16 rows into fp16, in place. Returns the factors that this thread's two rows lost.
+def convert_queries(sQ: Int32, panel_bytes: int, width: int, dtype: str) -> list[Float32]:
+    """Turn a warp's 16 rows into fp16, in place. Returns the factors that this thread's two rows lost."""
+    if dtype == "fp16":
+        return [Float32(1)] * 2
+    factors = [_convert_row(sQ, panel_bytes, row, width) for row in fragments.thread_rows(Int32(0))]
+    cute.arch.sync_warp()
+    return factors
 
-    `permute` puts the columns in the order of `Fp8Tiles.keys`. Where the block's warps share the rows, one
-    of them `writes`.
+
+def load_queries(
+    sQ: Int32, panel_bytes: int, width: int, dtype: str
+) -> tuple[list[list[Int32]], list[Float32]]:
+    """Each step's fragment of a warp's 16 rows, in fp16 and in the order of `Fp8Tiles.keys`.
+
+    Also returns the factors that this thread's two rows lost.
     """
-    rows = fragments.thread_rows(Int32(0))
-    shifts = [_query_shift(sQ, panel_bytes, row, width, dtype) for row in rows]
-    sync = cute.arch.sync_warp if writes is None else cute.arch.sync_threads
-    sync()
-    for row, shift in zip(rows, shifts, strict=True):
-        _rewrite_query(sQ, panel_bytes, row, width, dtype, shift, permute, True if writes is None else writes)
-    sync()
-    return [_power_of_two(shift) for shift in shifts]
+    rows, factors = [], []
+    for row in fragments.thread_rows(Int32(0)):
+        places = [_words_at(sQ, panel_bytes, row, first) for first in range(0, width, 16)]
+        words = [word for at in places for word in memory.load(at, 2)]
+        shift = _shift(reduce(_larger, words)) if dtype == "bf16" else Int32(0)
+        rows.append(_shifted(words, shift) if dtype == "bf16" else words)
+        factors.append(_power_of_two(shift))
+    return [[row[i + half] for half in (0, 1) for row in rows] for i in range(0, width // 8, 2)], factors
+
+
+def store_queries(words: list[Int32], sQ: Int32, panel_bytes: int, step: int, *, when: Boolean) -> None:
+    """Put one step's fragment where `mma.load_a` finds it."""
+    places = product((0, 8), fragments.thread_rows(Int32(0)))
+    for word, (half, row) in zip(words, places, strict=True):
+        at = _query_address(sQ, panel_bytes, row, 16 * step, half + fragments.lane_column())
+        memory.store(at, [word], when=when)
 
 
 def _shifted_to_fp16(word: Int32, selector: int) -> Int32:

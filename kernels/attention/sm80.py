@@ -34,8 +34,8 @@ class Source(Protocol):
     def load_queries(self, sQ: Int32, full: Int32) -> None:
         """Start loading Q."""
 
-    def prepare_queries(self, sQ: Int32) -> None:
-        """Q has arrived, and this warp's rows start at `sQ`."""
+    def take_queries(self, sQ: Int32, as_they_are: Callable[[], list[Int32]]) -> list[Int32]:
+        """Q has arrived, and this warp's rows start at `sQ`. Returns the fragments that stay in registers."""
 
     def look_ahead(self) -> None:
         """Start finding the tile after that of the loads. There is one call before each `advance_loads`."""
@@ -203,8 +203,8 @@ class Mainloop:
         else:
             cute.arch.cp_async_wait_group(self.tiles_beside_q)
             cute.arch.sync_threads()
-        source.prepare_queries(sQ)
-        rQ = mma.load_a(sQ, self.q_panel_bytes, range(self.register_steps), self.rows // 2)
+        steps = range(self.register_steps)
+        rQ = source.take_queries(sQ, partial(mma.load_a, sQ, self.q_panel_bytes, steps, self.rows // 2))
         if self.tiles_beside_q < self.tiles_ahead:
             cute.arch.sync_threads()
         self._fill(source, range(self.tiles_beside_q, self.tiles_ahead))

@@ -139,9 +139,7 @@ class AttentionSm100(Specialised):
         mine = WarpScores.start(batch, keys, work, scores, *part)
         if heads.fp8:
             sQ = self.smem["queries"] + first_row * PANEL_ROW_BYTES
-            factors = fp8.convert_queries(
-                sQ, self.tile_rows * PANEL_ROW_BYTES, heads.width, heads.dtype, permute=False
-            )
+            factors = fp8.convert_queries(sQ, self.tile_rows * PANEL_ROW_BYTES, heads.width, heads.dtype)
             mine.descale(factors, 1.0)
         return mine
 

@@ -6,6 +6,7 @@ a tile of up to 16 rows. All threads gather; pages are looked up two tiles ahead
 The output fills the registers, so what is known of the item waits in shared memory.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -72,15 +73,19 @@ class Tiles:
     def load_queries(self, sQ: Int32, full: Int32) -> None:
         copy_queries(sQ, self.batch, self.work.get(), self.mainloop.threads)
 
-    def prepare_queries(self, sQ: Int32) -> None:
+    def take_queries(self, sQ: Int32, as_they_are: Callable[[], list[Int32]]) -> list[Int32]:
         heads, mainloop = self.batch.heads, self.mainloop
-        if heads.fp8:
-            assert self.scores is not None
-            writes = mainloop.warp_origin()[1] == 0 if mainloop.tiling.key_warps > 1 else None
-            queries = (sQ, mainloop.q_panel_bytes, heads.width, heads.dtype)
-            self.scores.descale(
-                fp8.convert_queries(*queries, permute=True, writes=writes), mainloop.tiles.gain
-            )
+        if not heads.fp8:
+            return as_they_are()
+        assert self.scores is not None
+        steps, factors = fp8.load_queries(sQ, mainloop.q_panel_bytes, heads.width, heads.dtype)
+        self.scores.descale(factors, mainloop.tiles.gain)
+        if mainloop.tiling.shared_q_panels:  # these go back, once all warps that share them have read them
+            cute.arch.sync_threads()
+            writes = mainloop.warp_origin()[1] == 0
+            for step in range(mainloop.register_steps, len(steps)):
+                fp8.store_queries(steps[step], sQ, mainloop.q_panel_bytes, step, when=writes)
+        return [word for words in steps[: mainloop.register_steps] for word in words]
 
     def look_ahead(self) -> None:
         _, position, page = ptx.read(self.state)

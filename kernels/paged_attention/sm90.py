@@ -131,7 +131,7 @@ class AttentionSm90(Specialised):
         heads, group, steps = self.heads, warpgroup_of(warp), self.heads.width // 16
         sQ = self.smem["queries"] + warp * (MMA_ROWS * PANEL_ROW_BYTES)
         if heads.fp8:
-            factors = fp8.convert_queries(sQ, self.q_panel_bytes, heads.width, heads.dtype, permute=False)
+            factors = fp8.convert_queries(sQ, self.q_panel_bytes, heads.width, heads.dtype)
             scores.descale(factors, 1.0)
         held = wgmma.in_registers(mma.load_a(sQ, self.q_panel_bytes, range(self.held_steps)))
         if not self.shares_queries:

@@ -5,7 +5,7 @@ with 32 rows and 32 keys, or have 16 rows and all the keys. A stage is 16 KiB, o
 The steps take the tiles of means first, and then the exact blocks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -101,8 +101,8 @@ class Route:
         self.state[_BITS] = self._word(self.state[_CHUNK] + cute.arch.lane_idx())
         self.state[_LANES] = ptx.ballot(self.state[_BITS] != 0)
 
-    def prepare_queries(self, sQ: SharedAddress) -> None:
-        """They serve as they are."""
+    def take_queries(self, sQ: SharedAddress, as_they_are: Callable[[], list[Int32]]) -> list[Int32]:
+        return as_they_are()
 
     @cute.jit
     def look_ahead(self) -> None:
