@@ -1,13 +1,14 @@
 """From a checked call to its plan: the kernels, the buffers and the launcher's arguments."""
 
 from operator import getitem, neg
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from jitattn.core.arch import MMA_SYNC
 from jitattn.ops._shared import arguments
 from jitattn.ops._shared.plans import Plan
+from jitattn.ops._shared.tiling import Tiling
 from jitattn.ops.paged_attention.call import SINK_DTYPES, UNBOUNDED, Call
 from jitattn.ops.paged_attention.candidates import Config
 from jitattn.ops.paged_attention.checks import has_fp8_cache, value_dim
@@ -45,21 +46,33 @@ def _launches(call: Call, config: Config, group: int) -> list[tuple[AnyTiling, i
     """The tilings to launch, each with the fewest and the most query tokens of the requests that it takes."""
     tokens, requests = len(call.q), len(call.cu_seqlens_q) - 1
     longest = min(call.max_seqlen_q, tokens)
-    is_drafts = config.drafts is not None and longest * group <= config.drafts.tile_rows
-    others = (is_drafts and config.drafts) or config.prefill
-    if config.prompts and _are_short_prompts(call, group):
-        others = config.prompts
-    if not config.decode or config.decode == others:
-        return [(others, 0, UNBOUNDED)]
-    rows = FOLDED_ROWS
-    if config.family == MMA_SYNC:  # two tiles of FP8 still beat one of a prefill's
-        rows = max(config.decode.tile_rows, rows * (1 + has_fp8_cache(call)))
-    if 0 < (most := rows // group) >= longest:
-        return [(config.decode, 0, UNBOUNDED)]
-    shortest = tokens - (requests - 1) * longest  # at least
-    if config.apart and not is_drafts and 0 < most >= shortest:
-        return [(config.decode, 0, most), (others, most + 1, UNBOUNDED)]
+    others = _tiling_of_longest(call, config, longest * group, group)
+    if config.decode and config.decode != others and (most := _decode_rows(call, config) // group):
+        if longest <= most:
+            return [(config.decode, 0, UNBOUNDED)]
+        may_have_decodes = tokens - (requests - 1) * longest <= most
+        if config.apart and may_have_decodes and not _fits(config.drafts, longest * group):
+            return [(config.decode, 0, most), (others, most + 1, UNBOUNDED)]
     return [(others, 0, UNBOUNDED)]
+
+
+def _fits(tiling: Tiling | None, rows: int) -> TypeGuard[Tiling]:
+    return tiling is not None and rows <= tiling.tile_rows
+
+
+def _tiling_of_longest(call: Call, config: Config, rows: int, group: int) -> AnyTiling:
+    """For a call whose longest request has these rows, unless `decode` takes it."""
+    if config.prompts and _are_short_prompts(call, group):
+        return config.prompts
+    return config.drafts if _fits(config.drafts, rows) else config.prefill
+
+
+def _decode_rows(call: Call, config: Config) -> int:
+    """The most rows of a request that `decode` takes."""
+    if config.family != MMA_SYNC or not config.decode:
+        return FOLDED_ROWS
+    tiles = 2 if has_fp8_cache(call) else 1  # two tiles of FP8 still beat one of a prefill's
+    return max(config.decode.tile_rows, tiles * FOLDED_ROWS)
 
 
 def _are_short_prompts(call: Call, group: int) -> bool:
