@@ -74,13 +74,16 @@ def candidates(key: KernelKey) -> list[Config]:
     fp8, width = "fp8_alignment" in features, features["width"]
     widths = (width, features.get("value_width", width))
     decode, *prefill = tilings.mma_sync(facts, width, fp8)
-    if features.keys() & {"softcap", "invariant", "query_masks"}:  # 32 rows a warp leave them no register
+    has_options = features.keys() & {"softcap", "invariant", "query_masks"}  # each of which takes registers
+    if has_options:
         prefill = [tiling for tiling in prefill if tiling.warp_rows == 16]
     if WGMMA in facts.families:
         crowded = width == 64 and ("softcap" in features or features.keys() >= {"query_masks", "invariant"})
         wgmma = tilings.wgmma(widths, fp8, crowded)
         prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
         alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
+        if width == 64 and not has_options:  # more blocks hide the latency of its short steps
+            decode = decode._replace(blocks_per_sm=3)
         both = replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)
         configs = [both, alone] if width <= 128 else [alone, both]  # as they compare between a model's layers
         if fp8:  # widening through shared memory is slower than memory delivers FP8
