@@ -171,7 +171,9 @@ def test_every_fp8_code_has_its_value(device, kernel, tokens):
 
 @each_size
 @pytest.mark.parametrize("power", [-90, -20, 20, 90])
-@pytest.mark.parametrize("kernel", [CODED, CODED._replace(capped=True), CODED._replace(head_dim=256)], ids=str)
+@pytest.mark.parametrize(
+    "kernel", [CODED, CODED._replace(capped=True), CODED._replace(head_dim=256)], ids=str
+)
 def test_bf16_queries_keep_their_range_over_an_fp8_cache(verify, kernel, power, size):
     """No fp16 holds these. The descale undoes the even heads' factor, and the odd ones' scores vanish."""
     case = paged(kernel, SIZES[size], new=False, causal=True)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import jitattn
 from jitattn import mla
+from jitattn.ops.paged_attention import engine
 
 OPS = ["combine_splits", "paged_attention", "sol_attn", "store_kv_cache"]
 OPS += ["mla_decode", "mla_metadata", "mla_sparse_decode", "mla_sparse_prefill"]
@@ -218,12 +219,12 @@ def test_the_front_ends_trace_through(card, monkeypatch):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens, stance in ((11, "default"), (14, "fail_on_recompile")):
         step = SimpleNamespace(
-            cu_seqlens_q=ints(card, [0, 3, tokens]),
-            valid_slices=ints(card, [3, tokens]),
+            cu_seqlens_q=ints(card, [0, 1, tokens]),
+            valid_slices=ints(card, [1, tokens]),
             context_lens=ints(card, [20, 4]),
             page_tables=ints(card, [[1, 2], [3, -1]]),
             slot_mapping=ints(card, range(64, 64 + tokens)),
-            max_seqlen_q=tokens - 3,
+            max_seqlen_q=tokens - 1,
             block_size=4,
             is_block_causal=True,
             is_prefix_full=False,
@@ -234,6 +235,18 @@ def test_the_front_ends_trace_through(card, monkeypatch):
             result = compiled(q, k, v)
             assert torch.equal(layer.k_cache[4, :tokens], k)
             torch.testing.assert_close(result, model(q, k, v), rtol=0, atol=0)
+
+
+def test_a_compiled_layer_tells_decodes_from_prompts_by_their_sizes():
+    def most_rows(q, step):
+        return q.sum() + engine.attention_options(step, q, False, 0)["max_seqlen_q"]
+
+    compiled = torch.compile(most_rows, fullgraph=True, dynamic=True, backend="aot_eager")
+    for number, (rows, requests, expected) in enumerate([(40, 4, 37), (64, 64, 1), (70, 64, 7), (9, 64, 9)]):
+        starts = torch.arange(requests + 1, dtype=torch.int32)
+        step = SimpleNamespace(cu_seqlens_q=starts, valid_slices=starts[1:].clone(), is_block_causal=False)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert compiled(torch.zeros(rows), step) == expected
 
 
 def everything(inputs):

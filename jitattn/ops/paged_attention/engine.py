@@ -63,13 +63,20 @@ class _Tensors:
         return tensor
 
 
+def _most_rows(tensors: _Tensors) -> Any:
+    """Dynamo would make the field a constant, and compile again whenever it changes, so sizes stand in."""
+    if not torch.compiler.is_compiling():
+        return field(tensors.metadata, "max_seqlen_q")
+    rows, requests = tensors.q.shape[0], torch.sym_max(tensors.starts.shape[0] - 1, 1)
+    return rows - (requests - 1) * torch.sym_min(rows // requests, 1)  # a row for each other, if they suffice
+
+
 def attention_options(metadata: Any, q: Tensor, has_cache: bool, window: int) -> dict[str, Any]:
     """The fields of the step's `Call` that come from the metadata."""
     tensors = _Tensors(metadata, q)
     options: dict[str, Any] = {
         "cu_seqlens_q": tensors.starts,
-        # Dynamo would make the field a constant, and compile again whenever it changes.
-        "max_seqlen_q": q.shape[0] if torch.compiler.is_compiling() else field(metadata, "max_seqlen_q"),
+        "max_seqlen_q": _most_rows(tensors),
         "seqused_q": tensors.read("valid_slices") - tensors.starts[:-1],
         "window_size": (window - 1, -1),
     }
