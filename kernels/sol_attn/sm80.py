@@ -241,9 +241,7 @@ class AttentionSm80:
         softmax: Softmax,
     ) -> None:
         (gRoute,), loop = routing, self.mainloop
-        route = self.route.of(inputs, problem, gRoute, gRoute, head_dim=loop.head_dim)
-        loop.start_loads(route)
-        loop.add_keys(route, rO, softmax)
+        loop.add_keys(self.route.of(inputs, problem, gRoute, gRoute, head_dim=loop.head_dim), rO, softmax)
 
     @cute.jit
     def attend(
