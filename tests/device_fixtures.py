@@ -19,7 +19,7 @@ from jitattn.runtime import driver, registry
 def pytest_addoption(parser):
     parser.addoption(
         "--kernels-of",
-        default="native,sm120,sm100,sm89",
+        default="native,sm120,sm100,sm89,sm86,sm80",
         help="the architectures whose kernels the GPU tests run (default: %(default)s)",
     )
     parser.addoption(

@@ -214,8 +214,9 @@ class Fp8:
         """Call `action` with a format that has one kind of code."""
         action(self)
 
-    def widen(self, word: Int32) -> Int32:
-        """A word's first two values."""
+    def widen(self, word: Int32, first: Int32) -> Int32:
+        """Two of a word's values, from byte `first` on. A shift's sign bits would pass for the NaN code."""
+        word = ptx.permute(word, 0, 0x4410 + first * 0x11)
         if self.dtype == "fp16":
             return to_fp16(word)[0]
         return _times(_spread([word], _PAIRS[0]), E4M3.factor) | nan_mask([word])

@@ -337,7 +337,7 @@ class AttentionSm80:
             if not (self.fp8 and self.fp8_queries):
                 return memory.load(queries.address(row) + Int64(column * 2) + offset * 2, when=row.inside)[0]
             (word,) = memory.load(queries.address(row) + Int64(column & -4) + offset, when=row.inside)
-            return self.fp8.widen(word >> (column & 2) * 8)
+            return self.fp8.widen(word, column & 2)
 
         rows = self._rows(queries, request)
         return [[pair(row, 16 * step + half) for half in (0, 8) for row in rows] for step in self._steps()]

@@ -99,7 +99,7 @@ def _mma_configs(key: KernelKey) -> list[Config]:
     # Before SM90, 64 rows spill with what little room is left. Those cards' tensor cores already bind at 32.
     if key.op == "mla_decode" and key.dtype != "fp8":
         return [*small, _mma_64_rows(shared_q_words=4)] if facts.tma else small
-    if key.op != "mla_decode" and facts.shared_kib <= 100 and not facts.tma:
+    if facts.shared_kib <= 100 and not facts.tma and not (key.op == "mla_decode" and facts.fp8):
         return small
     words = 4 if key.op == "mla_sparse_decode" and key["head_dim"] == 576 else 10  # all that fit in 100 KiB
     return [*small, _mma_64_rows(shared_q_words=words if facts.shared_kib <= 100 else 28)]
