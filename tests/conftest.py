@@ -23,7 +23,7 @@ hypothesis_settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-kernel", action="store_true", help="have test_build.py compile every dtype")
+    parser.addoption("--every-kernel", action="store_true", help="have test_build.py compile every variant")
 
 
 def pytest_configure(config):

@@ -1,6 +1,6 @@
 """Every built-in kernel compiles, links and loads with no GPU, under each config, and does not spill.
 
-By default it builds those of `build_sample`, and `pytest tests/ops/test_build.py --every-kernel` all.
+By default it builds those of `build_sample`. `pytest tests/ops/test_build.py --every-kernel` builds them all.
 """
 
 import importlib.metadata
