@@ -145,14 +145,10 @@ class Mainloop:
         return ptx.registers(self.rows * self.columns // 4, Float32, 0.0), self.softmax.start(self.rows)
 
     @cute.jit
-    def add_keys(
-        self, source: Source, rO: cute.Tensor, softmax: Softmax, loading: cutlass.Constexpr = False
-    ) -> None:
-        """Attend to all of the source's keys. They are `loading` if the caller has called `start_loads`."""
+    def add_keys(self, source: Source, rO: cute.Tensor, softmax: Softmax) -> None:
+        """Attend to all of the source's keys."""
         first_row, first_key = self.warp_origin()
         sQ = self.ring.tile(0) + self.q_offset + first_row * 128
-        if cutlass.const_expr(not loading):  # after the origin, or 32 rows a warp spill on SM120
-            self.start_loads(source)
         rQ = self._prologue(source, sQ)
         rS = ptx.registers(self.rows * self.tiling.warp_keys // 4, Float32)
         state = PipelineState.start()
@@ -191,8 +187,9 @@ class Mainloop:
             cute.arch.cp_async_commit_group()
 
     def start_loads(self, source: Source) -> None:
-        """Of Q, and of the tiles that fit beside it."""
-        q_full, self._is_loading = self.ring.barrier("full", self.tiling.stages), True
+        """Of Q, and of the tiles that fit beside it. The prologue does so, unless a caller has already."""
+        self._is_loading = True
+        q_full = self.ring.barrier("full", self.tiling.stages)
         if self.tma:
             thread = cute.arch.thread_idx()[0]
             barriers.init(self.ring.barrier("full", thread), 1, when=thread <= self.tiling.stages)
@@ -203,7 +200,8 @@ class Mainloop:
 
     def _prologue(self, source: Source, sQ: Int32) -> list[Int32]:
         """Fill the ring, and return the part of Q that stays in registers."""
-        assert self._is_loading, "`start_loads` comes first"
+        if not self._is_loading:  # any earlier, and 16-bit Sol-Attn spills on SM120 at 32 rows a warp
+            self.start_loads(source)
         self._is_loading = False
         if self.tma:
             barriers.wait(self.ring.barrier("full", self.tiling.stages), 0)

@@ -205,7 +205,7 @@ class AttentionSm80:
             self._tickets(batch).check_in_early()
         tiles = replace(tiles, scores=WarpScores.start(batch, keys, parked, scores, *part))
         rO, softmax = mainloop.start()
-        mainloop.add_keys(tiles, rO, softmax, loading=True)
+        mainloop.add_keys(tiles, rO, softmax)
         rMine, first_column = folding.share_columns(mainloop, rO, softmax)
         results.store(rMine, softmax, batch, parked.get(), first_row, first_column, *self.output_format)
 

@@ -74,7 +74,7 @@ class RoundedMainloop(Mainloop):
         assert not first.tiling.shared_q_panels
 
     @cute.jit
-    def add_rounded_keys(self, source: RoundedRoute, rO: cute.Tensor, softmax: Softmax) -> None:
+    def add_keys(self, source: RoundedRoute, rO: cute.Tensor, softmax: Softmax) -> None:
         self.start_loads(source)
         first_row, first_key = self.warp_origin()
         queries = Sizes.of(source.query_record)
@@ -140,7 +140,7 @@ class Attention(sm80.AttentionSm80):
         gRoute, gRecords, gUnrounded, gRounded = routing
         unrounded = self.route.of(inputs, problem, gRoute, gUnrounded)
         self.mainloop.start_loads(unrounded)
-        self.mainloop.add_keys(unrounded, rO, softmax, loading=True)
+        self.mainloop.add_keys(unrounded, rO, softmax)
         cute.arch.sync_threads()  # the ring is free
 
         batch, head, _, block = problem.locate(cute.arch.block_idx()[0])
@@ -153,7 +153,7 @@ class Attention(sm80.AttentionSm80):
             # Pinned, or the kernel spills at 32 rows a warp.
             key_records=records.locate(gRecords, batch, ptx.uniform(head), records.KEYS),
         )
-        self.rounded_loop.add_rounded_keys(route, rO, softmax)
+        self.rounded_loop.add_keys(route, rO, softmax)
 
 
 class TmaAttention(Attention, sm120.AttentionSm120):
