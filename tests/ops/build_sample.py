@@ -9,6 +9,7 @@ import math
 import support
 import yaml
 
+from jitattn.core.arch import TARGETS
 from jitattn.shapes.needs import needed_by
 
 SHAPES = yaml.safe_load((support.ROOT / "examples/every-kernel.yaml").read_text())
@@ -63,4 +64,4 @@ def _of_all():
 
 
 def sample(arch):
-    return [item for item in _of_all() if item.target == every(arch)[0].target]
+    return [item for item in _of_all() if item.target == TARGETS[arch]]

@@ -115,9 +115,10 @@ def test_the_sample_has_every_builder_of_each_card_and_every_width_and_feature()
         return [{x.variant.builder for x in artifacts(arch)} for arch in SHAPES["arch"]]
 
     def features(artifacts):
-        params = [x.variant.params.items() for arch in SHAPES["arch"] for x in artifacts(arch)]
+        variants = [x.variant for arch in SHAPES["arch"] for x in artifacts(arch)]
         names = {"dtype", "width", "value_width", "head_dim", "kv_format", "fp8_alignment", "split"}
-        return {pair for pairs in params for pair in pairs if pair[0] in names or pair[1] is True}
+        found = {(x.builder.split(".")[2], *pair) for x in variants for pair in x.params.items()}
+        return {(folder, name, value) for folder, name, value in found if name in names or value is True}
 
     assert builders(sample) == builders(every) and features(sample) == features(every)
 
