@@ -75,7 +75,6 @@ class RoundedMainloop(Mainloop):
 
     @cute.jit
     def add_keys(self, source: RoundedRoute, rO: cute.Tensor, softmax: Softmax) -> None:
-        self.start_loads(source)
         first_row, first_key = self.warp_origin()
         queries = Sizes.of(source.query_record)
         records.apply_query_offsets(softmax, source.query_record, first_row)
@@ -138,9 +137,7 @@ class Attention(sm80.AttentionSm80):
         softmax: Softmax,
     ) -> None:
         gRoute, gRecords, gUnrounded, gRounded = routing
-        unrounded = self.route.of(inputs, problem, gRoute, gUnrounded)
-        self.mainloop.start_loads(unrounded)
-        self.mainloop.add_keys(unrounded, rO, softmax)
+        self.mainloop.add_keys(self.route.of(inputs, problem, gRoute, gUnrounded), rO, softmax)
         cute.arch.sync_threads()  # the ring is free
 
         batch, head, _, block = problem.locate(cute.arch.block_idx()[0])
