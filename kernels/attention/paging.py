@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from ..common import memory, ptx
 from ..common.ptx import Divisor
@@ -45,7 +45,7 @@ def is_below(index: Int32, count: Int32) -> Boolean:
 def lookup_row(tile_keys: int, warps: int) -> Int32:
     """The row of a tile that this lane looks up. Where a warp has under 32, later lanes repeat them."""
     thread, rows = cute.arch.thread_idx()[0], tile_keys // warps
-    return ((thread >> 5) & (warps - 1)) * rows + (thread & (rows - 1))
+    return ((thread >> 5) & (warps - 1)) * rows + Int32(Uint32(thread & 31) % rows)
 
 
 def gather(

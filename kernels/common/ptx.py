@@ -158,6 +158,11 @@ def divide(a: Int32, b: Index) -> tuple[Int32, Int32]:
     return quotient, a - quotient * b
 
 
+def floor_divide(a: Int32, b: int) -> Int32:
+    """By a constant. That is one shift, if it is a power of two."""
+    return a // b if b & b - 1 else a >> b.bit_length() - 1
+
+
 @dataclass(frozen=True)
 class Divisor:
     """A positive divisor that the launcher prepares, so that a division takes three instructions, not 20."""

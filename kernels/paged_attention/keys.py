@@ -38,7 +38,7 @@ class Run:
         """How many tiles in a row, from `start` on, have only keys that may be read. It may be negative."""
         meets_hole = (self.hole_length > 0) & (start < self.hole_start + self.hole_length)
         stop = ptx.select(meets_hole, cutlass.min(self.hole_start, self.stop), self.stop)
-        return ptx.select(start >= self.low, (stop - start) >> tile_keys.bit_length() - 1, 0)
+        return ptx.select(start >= self.low, ptx.floor_divide(stop - start, tile_keys), 0)
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,8 @@ class Producer:
         """Whole tiles, by TMA. The consumers lose each issue slot of this loop, so it decides nothing."""
         count, table = self.attention.tile_keys, self.keys.table
         row = paging.lookup_row(count, WARPGROUP_WARPS)
-        loads = ((row & (box - 1)) == 0) & (cute.arch.lane_idx() < count // WARPGROUP_WARPS)
+        in_box = ptx.select(box == count, row, row & box - 1)  # any other box is a power of two
+        loads = (in_box == 0) & (cute.arch.lane_idx() < count // WARPGROUP_WARPS)
         policy = memory.l2_policy(streams=work.tokens * self.batch.group.value <= self.attention.tile_rows)
         column, head = work.first_column(self.batch), work.kv_head(self.batch)
         widths = self.batch.heads.width, self.batch.heads.columns

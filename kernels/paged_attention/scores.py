@@ -73,7 +73,7 @@ class WarpScores:
         """From `tile` on. This leaves the steps between two masks one comparison."""
         start = self._first_position(work, tile)
         room = cutlass.min(self.common[1], work.end) - cutlass.min(start, work.end) - self.warp_keys
-        whole = (cutlass.max(room, -1) >> self.batch.tile_keys.bit_length() - 1) + 1
+        whole = ptx.floor_divide(cutlass.max(room, -1), self.batch.tile_keys) + 1
         self.common[2] = ptx.uniform(tile + ptx.select(start < self.common[0], 0, whole))
 
     def descale(self, factors: list[Float32], gain: float) -> None:

@@ -65,10 +65,8 @@ class Specialised:
         blocks: Int32,
         stream: CUstream,
     ) -> None:
-        page_size = keys.gCachedK.shape[1]
-        box = ptx.select(
-            keys.table.at == 0, self.tile_keys, cutlass.min(page_size & -page_size, self.tile_keys)
-        )
+        sizes = keys.gCachedK.shape[1] | self.tile_keys  # its lowest bit divides both a page and a tile
+        box = ptx.select(keys.table.at == 0, self.tile_keys, sizes & -sizes)
         self._bind(batch, keys, scores, results, box).launch(
             grid=(blocks, 1, 1),
             block=(self.threads, 1, 1),

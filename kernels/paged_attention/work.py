@@ -89,7 +89,7 @@ class Batch:
         end = entry.cached if heads.fp8 else entry.high
         high = cutlass.min(rule.visible(entry.keys - entry.live + last_token)[1], end)
         whole = heads.invariant or (aligns is not None and aligns(rows) & (low < entry.cached))
-        origin = ptx.select(whole, low & -self.tile_keys, low)
+        origin = ptx.select(whole, ptx.floor_divide(low, self.tile_keys) * self.tile_keys, low)
         sees_keys = (first_token < entry.live) & (low < high)
         steps = ptx.select(sees_keys, cute.ceil_div(high - origin, self.tile_keys), 0)
 

@@ -10,8 +10,9 @@ from features import CAPPED, CODED, FP8, PAGED_KERNELS, PLAIN, SIZES, Kernel, ch
 from features import only_listed_kernels as only_listed_kernels
 
 import jitattn
-from jitattn.ops.paged_attention import checks, reference
+from jitattn.ops.paged_attention import checks, plan, reference
 from jitattn.ops.paged_attention.call import Call
+from jitattn.ops.paged_attention.dispatcher import DISPATCHER
 
 pytestmark = pytest.mark.operators("paged_attention")
 
@@ -80,6 +81,35 @@ def test_windows(verify, size, window, options):
 @pytest.mark.parametrize("kernel", [PLAIN, CODED, Kernel("bf16", 88, fp8=True)], ids=str)
 def test_a_window_over_pages_of_any_size(verify, kernel, page, size):
     verify(paged(kernel, SIZES[size], page=page, window_size=(150, -1), causal=True, new=False))
+
+
+# On Hopper, these may take steps that are no power of two, and so end within pages.
+UNEVEN = [Kernel("bf16", 80), Kernel("bf16", 96), Kernel("fp16", 192), features.MLA, Kernel("bf16", 256)]
+UNEVEN += [Kernel("bf16", 256, fp8=True), PLAIN]
+SEVERAL_STEPS = [(40, 700), (1, 481), (250, 337)]
+
+
+@pytest.fixture
+def as_short_prompts(monkeypatch):
+    """Heads of 128 take the kernel that only a far larger batch would."""
+    monkeypatch.setattr(plan, "_are_short_prompts", lambda call, group: True)
+
+
+@pytest.mark.parametrize("page", [16, 48, 256, None])
+@pytest.mark.parametrize("kernel", UNEVEN, ids=str)
+def test_steps_of_any_length_over_pages_of_any_size(verify, as_short_prompts, kernel, page):
+    options = {"page": page, "heads": (4, 1), "causal": True}
+    verify(paged(kernel, SEVERAL_STEPS, num_splits=1, **options))
+    verify(paged(kernel, SEVERAL_STEPS, window_size=(410, -1), new=False, num_splits=2, **options))
+
+
+@pytest.mark.parametrize("kernel", UNEVEN, ids=str)
+def test_steps_of_any_length_over_gaps(gpu, poisoned, as_short_prompts, kernel):
+    case = paged(kernel, SEVERAL_STEPS, heads=(4, 1), causal=True)
+    case["page_table"][:, [4, 13]] = -1
+    holes = torch.tensor([[300, 0, 77], [519, 0, 83]], dtype=torch.int32)
+    case |= {"hole_starts": holes[0], "hole_stops": holes[1], "masks_pages": True, "return_lse": True}
+    check(poisoned(DISPATCHER.run, Call(**on(gpu, case))), DISPATCHER.run(Call(**case)), case, roundings=2)
 
 
 def test_a_window_within_a_prefix_and_dead_rows(verify):

@@ -30,6 +30,7 @@ STAND_INS = {
         fmax=lambda *values: reduce(np.maximum, values),
         sqrt=np.sqrt,
         divide=divmod,
+        floor_divide=np.floor_divide,
         pure=lambda text, kind, x: next(f for name, f in _PURE.items() if text.startswith(name))(x),
     ),
 }
@@ -121,7 +122,7 @@ REQUESTS = st.lists(
     REQUESTS,
     st.integers(1, 300),
     st.sampled_from([(1, 1), (4, 2), (7, 3)]),
-    st.sampled_from([(16, 64), (128, 128), (192, 64)]),
+    st.sampled_from([(16, 64), (128, 128), (192, 64), (128, 80)]),
     st.sampled_from([2**30, 2**30, 0, 1000]),
     st.sampled_from([1, 1, 4]),
 )

@@ -80,8 +80,10 @@ def candidates(key: KernelKey) -> list[Config]:
     if WGMMA in facts.families:
         crowded = width == 64 and ("softcap" in features or features.keys() >= {"query_masks", "invariant"})
         wgmma = tilings.wgmma(widths, fp8, crowded)
-        prompts = tilings.SHORT_PROMPTS if features == {"dtype": key.dtype, "width": 128} else None
-        alone = Config("wgmma", WGMMA, wgmma, prompts=prompts)
+        is_plain = features.keys() == {"dtype", "width"}
+        prompts = tilings.SHORT_PROMPTS if is_plain and width == 128 else None
+        longer = tilings.LONGER_STEPS if is_plain else {}
+        alone = Config("wgmma", WGMMA, longer.get(width, wgmma), prompts=prompts)
         if width == 64 and not has_options:  # more blocks hide the latency of its short steps
             decode = decode._replace(blocks_per_sm=3)
         both = replace(alone, name="wgmma-mma-decode", decode=decode, apart=False)
@@ -89,7 +91,7 @@ def candidates(key: KernelKey) -> list[Config]:
         if fp8:  # widening through shared memory is slower than memory delivers FP8
             configs = [both]
         for own in reversed(own_widths(key)):
-            tiling = tilings.HEADS_OF_72 if own == 72 else wgmma
+            tiling = longer.get(own, wgmma)
             configs.insert(0, replace(configs[0], name=f"wgmma-{own}", width=own, prefill=tiling))
     else:
         configs = [Config(f"mma-{x.tile_rows}rows", MMA_SYNC, x, decode, prefill[-1]) for x in prefill]

@@ -41,8 +41,12 @@ _WGMMA = {
 }
 # At a width of 128. Its shorter steps waste less on the diagonal, and it has fewer items to start.
 SHORT_PROMPTS = WgmmaTiling(warpgroups=3, registers=160, tile_keys=64, stages=10)
-# An output of 72 columns just leaves room for the longer steps.
-HEADS_OF_72 = WgmmaTiling(warpgroups=3, registers=160, tile_keys=128, stages=5)
+# By the columns of a narrow output, which leaves a kernel with no option the registers for longer steps.
+LONGER_STEPS = {
+    72: WgmmaTiling(warpgroups=3, registers=160, tile_keys=128, stages=5),
+    80: WgmmaTiling(warpgroups=3, registers=160, tile_keys=80, stages=8),
+    96: WgmmaTiling(warpgroups=3, registers=160, tile_keys=96, stages=7),
+}
 TCGEN05_TILINGS = {
     (64, 64): [TensorTiling(row_tiles=2, tile_keys=128), TensorTiling(row_tiles=1, tile_keys=128)],
     (128, 128): [TensorTiling(row_tiles=2, tile_keys=128), TensorTiling(row_tiles=1, tile_keys=128)],
