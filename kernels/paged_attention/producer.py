@@ -26,7 +26,7 @@ from ..common.hardware import (
 from ..common.parking import Parked
 from ..common.pipeline import PipelineState, Stage
 from .keys import Keys, Run
-from .work import Batch, Work, copy_queries
+from .work import Batch, Work
 
 _SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
 _FEW_ROWS = 64  # up to here memory binds, and a gather draws more from it than TMA does
@@ -65,8 +65,9 @@ class Producer:
             # Announce the item with its Q, then send its tiles. Pages are looked up a tile ahead.
             work = batch.work(tickets, number, aligns)
             page = self._page(work, work.first)
+            queries = self._find_queries(work)
             self._announce(work)
-            copy_queries(smem["queries"], batch, work, WARPGROUP_THREADS)
+            self._gather_queries(queries)
             barriers.arrive_after_copies(smem["queries_full"])
             if cutlass.const_expr(maps is None):
                 self._gather_tiles(work, work.first, work.stop, page)
@@ -95,6 +96,24 @@ class Producer:
         barriers.wait(self.attention.smem["queries_empty"], self.state.next_query_phase() ^ 1)
         leads = thread_index() == self.attention.producer_warp * WARP_THREADS
         Parked(Work, self.attention.smem["work"]).put(work, when=leads)
+
+    def _find_queries(self, work: Work) -> list[Int64]:
+        """The address of this lane's row in each equal part of the tile, or 0 for a dead row."""
+        rows = self.batch.tile_rows
+        part_rows, found = rows // -(-rows // WARPGROUP_THREADS), []
+        for first in range(0, rows, part_rows):
+            token, head = work.row(self.batch, first + paging.lookup_row(part_rows, WARPGROUP_WARPS))
+            at = memory.address(self.batch.gQ, work.start + token, head)
+            found.append(ptx.select(token < work.live, at, Int64(0)))
+        return found
+
+    def _gather_queries(self, addresses: list[Int64]) -> None:
+        """The consumers wait for this between items. A loop over the rows would slow short prompts by 5%."""
+        batch, rows = self.batch, self.batch.tile_rows // len(addresses)
+        panel_bytes, row_format = batch.tile_rows * PANEL_ROW_BYTES, (batch.heads.width, batch.gQ.shape[2])
+        for part, at in enumerate(addresses):
+            to = self.attention.smem["queries"] + part * rows * PANEL_ROW_BYTES
+            paging.gather(to, panel_bytes, at, rows, WARPGROUP_WARPS, *(2 * x for x in row_format))
 
     def _position(self, work: Work, tile: Int32) -> Int32:
         """Of this lane's key in a tile."""
