@@ -26,7 +26,7 @@ from ..common.hardware import (
 from ..common.parking import Parked
 from ..common.pipeline import PipelineState, Stage
 from .keys import Keys, Run
-from .work import Batch, Work
+from .work import Batch, Work, copy_queries
 
 _SMALLEST_BOX = 16  # rows; below it, a gather costs less than a TMA load for each page
 _FEW_ROWS = 64  # up to here memory binds, and a gather draws more from it than TMA does
@@ -65,9 +65,13 @@ class Producer:
             # Announce the item with its Q, then send its tiles. Pages are looked up a tile ahead.
             work = batch.work(tickets, number, aligns)
             page = self._page(work, work.first)
-            queries = self._find_queries(work)
-            self._announce(work)
-            self._gather_queries(queries)
+            if cutlass.const_expr(self.attention.gathers_queries):
+                queries = self._find_queries(work)
+                self._announce(work)
+                self._gather_queries(queries)
+            else:
+                self._announce(work)
+                copy_queries(smem["queries"], batch, work, WARPGROUP_THREADS)
             barriers.arrive_after_copies(smem["queries_full"])
             if cutlass.const_expr(maps is None):
                 self._gather_tiles(work, work.first, work.stop, page)

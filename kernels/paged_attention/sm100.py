@@ -47,6 +47,7 @@ class AttentionSm100(Specialised):
     threads = 512
     producer_warp = 8
     widener_warps = 2
+    gathers_queries = False  # which would spill over an FP8 cache
 
     def __init__(self, heads: Heads, row_tiles: int, tile_keys: int, polynomial: bool) -> None:
         key_bytes, value_bytes = self.row_bytes(heads)

@@ -54,7 +54,7 @@ class Tiling:
 
 
 class AttentionSm90(Specialised):
-    widener_warps = WARPGROUP_WARPS
+    widener_warps, gathers_queries = WARPGROUP_WARPS, True
 
     def __init__(self, heads: Heads, tiling: Tiling) -> None:
         self.dtype, self.tiling = heads.product_dtype, tiling

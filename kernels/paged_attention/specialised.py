@@ -31,6 +31,7 @@ class Specialised:
     threads: int
     producer_warp: int
     widener_warps: int  # for an FP8 cache
+    gathers_queries: bool  # in unrolled code, and not in a loop over the rows
     run: Callable[..., None]  # the kernel's body
 
     def __init__(self, heads: Heads, tile_rows: int, tile_keys: int, stages: int, **regions: int) -> None:

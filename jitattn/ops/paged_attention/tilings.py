@@ -32,7 +32,7 @@ AnyTiling = Tiling | WgmmaTiling | TensorTiling
 # By the widths of keys and of values. At narrow ones the softmax binds, and a third warpgroup pays.
 _WGMMA = {
     (64, 64): WgmmaTiling(warpgroups=3, registers=160, tile_keys=128, stages=8),
-    (96, 96): WgmmaTiling(warpgroups=3, registers=152, tile_keys=64, stages=10),
+    (96, 96): WgmmaTiling(warpgroups=3, registers=160, tile_keys=64, stages=10),
     (128, 128): WgmmaTiling(warpgroups=2, registers=232, tile_keys=128, stages=6),
     (192, 128): WgmmaTiling(warpgroups=2, registers=232, tile_keys=128, stages=4),
     (192, 192): WgmmaTiling(warpgroups=2, registers=232, tile_keys=64, stages=7),
