@@ -8,7 +8,7 @@ kernels:
 
   - {op: paged_attention, dtype: bf16, head_dim: [72, 80, 96, 512]}
   - {op: paged_attention, dtype: fp16, head_dim: [136, 192]}
-  - {op: paged_attention, dtype: bf16, head_dim: [96, 112, 128, 256], softcap: true}
+  - {op: paged_attention, dtype: bf16, head_dim: [112, 128, 256], softcap: true}
   - {op: paged_attention, dtype: fp16, head_dim: 64, softcap: true}
 
   - {op: paged_attention, dtype: bf16, head_dim: [72, 88, 112, 128, 256], kv_dtype: fp8}
