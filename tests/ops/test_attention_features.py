@@ -83,7 +83,7 @@ def test_a_window_over_pages_of_any_size(verify, kernel, page, size):
     verify(paged(kernel, SIZES[size], page=page, window_size=(150, -1), causal=True, new=False))
 
 
-# On Hopper, these may take steps that are no power of two, and so end within pages.
+# On Hopper, heads of 80 and 96 take steps that are no power of two. The rest take 64 or 128 keys.
 UNEVEN = [Kernel("bf16", 80), Kernel("bf16", 96), Kernel("fp16", 192), features.MLA, Kernel("bf16", 256)]
 UNEVEN += [Kernel("bf16", 256, fp8=True), PLAIN]
 SEVERAL_STEPS = [(40, 700), (1, 481), (250, 337)]

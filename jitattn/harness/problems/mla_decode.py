@@ -82,10 +82,9 @@ def bench(seed: int) -> dict[str, Benchmark]:
     sizes += [(128, 1, 128, 4096), (128, 2, 128, 8192), (32, 1, 64, 8192)]
     calls = [(*each, dtype) for dtype in ("bf16", "fp8") for each in sizes]
     cases = {"b={} s_q={} h_q={} L={} {}".format(*call): Dense(*call) for call in calls}
-    for each in (sizes[0], sizes[1], sizes[4]):
-        cases["b={} s_q={} h_q={} L={} bf16, batch-invariant".format(*each)] = Dense(
-            *each, batch_invariant=True
-        )
+    for each in (sizes[0], sizes[1], sizes[4], (16, 4, 16, 4096), (1, 256, 128, 4096)):
+        name = "b={} s_q={} h_q={} L={} bf16".format(*each)
+        cases |= {name: Dense(*each), f"{name}, batch-invariant": Dense(*each, batch_invariant=True)}
     return {"mla_decode": Benchmark(cases, slice(0, len(calls), len(sizes)), host=True)}
 
 

@@ -76,8 +76,11 @@ def selftest() -> dict[str, Cases]:
 def bench(seed: int) -> dict[str, Benchmark]:
     sizes = [  # sequences, their tokens, heads, KV heads, the dimensions of keys and of values; causal or not
         (8, 2048, 32, 8, 128, 128, True),
+        (16, 1024, 32, 8, 128, 128, True),
+        (2, 1024, 32, 8, 128, 128, True),
         (1, 16384, 32, 8, 128, 128, True),
         (2, 8192, 16, 16, 192, 128, True),  # MLA's prefill
+        (2, 8192, 16, 8, 192, 192, True),
         (2, 8192, 16, 8, 256, 256, True),
         (1, 4608, 24, 24, 128, 128, False),  # an image model
         (1, 32760, 12, 12, 128, 128, False),  # video models

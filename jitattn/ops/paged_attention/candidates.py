@@ -60,12 +60,15 @@ def _features(key: KernelKey) -> dict[str, Any]:
     return features
 
 
+def _is_plain(key: KernelKey) -> bool:
+    return _features(key).keys() == {"dtype", "width"}
+
+
 def own_widths(key: KernelKey) -> list[int]:
     """On wgmma, the heads of 72 and 80 that vision towers have are worth kernels of their own."""
     if key["head_dim"] <= 64 or key.fields.get("kv_dtype") == "fp8":
         return []
-    is_plain = len(_features(key)) == 2
-    return [width for width in ((72, 80) if is_plain else (80,)) if key["head_dim"] <= width]
+    return [width for width in ((72, 80) if _is_plain(key) else (80,)) if key["head_dim"] <= width]
 
 
 def candidates(key: KernelKey) -> list[Config]:
@@ -80,9 +83,8 @@ def candidates(key: KernelKey) -> list[Config]:
     if WGMMA in facts.families:
         crowded = width == 64 and ("softcap" in features or features.keys() >= {"query_masks", "invariant"})
         wgmma = tilings.wgmma(widths, fp8, crowded)
-        is_plain = features.keys() == {"dtype", "width"}
-        prompts = tilings.SHORT_PROMPTS if is_plain and width == 128 else None
-        longer = tilings.LONGER_STEPS if is_plain else {}
+        prompts = tilings.SHORT_PROMPTS if _is_plain(key) and width == 128 else None
+        longer = tilings.LONGER_STEPS if _is_plain(key) else {}
         alone = Config("wgmma", WGMMA, longer.get(width, wgmma), prompts=prompts)
         if width == 64 and not has_options:  # more blocks hide the latency of its short steps
             decode = decode._replace(blocks_per_sm=3)
