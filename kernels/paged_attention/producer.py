@@ -38,10 +38,11 @@ class Barrier(barriers.NamedBarriers):
     """Of the kernels that have a `Producer`. Only SM90 uses those of a warpgroup."""
 
     TICKET = auto()
-    TURN_0 = auto()
-    TURN_1 = auto()
-    TURN_2 = auto()
-    TURN_AFTER_THIRD = auto()
+    TURN_OF_TWO_0 = auto()
+    TURN_OF_TWO_1 = auto()
+    TURN_OF_THREE_0 = auto()
+    TURN_OF_THREE_1 = auto()
+    TURN_OF_THREE_2 = auto()
     QUERIES_0 = auto()
     QUERIES_1 = auto()
     QUERIES_2 = auto()

@@ -38,10 +38,9 @@ from .producer import Barrier, Producer, TensorMaps
 from .results import Results
 from .scores import Scores, WarpScores
 from .specialised import Specialised
+from .turns import GROUP_ROWS, Turns
 from .work import Batch, Work
 
-_GROUP_ROWS = WARPGROUP_WARPS * MMA_ROWS
-_TWO_GROUPS = 2 * WARPGROUP_THREADS  # one that passes the turn, and one that takes it
 _SCALAR_REGISTERS = 32  # that a warpgroup needs beside its operands
 
 
@@ -61,7 +60,7 @@ class AttentionSm90(Specialised):
         self.producer_warp = tiling.warpgroups * WARPGROUP_WARPS
         self.consumers = tiling.warpgroups * WARPGROUP_THREADS
         self.threads = self.consumers + WARPGROUP_THREADS * (1 + heads.fp8)
-        super().__init__(heads, tiling.warpgroups * _GROUP_ROWS, tiling.tile_keys, tiling.stages)
+        super().__init__(heads, tiling.warpgroups * GROUP_ROWS, tiling.tile_keys, tiling.stages)
         at_launch = 2**16 // self.threads // 8 * 8
         spare = at_launch * self.threads // WARPGROUP_THREADS - tiling.warpgroups * tiling.registers
         self.widener_registers = spare // 2 * heads.fp8
@@ -105,7 +104,7 @@ class AttentionSm90(Specialised):
             warp = self._role(own, state, rows)
             rO = ptx.registers(self.heads.columns // 2, Float32, 0.0)
             softmax = (RowSoftmax if cutlass.const_expr(self.heads.invariant) else Softmax).start()
-            if (work.first < work.stop) & (warpgroup_of(warp) * _GROUP_ROWS < rows):
+            if (work.first < work.stop) & (warpgroup_of(warp) * GROUP_ROWS < rows):
                 part = ((warp * MMA_ROWS, Int32(0)), (MMA_ROWS, self.tile_keys))
                 self.attend(
                     rO, softmax, state, WarpScores.start(batch, keys, work, scores, *part), work, warp, rows
@@ -123,7 +122,7 @@ class AttentionSm90(Specialised):
         """With FP8, the warpgroups take small items in turn: one converts Q while the other stores."""
         if not self.heads.fp8 or self.heads.query_masks:  # which leave no register for it
             return warp
-        swaps = (rows <= _GROUP_ROWS) & (state.registers[2] == 0)
+        swaps = (rows <= GROUP_ROWS) & (state.registers[2] == 0)
         return ptx.uniform(warp ^ ptx.select(swaps, WARPGROUP_WARPS, 0))
 
     def _take_queries(self, scores: WarpScores, warp: Int32) -> list[Any]:
@@ -140,7 +139,7 @@ class AttentionSm90(Specialised):
         if heads.fp8:
             barriers.fence_async()
             barriers.sync_named(Barrier.QUERIES_0 + group, WARPGROUP_THREADS)
-        sGroup = self.smem["queries"] + group * (_GROUP_ROWS * PANEL_ROW_BYTES)
+        sGroup = self.smem["queries"] + group * (GROUP_ROWS * PANEL_ROW_BYTES)
         return [*held, *along_rows(sGroup, self.q_panel_bytes, steps)[len(held) :]]
 
     def _release_keys(self, barrier: Int32, last: Condition) -> None:
@@ -170,36 +169,27 @@ class AttentionSm90(Specialised):
     ) -> None:
         rS, rP = ptx.registers(self.tile_keys // 2, Float32), ptx.registers(self.tile_keys // 4, Int32)
         q, ring = self._take_queries(scores, warp), PinnedRing.of(self.ring)
-        # Where several warpgroups have rows, each issues its products only in its turn, and then passes the
-        # turn on. One's softmax thus runs while the tensor cores work for another.
-        several, is_last = (
-            rows > _GROUP_ROWS,
-            (warpgroup_of(warp) + 1) * _GROUP_ROWS >= rows,
-        )
-        # A third that idled may begin an item while two still take turns at the last: it has its own barrier.
-        first = ptx.select(rows > 2 * _GROUP_ROWS, Barrier.TURN_AFTER_THIRD, Barrier.TURN_0)
-        mine = ptx.select(warpgroup_of(warp) == 0, first, Barrier.TURN_0 + warpgroup_of(warp))
-        following = ptx.select(is_last, first, Barrier.TURN_1 + warpgroup_of(warp))
+        turns = Turns.of(warpgroup_of(warp), rows)
 
-        # Prologue: the first tile's scores and probabilities. The first warpgroup gets the first turn.
+        # Prologue: the first tile's scores and probabilities.
         sK, k_empty = ring.wait(state)
         self._start_scores(rS, q, sK)
         wgmma.finish(rS)
         self._release_keys(k_empty, work.first + 1 == work.stop)
         softmax.step_apart(rS, scores.finish(rS, work.first))
         ptx.write(rP, ptx.pack(ptx.read(rS), self.dtype))
-        barriers.arrive_named(following, _TWO_GROUPS, several & is_last & (work.first + 1 < work.stop))
+        turns.open(more=work.first + 1 < work.stop)
 
         for tile in cutlass.range(work.first + 1, work.stop, unroll=1):
             # In our turn, issue S = Q K^T for this tile and O += P V for the one before.
             values = state.copy()
             state.advance(self.ring.stages)
             sK, k_empty = ring.wait(state)
-            barriers.sync_named(mine, _TWO_GROUPS, several)
+            turns.take()
             self._start_scores(rS, q, sK)
             sV, v_empty = ring.wait(values)
             self._start_values(rO, rP, sV, self.groups)
-            barriers.arrive_named(following, _TWO_GROUPS, several & (~is_last | (tile + 1 < work.stop)))
+            turns.pass_on(more=tile + 1 < work.stop)
 
             # As each product ends, free its stage. The mask runs under the second.
             wgmma.finish(rS, pending=self.groups)

@@ -48,7 +48,9 @@ def test_the_example_leaves_out_no_variant():
 def test_an_edit_to_an_sm90_kernel_leaves_sm120_cached():
     def sm90_sources(arch):
         sources = {name for item in needed_by_calls(SHAPES, arch) for name in item.inputs["sources"]}
-        return {name for name in sources if name.endswith(("sm90", "producer", "producers", "mailbox"))}
+        return {
+            name for name in sources if name.endswith(("sm90", "producer", "producers", "mailbox", "turns"))
+        }
 
     assert len(sm90_sources("sm90")) > 6 and not sm90_sources("sm120")
 
