@@ -127,13 +127,21 @@ def test_an_invariant_call_waits_for_its_kernel_under_the_fallback_policy(new_pr
 
 
 @pytest.mark.parametrize(
-    ("sequences", "tokens", "causal", "warpgroups"),
-    [(8, 2048, True, 3), (8, 2048, False, 2), (2, 8192, True, 2), (1, 2048, True, 2), (128, 128, True, 2)],
+    ("sequences", "tokens", "kv_heads", "causal", "warpgroups"),
+    [
+        (8, 2048, 8, True, 3),
+        (4, 2048, 2, True, 3),
+        (4, 2048, 8, True, 2),
+        (8, 2048, 2, False, 2),
+        (2, 8192, 2, True, 2),
+        (1, 2048, 2, True, 2),
+        (128, 128, 2, True, 2),
+    ],
 )
 def test_only_many_short_causal_prompts_take_three_warpgroups(
-    launches, sequences, tokens, causal, warpgroups
+    launches, sequences, tokens, kv_heads, causal, warpgroups
 ):
-    q, k = (torch.empty(sequences * tokens, heads, 128, dtype=torch.bfloat16) for heads in (8, 2))
+    q, k = (torch.empty(sequences * tokens, heads, 128, dtype=torch.bfloat16) for heads in (8, kv_heads))
     starts = torch.arange(sequences + 1, dtype=torch.int32) * tokens
     jitattn.varlen_attention(q, k, k, starts, starts, tokens, tokens, causal=causal)
     assert [variant.params["warpgroups"] for variant, _ in launches] == [warpgroups]

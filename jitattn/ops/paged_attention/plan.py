@@ -82,7 +82,8 @@ def _are_short_prompts(call: Call, group: int) -> bool:
         call.max_seqlen_k if call.varlen else call.max_seqlen_q * (call.k_new is not None)
     )
     is_short = call.causal and call.window_size[0] < 0 and keys <= 4096
-    return is_short and tokens * group >= 1024 * requests and tokens * heads >= 2**17
+    fewest_rows = 2**16 if group > 1 else 2**17  # ungrouped rows waste more of a taller tile's diagonal
+    return is_short and tokens * group >= 1024 * requests and tokens * heads >= fewest_rows
 
 
 def _settings(call: Call, plan: Plan) -> dict[str, Any]:
