@@ -17,6 +17,7 @@ from jitattn.harness.problem import Call
 
 _MODULES = {
     "FlashAttention-3": "flash_attn_interface",
+    "FlashAttention-3 varlen": "flash_attn_interface",
     "FlashAttention-4": "flash_attn.cute",
     "FlashMLA": "sgl_kernel.flash_mla",
     "vLLM's FlashAttention-3": "vllm.vllm_flash_attn",

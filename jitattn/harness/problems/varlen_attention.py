@@ -36,11 +36,11 @@ class Sequences(Attention):
             partial(jitattn.varlen_attention, q, k, v, *bounds, **options),
             self.checker(q, keys.__getitem__, options.get("sinks")),
             flops=2 * self.pairs() * self.heads * (self.head_dim + value_dim),
-            peers=partial(self._peers, q, k, v),
+            peers=partial(self._peers, (q, k, v), bounds),
         )
 
-    def _peers(self, *packed: Tensor) -> dict[str, Call]:
-        """For equal lengths, which spares them the packing."""
+    def _peers(self, packed: tuple[Tensor, ...], bounds: tuple[Any, ...]) -> dict[str, Call]:
+        """For equal lengths. That spares all but the last the packing, and the lengths' read on the GPU."""
         q, k, v = (x.unflatten(0, (len(self.queries), -1)) for x in packed)
         found: dict[str, Call] = {}
         for name in ("FlashAttention-3", "FlashAttention-4"):
@@ -50,7 +50,10 @@ class Sequences(Attention):
             found |= peers.sdpa("cuDNN", q, k, v, mask)
         if peers.served_by_mma_sync() and not self.value_dim:
             found |= peers.sdpa("FlashAttention-2", q, k, v, mask)
-        return found
+        return found | peers.peer(
+            "FlashAttention-3 varlen",
+            lambda x: partial(x.flash_attn_varlen_func, *packed, *bounds, causal=self.causal),
+        )
 
 
 def selftest() -> dict[str, Cases]:
