@@ -129,6 +129,7 @@ def test_an_invariant_call_waits_for_its_kernel_under_the_fallback_policy(new_pr
 @pytest.mark.parametrize(
     ("sequences", "tokens", "kv_heads", "causal", "warpgroups"),
     [
+        (8, 2048, 2, True, 3),
         (8, 2048, 8, True, 3),
         (4, 2048, 2, True, 3),
         (4, 2048, 8, True, 2),

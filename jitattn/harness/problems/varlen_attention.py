@@ -40,7 +40,7 @@ class Sequences(Attention):
         )
 
     def _peers(self, packed: tuple[Tensor, ...], bounds: tuple[Any, ...]) -> dict[str, Call]:
-        """For equal lengths. That spares all but the last the packing, and the lengths' read on the GPU."""
+        """For equal lengths. Only the varlen peer takes the sequences packed, as ours does."""
         q, k, v = (x.unflatten(0, (len(self.queries), -1)) for x in packed)
         found: dict[str, Call] = {}
         for name in ("FlashAttention-3", "FlashAttention-4"):
